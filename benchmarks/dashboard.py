@@ -21,7 +21,7 @@ from playwright.sync_api import Browser, sync_playwright
 from processes import measure
 from tiling import repeat_ranks, tile_kineto
 
-from overlaptrace.model.text import size
+from overlaptrace.support.text import size
 
 PICTURE = Path(__file__).parent.parent / "docs" / "images" / "mtp-1f1b-comparison.png"
 EXISTING = click.Path(exists=True, path_type=Path)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from overlaptrace.model.comparison import Comparison, OperationShift
-from overlaptrace.model.grouping import grouped
 from overlaptrace.model.results import Analysis, RankFigures
+from overlaptrace.support.grouping import grouped
 
 ByRank = Mapping[int, list[RankFigures]]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from dashboards.runs import Owner, Place, Run
 from dashboards.tracks import Track, encode_track
-from overlaptrace.analysis.timeline import Timeline
+from overlaptrace.analysis.overlap.timeline import Timeline
 from overlaptrace.model.results import Figures, RankFigures
 from overlaptrace.model.spans import Spans
 from overlaptrace.model.trace import DURATION

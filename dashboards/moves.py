@@ -17,14 +17,14 @@ from dashboards.detail import Detail, typical
 from dashboards.packing import shown
 from dashboards.runs import Owner, Place, Run
 from dashboards.tracks import calls_of
-from overlaptrace.analysis.timeline import Timeline
+from overlaptrace.analysis.overlap.timeline import Timeline
 from overlaptrace.model.comparison import Comparison
-from overlaptrace.model.grouping import grouped
-from overlaptrace.model.kernel_names import short_name
 from overlaptrace.model.results import RankFigures
 from overlaptrace.model.spans import Spans
-from overlaptrace.model.text import count_of, duration, percent, shorten
 from overlaptrace.model.trace import DURATION, IS_COMPUTE
+from overlaptrace.support.grouping import grouped
+from overlaptrace.support.text import count_of, duration, percent, shorten
+from overlaptrace.tables.kernel_names import short_name
 
 _MOST_MOVES = 24
 _MOST_PANES = 6

@@ -5,7 +5,7 @@ from base64 import b64encode
 import msgspec
 from isal import isal_zlib
 
-from overlaptrace.model.text import printable, shorten
+from overlaptrace.support.text import printable, shorten
 
 _LONGEST_NAME = 1500
 

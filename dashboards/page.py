@@ -10,12 +10,12 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from dashboards.packing import pack, shown
-from overlaptrace.model import text
-from overlaptrace.model.errors import InputError
 from overlaptrace.model.explanation import CAUSE_MEANINGS, CAUSE_REMEDIES
-from overlaptrace.model.kernel_names import short_name
 from overlaptrace.output import analysis, verdict
 from overlaptrace.output.files import write_text
+from overlaptrace.support import text
+from overlaptrace.support.errors import InputError
+from overlaptrace.tables.kernel_names import short_name
 
 _HERE = Path(__file__).parent
 _STATIC = _HERE / "static"

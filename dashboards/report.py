@@ -9,10 +9,10 @@ from dashboards.page import write_page
 from dashboards.runs import Run, read_run
 from dashboards.views import RunView
 from overlaptrace.model.comparison import Comparison, GateResult
-from overlaptrace.model.errors import InputError
 from overlaptrace.model.settings import Settings
 from overlaptrace.model.warnings import TraceWarning
 from overlaptrace.output.files import refuse_to_overwrite
+from overlaptrace.support.errors import InputError
 
 # All sides share these. With plotly.js at 4.7 MB they keep a page under 12 MB.
 _TIMELINE_BYTES = 3_500_000

@@ -6,16 +6,16 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from overlaptrace.analysis.timeline import Timeline, timelines
-from overlaptrace.model.explanation import Explanation, Moment
-from overlaptrace.model.manifest import MANIFEST_NAME
+from overlaptrace.analysis.overlap.timeline import Timeline, timelines
+from overlaptrace.model.explanation import Explanation, Location
 from overlaptrace.model.results import Analysis, RankFigures
 from overlaptrace.model.settings import Settings
-from overlaptrace.parsers.discovery import is_saved_result
-from overlaptrace.parsers.stored import read_result
+from overlaptrace.runs.discovery import is_saved_result
+from overlaptrace.runs.folder import MANIFEST_NAME
+from overlaptrace.runs.saved_result import read_result
 
 if TYPE_CHECKING:
-    from overlaptrace.pipeline.study import Study
+    from overlaptrace.analysis.study import Study
 
 
 class Owner(NamedTuple):
@@ -26,7 +26,7 @@ class Owner(NamedTuple):
     device: int | None
 
     @classmethod
-    def of(cls, thing: RankFigures | Moment | Timeline) -> Self:
+    def of(cls, thing: RankFigures | Location | Timeline) -> Self:
         return cls(thing.launch, thing.rank, thing.device)
 
 
@@ -39,7 +39,7 @@ class Place(NamedTuple):
     end_ns: int
 
     @classmethod
-    def of(cls, moment: Moment) -> Self:
+    def of(cls, moment: Location) -> Self:
         return cls(Owner.of(moment), moment.step, moment.start_ns, moment.end_ns)
 
 
@@ -77,7 +77,7 @@ class Run:
 def read_run(paths: Sequence[Path], settings: Settings) -> Run:
     if len(paths) == 1 and is_saved_result(paths[0]):
         return Run(read_result(paths[0]), list(paths))
-    from overlaptrace.pipeline.study import explained_study
+    from overlaptrace.analysis.study import explained_study
 
     study = explained_study(paths, settings)
     manifests = [path / MANIFEST_NAME for path in paths]

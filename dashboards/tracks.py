@@ -7,12 +7,12 @@ import numpy as np
 import polars as pl
 
 from dashboards.packing import pack, shown
-from overlaptrace.analysis.timeline import Timeline
-from overlaptrace.model.kernel_names import short_name
+from overlaptrace.analysis.overlap.timeline import Timeline
 from overlaptrace.model.results import RankFigures
 from overlaptrace.model.spans import Ints, Spans
-from overlaptrace.model.text import duration, percent, shorten, size
 from overlaptrace.model.trace import DURATION, IS_COMM
+from overlaptrace.support.text import duration, percent, shorten, size
+from overlaptrace.tables.kernel_names import short_name
 
 _DESCRIPTION = ("kind", "name", "label", "task", "collective", "bytes")
 _SHORT_NAME = 80

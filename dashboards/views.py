@@ -9,11 +9,11 @@ from dashboards.detail import Detail
 from dashboards.packing import shown
 from dashboards.runs import Owner, Place, Run
 from dashboards.steps import StepGrid, step_grid
-from overlaptrace.model.explanation import Exposure, Moment
-from overlaptrace.model.grouping import grouped
+from overlaptrace.model.explanation import Exposure, Location
 from overlaptrace.model.results import Figures, add_figures, working_steps
-from overlaptrace.model.text import count_of, duration, number_ranges
 from overlaptrace.model.warnings import TraceWarning
+from overlaptrace.support.grouping import grouped
+from overlaptrace.support.text import count_of, duration, number_ranges
 
 
 class Cause(NamedTuple):
@@ -23,7 +23,7 @@ class Cause(NamedTuple):
     collective: str | None
     cause: str | None
     step_ns: float
-    moment: Moment | None
+    moment: Location | None
     bound_ns: float = math.inf
     next_kernel: str | None = None
 
@@ -105,10 +105,10 @@ class RunView:
     def _several_devices(self) -> bool:
         return any(device is not None for _, device in self.grid.rows)
 
-    def link(self, moment: Moment) -> dict[str, int | None] | None:
+    def link(self, moment: Location) -> dict[str, int | None] | None:
         return self.detail.link(Place.of(moment))
 
-    def where(self, moment: Moment) -> str:
+    def where(self, moment: Location) -> str:
         step = "outside the steps" if moment.step is None else f"step {moment.step}"
         return f"{self._owner_name(Owner.of(moment))}, {step}, at {duration(moment.offset_ns)}"
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from overlaptrace.api import analyze, compare, explain, gate, load
     from overlaptrace.model.comparison import Comparison, GateResult
-    from overlaptrace.model.errors import InputError, JobError, OverlaptraceError
     from overlaptrace.model.explanation import Explanation
     from overlaptrace.model.results import Analysis
     from overlaptrace.model.trace import Trace
     from overlaptrace.profiling.capture import capture
+    from overlaptrace.support.errors import InputError, JobError, OverlaptraceError
 
 __all__ = [
     "Analysis",
@@ -33,7 +33,7 @@ __all__ = [
 _HOMES = {
     "api": ("analyze", "compare", "explain", "gate", "load"),
     "model.comparison": ("Comparison", "GateResult"),
-    "model.errors": ("InputError", "JobError", "OverlaptraceError"),
+    "support.errors": ("InputError", "JobError", "OverlaptraceError"),
     "model.explanation": ("Explanation",),
     "model.results": ("Analysis",),
     "model.trace": ("Trace",),

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from overlaptrace.model.errors import InputError
 from overlaptrace.model.results import Analysis
 from overlaptrace.model.settings import Settings
-from overlaptrace.parsers.discovery import is_saved_result, split_variants
-from overlaptrace.parsers.stored import read_result
+from overlaptrace.runs.discovery import is_saved_result, split_variants
+from overlaptrace.runs.saved_result import read_result
 from overlaptrace.settings import load_settings, override, parse_settings
+from overlaptrace.support.errors import InputError
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -32,7 +32,7 @@ def load(
     client: "Client | None" = None,
 ) -> "Trace":
     """The stream-interval table of every rank, in memory."""
-    from overlaptrace.pipeline.study import load_trace
+    from overlaptrace.analysis.study import load_trace
 
     return load_trace(_paths(paths), _settings(settings, step_marker), client)
 
@@ -47,13 +47,13 @@ def analyze(
     if len(sources) == 1 and isinstance(sources[0], Analysis):
         return sources[0]
     if (trace := _loaded(sources, step_marker)) is not None:
-        from overlaptrace.analysis.summary import analyze_trace
+        from overlaptrace.analysis.overlap.summary import analyze_trace
 
         return analyze_trace(trace)
     paths = _paths(sources)
     if len(paths) == 1 and is_saved_result(paths[0]):
         return read_result(paths[0])
-    from overlaptrace.pipeline.study import study
+    from overlaptrace.analysis.study import study
 
     return study(paths, _settings(settings, step_marker), client).analysis
 
@@ -69,7 +69,7 @@ def explain(
         from overlaptrace.analysis.explain import explain_trace
 
         return explain_trace(trace)
-    from overlaptrace.pipeline.study import explained_study
+    from overlaptrace.analysis.study import explained_study
 
     return explained_study(_paths(sources), _settings(settings, step_marker), client).explanation
 

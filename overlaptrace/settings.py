@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 
-from overlaptrace.model.errors import InputError, unknown_name
 from overlaptrace.model.settings import Settings
-from overlaptrace.parsers.encoding import read_text
+from overlaptrace.parsers.content import read_text
+from overlaptrace.support.errors import InputError, unknown_name
 
 SETTINGS_NAME = "overlaptrace.toml"
 _PYPROJECT = "pyproject.toml"

@@ -8,23 +8,23 @@ import polars as pl
 from msgspec.structs import replace
 
 from overlaptrace.analysis.causes import explain_stretches
-from overlaptrace.analysis.collective_stats import collective_stats
-from overlaptrace.analysis.exposure import exposures
-from overlaptrace.analysis.figures import placed, timeline_figures
 from overlaptrace.analysis.findings.catalogue import Lead, find_leads, findings_from
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.straggler import less_waiting, straggler_findings
-from overlaptrace.analysis.matching import match_calls, unmatched_warnings
-from overlaptrace.analysis.overlap_cost import kernel_costs, kernel_samples
+from overlaptrace.analysis.overlap.cost import kernel_costs, kernel_samples
+from overlaptrace.analysis.overlap.exposure import exposures
+from overlaptrace.analysis.overlap.figures import placed, timeline_figures
+from overlaptrace.analysis.overlap.summary import analysis_of
+from overlaptrace.analysis.overlap.timeline import timelines
+from overlaptrace.analysis.ranks.collective_stats import collective_stats
+from overlaptrace.analysis.ranks.matching import match_calls, unmatched_warnings
 from overlaptrace.analysis.schedule import Schedule
-from overlaptrace.analysis.summary import analysis_of
-from overlaptrace.analysis.timeline import timelines
-from overlaptrace.model.explanation import Explanation, Exposure, Moment
-from overlaptrace.model.grouping import grouped
+from overlaptrace.model.explanation import Explanation, Exposure, Location
 from overlaptrace.model.results import Analysis, RankFigures, working_steps
-from overlaptrace.model.text import percent
 from overlaptrace.model.trace import Trace, split_ranks
 from overlaptrace.model.warnings import Code, TraceWarning
+from overlaptrace.support.grouping import grouped
+from overlaptrace.support.text import percent
 
 _NOTABLE_SHARE = 0.05
 _CALL_COLUMNS = (
@@ -44,7 +44,7 @@ class Digest:
     leads: list[Lead]
 
     def placed(self, launch: int, rank: int, step_shift: int) -> "Digest":
-        def moved(moment: Moment) -> Moment:
+        def moved(moment: Location) -> Location:
             step = None if moment.step is None else moment.step + step_shift
             return replace(moment, launch=launch, rank=rank, step=step)
 

@@ -6,10 +6,10 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from overlaptrace.analysis.timeline import Timeline
-from overlaptrace.model.kernel_names import function_name
+from overlaptrace.analysis.overlap.timeline import Timeline
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import DURATION, IS_COMPUTE
+from overlaptrace.tables.kernel_names import function_name
 
 _GEMM = (
     r"(?i)gemm|gemv|matmul|cutlass|xmma|nvjet|cijk_|wgmma|[dw]grad|conv(\d|olution|olve|_)|scudnn"

@@ -46,8 +46,8 @@ def command(
     """
     from overlaptrace.api import analyze
     from overlaptrace.output.calibration import calibration_csv, calibration_document
-    from overlaptrace.parsers.discovery import split_variants
     from overlaptrace.regression.calibration import calibrate_result
+    from overlaptrace.runs.discovery import split_variants
     from overlaptrace.settings import override
 
     result = calibrate_result(

@@ -74,9 +74,9 @@ def command(
     flag them, but the exit code stays 0.
     """
     from overlaptrace.api import compare
-    from overlaptrace.model.errors import InputError
     from overlaptrace.output.comparison import comparison_csv, comparison_document
-    from overlaptrace.parsers.discovery import split_variants
+    from overlaptrace.runs.discovery import split_variants
+    from overlaptrace.support.errors import InputError
 
     base, *candidates = (side for path in paths for side in split_variants(path))
     if not candidates:

@@ -26,11 +26,11 @@ def command(paths: tuple[Path, ...], out: Path, output_format: str, settings: "S
     Parquet and CSV give one file for the intervals and one for each small table.
     Perfetto gives one slim trace of all ranks, with a track for exposed communication.
     """
-    from overlaptrace.model.text import printable
+    from overlaptrace.analysis.study import study
     from overlaptrace.output import export, perfetto
     from overlaptrace.output.files import refuse_to_overwrite
     from overlaptrace.output.terminal import print_warnings
-    from overlaptrace.pipeline.study import study
+    from overlaptrace.support.text import printable
 
     found = study(paths, settings)
     print_warnings(found.analysis.warnings)

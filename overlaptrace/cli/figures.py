@@ -8,11 +8,11 @@ import click
 
 from overlaptrace.api import analyze, compare
 from overlaptrace.cli.common import print_result
-from overlaptrace.model.errors import InputError
 from overlaptrace.model.settings import Settings
-from overlaptrace.model.text import printable
 from overlaptrace.output.analysis import analysis_csv, analysis_document
 from overlaptrace.output.comparison import comparison_csv, comparison_document
+from overlaptrace.support.errors import InputError
+from overlaptrace.support.text import printable
 
 
 def print_figures(runs: Sequence[Path], settings: Settings, output_format: str) -> None:

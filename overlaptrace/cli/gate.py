@@ -46,12 +46,12 @@ def command(
     """
     from overlaptrace.api import gate
     from overlaptrace.model.comparison import Refusal
-    from overlaptrace.model.errors import InputError
     from overlaptrace.output.data import to_json
     from overlaptrace.output.files import refuse_to_overwrite, write_text
     from overlaptrace.output.junit import refusal_junit, to_junit
     from overlaptrace.output.markdown import to_markdown
     from overlaptrace.output.verdict import refusal_document, verdict_document
+    from overlaptrace.support.errors import InputError
 
     for output in filter(None, (markdown, json, junit, html)):
         refuse_to_overwrite(output, [base, candidate, *base.rglob("*"), *candidate.rglob("*")])

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 import click
 
-from overlaptrace.model.errors import ExitCode, InputError, OverlaptraceError
-from overlaptrace.model.text import printable
+from overlaptrace.support.errors import ExitCode, InputError, OverlaptraceError
+from overlaptrace.support.text import printable
 
 # Each is a module of this package with a click command named `command`.
 COMMANDS = (

@@ -64,14 +64,14 @@ def command(
     overlaptrace record -- torchrun --nproc-per-node 2 train.py
     overlaptrace record --delay 60 --duration 2 -- python serve.py
     """
-    from overlaptrace.model.errors import ExitCode
     from overlaptrace.parsers.nsight.binary import find_nsys
-    from overlaptrace.profiling import folders
     from overlaptrace.profiling.capture_plan import CapturePlan, choose_span
     from overlaptrace.profiling.job import check_command
     from overlaptrace.profiling.recording import default_folder, record
     from overlaptrace.profiling.values import read_ranks
+    from overlaptrace.runs import folder as folders
     from overlaptrace.settings import load_settings
+    from overlaptrace.support.errors import ExitCode
 
     settings = load_settings(config)
     check_command(job)
@@ -101,7 +101,7 @@ def command(
 
 
 def _say(line: str) -> None:
-    from overlaptrace.model.text import printable
+    from overlaptrace.support.text import printable
 
     with suppress(OSError):  # A closed standard error is no reason to abandon the job.
         click.echo(f"overlaptrace: {printable(line)}", err=True)
@@ -109,8 +109,8 @@ def _say(line: str) -> None:
 
 def _check_figures(path: Path | None) -> None:
     """Now, and not after the hours that the job may take."""
-    from overlaptrace.model.errors import InputError
-    from overlaptrace.profiling.folders import check_writable, make_folder
+    from overlaptrace.runs.folder import check_writable, make_folder
+    from overlaptrace.support.errors import InputError
 
     if path is None or path == _STANDARD_OUTPUT:
         return

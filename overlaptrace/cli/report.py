@@ -25,10 +25,10 @@ def command(paths: tuple[Path, ...], output: Path, history: bool, settings: "Set
     saved results or of runs stands for all that it holds.
     """
     from dashboards import write_report
-    from overlaptrace.model.errors import InputError
-    from overlaptrace.model.text import printable
     from overlaptrace.output.files import refuse_to_overwrite
     from overlaptrace.output.terminal import print_warnings
+    from overlaptrace.support.errors import InputError
+    from overlaptrace.support.text import printable
 
     if output.is_dir():
         raise InputError(f"{output}: this is a folder. Name a file, such as report.html.")
@@ -47,7 +47,7 @@ def command(paths: tuple[Path, ...], output: Path, history: bool, settings: "Set
 
 def _sides(paths: Sequence[Path], history: bool) -> list[list[Path]]:
     """The trace files make one side, which stands where the first of them was given."""
-    from overlaptrace.parsers.discovery import is_saved_result, split_variants
+    from overlaptrace.runs.discovery import is_saved_result, split_variants
 
     sides: list[list[Path]] = []
     files: list[Path] = []
@@ -64,9 +64,9 @@ def _sides(paths: Sequence[Path], history: bool) -> list[list[Path]]:
 
 
 def _results_in(folder: Path) -> list[Path]:
-    from overlaptrace.model.errors import InputError
-    from overlaptrace.parsers.discovery import is_saved_result, natural_order
-    from overlaptrace.parsers.stored import read_manifest
+    from overlaptrace.runs.discovery import is_saved_result, natural_order
+    from overlaptrace.runs.folder import read_manifest
+    from overlaptrace.support.errors import InputError
 
     if read_manifest(folder) is not None:
         return []

@@ -133,7 +133,7 @@ def _show(runs: list[Path], settings: "Settings", output_format: str, no_report:
 
 
 def _write_report(runs: list[Path], settings: "Settings") -> Path | None:
-    from overlaptrace.model.warnings import TraceWarning
+    from overlaptrace.model.warnings import Code, TraceWarning
     from overlaptrace.output.terminal import print_warnings
 
     names = ("report.html" if number == 1 else f"report-{number}.html" for number in count(1))
@@ -147,6 +147,6 @@ def _write_report(runs: list[Path], settings: "Settings") -> Path | None:
             f"{report} could not be written ({type(error).__name__}: {error}). "
             "The run is unharmed; try `overlaptrace report`."
         )
-        print_warnings([TraceWarning("no_report", message)])
+        print_warnings([TraceWarning(Code.NO_REPORT, message)])
         return None
     return report

@@ -40,7 +40,7 @@ CAUSE_REMEDIES = {
 }
 
 
-class Moment(Struct, frozen=True, kw_only=True):
+class Location(Struct, frozen=True, kw_only=True):
     """A place to look in the timeline, on the clock of the interval table."""
 
     launch: int
@@ -69,7 +69,7 @@ class Exposure(Struct, frozen=True, kw_only=True):
     """An upper bound on the time that hiding this row could save. Bounds do not add up."""
     next_kernel: str | None
     """For `stream_wait`: the kernel that ran next, after the longest stretch."""
-    longest: Moment
+    longest: Location
 
 
 class CollectiveStats(Struct, frozen=True, kw_only=True):
@@ -93,7 +93,7 @@ class CollectiveStats(Struct, frozen=True, kw_only=True):
     bus_bytes_per_s: float | None
     straggler: int | None
     """The rank that kept the others waiting longest."""
-    example: Moment
+    example: Location
 
 
 class KernelCost(Struct, frozen=True, kw_only=True):
@@ -123,7 +123,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     at_stake_ns: int
     at_stake_per_step_ns: int
     """For one step of one rank, on average."""
-    evidence: list[Moment]
+    evidence: list[Location]
 
 
 class Explanation(Struct, frozen=True, kw_only=True):

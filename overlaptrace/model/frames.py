@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct, inspect
 
-from overlaptrace.model.errors import unknown_name
+from overlaptrace.support.errors import unknown_name
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from overlaptrace.model.frames import check_table, for_pandas, frame_of
-from overlaptrace.model.manifest import Link, Overhead
 from overlaptrace.model.warnings import TraceWarning
 
 if TYPE_CHECKING:
@@ -110,6 +109,19 @@ class Summary(Figures, frozen=True, kw_only=True):
 def working_steps(entry: RankFigures) -> list[StepFigures]:
     """Those that count for a typical step: a loop that ends on `step()` leaves an empty one."""
     return [step for step in entry.steps if step.comm_ns or step.compute_ns] or entry.steps
+
+
+class Link(Struct, frozen=True, kw_only=True):
+    """The emulated link of a CPU run."""
+
+    bytes_per_s: float
+
+
+class Overhead(Struct, frozen=True, kw_only=True):
+    """Median host step time with and without the profiler; null where no such step ran."""
+
+    profiled_step_ns: int | None = None
+    unprofiled_step_ns: int | None = None
 
 
 class Source(Struct, frozen=True, kw_only=True):

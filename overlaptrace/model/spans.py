@@ -81,7 +81,7 @@ class Spans:
         return self & other.complement()
 
 
-def take_turns(starts: Ints, ends: Ints) -> tuple[Ints, Ints]:
+def one_after_another(starts: Ints, ends: Ints) -> tuple[Ints, Ints]:
     """Makes stretches that are sorted by start disjoint: each begins when those before it end.
 
     The union is unchanged. A stretch that lies wholly inside earlier ones becomes empty.

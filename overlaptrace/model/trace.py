@@ -13,7 +13,7 @@ from overlaptrace.model.warnings import TraceWarning
 if TYPE_CHECKING:
     import pandas as pd
 
-Schema = Mapping[str, type[pl.DataType]]
+Schema = Mapping[str, type[pl.DataType] | pl.DataType]
 
 _OWNER: Schema = {"launch": pl.Int64, "rank": pl.Int64}
 
@@ -37,6 +37,9 @@ INTERVALS: Schema = {
     "group": pl.String,
     "group_size": pl.Int64,
     "seq": pl.Int64,
+    "thread": pl.Int64,
+    "peer": pl.Int64,
+    "category": pl.String,
 }
 # `marked` is false for the one step that stands in when a trace marks none.
 STEPS: Schema = {
@@ -46,7 +49,8 @@ STEPS: Schema = {
     "end_ns": pl.Int64,
     "marked": pl.Boolean,
 }
-# From `correlation` on, `stream` waits for the work on `on_stream` up to `on_correlation`.
+# From `correlation` on, `stream` waits for the work on `on_stream` up to `on_correlation`. Those
+# two are null where the source was not recorded. The host asked for the wait at `launch_ns`.
 WAITS: Schema = {
     **_OWNER,
     "device": pl.Int64,
@@ -54,10 +58,54 @@ WAITS: Schema = {
     "correlation": pl.Int64,
     "on_stream": pl.Int64,
     "on_correlation": pl.Int64,
+    "launch_ns": pl.Int64,
+}
+# `kind` is launch, record, wait, event_sync, stream_sync, device_sync or other. `stream` is the one
+# that is recorded on, told to wait or synchronised. A wait or an event_sync waits for the work on
+# `on_stream` up to `on_correlation`. `op` is the outermost operator around the call.
+CALLS: Schema = {
+    **_OWNER,
+    "thread": pl.Int64,
+    "start_ns": pl.Int64,
+    "end_ns": pl.Int64,
+    "kind": pl.String,
+    "name": pl.String,
+    "correlation": pl.Int64,
+    "device": pl.Int64,
+    "stream": pl.Int64,
+    "on_stream": pl.Int64,
+    "on_correlation": pl.Int64,
+    "op": pl.String,
+}
+# `depth` counts the ranges around it on its thread. `library` marks an operator, or a range of a
+# library such as NCCL; what users and frameworks write with record_function or NVTX is neither.
+RANGES: Schema = {
+    **_OWNER,
+    "thread": pl.Int64,
+    "start_ns": pl.Int64,
+    "end_ns": pl.Int64,
+    "name": pl.String,
+    "depth": pl.Int64,
+    "library": pl.Boolean,
+}
+# The groups that a rank is in. `name` is the `group` of the intervals; `ranks` is null if unknown.
+GROUPS: Schema = {
+    **_OWNER,
+    "name": pl.String,
+    "description": pl.String,
+    "size": pl.Int64,
+    "ranks": pl.List(pl.Int64),
 }
 DEVICES: Schema = {**_OWNER, "device": pl.Int64, "name": pl.String, "sm_count": pl.Int64}
 STREAMS: Schema = {**_OWNER, "stream": pl.Int64, "name": pl.String}
-TASKS: Schema = {**_OWNER, "correlation": pl.Int64, "name": pl.String}
+TASKS: Schema = {
+    **_OWNER,
+    "correlation": pl.Int64,
+    "name": pl.String,
+    "stream": pl.Int64,
+    "start_ns": pl.Int64,
+    "end_ns": pl.Int64,
+}
 
 TABLES: Mapping[str, Schema] = {
     "intervals": INTERVALS,
@@ -66,6 +114,9 @@ TABLES: Mapping[str, Schema] = {
     "devices": DEVICES,
     "streams": STREAMS,
     "tasks": TASKS,
+    "calls": CALLS,
+    "ranges": RANGES,
+    "groups": GROUPS,
 }
 
 IS_COMM = pl.col("kind") == "comm"
@@ -109,7 +160,13 @@ class Trace:
     streams: pl.DataFrame
     """Names of streams, where the trace gives any."""
     tasks: pl.DataFrame = field(default_factory=lambda: empty(TASKS))
-    """On a CPU: the name of each enqueued compute task, whose ops share a correlation."""
+    """On a CPU: each enqueued compute task, whose ops share its correlation."""
+    calls: pl.DataFrame = field(default_factory=lambda: empty(CALLS))
+    """Host calls that launch, record, wait or synchronise."""
+    ranges: pl.DataFrame = field(default_factory=lambda: empty(RANGES))
+    """The host ranges of the user and of frameworks."""
+    groups: pl.DataFrame = field(default_factory=lambda: empty(GROUPS))
+    """The process groups of each rank."""
     source: Source = field(default_factory=Source)
     warnings: Sequence[TraceWarning] = ()
 

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class Code(StrEnum):
-    """Codes for what reading and analysing a trace can report."""
+    """Every warning that a command can give."""
 
     CUT_OFF = "cut_off"
     REPAIRED_EVENTS = "repaired_events"
@@ -36,6 +36,11 @@ class Code(StrEnum):
     RUN_NOTE = "run_note"
     UNMATCHED_COLLECTIVES = "unmatched_collectives"
     CACHE_UNAVAILABLE = "cache_unavailable"
+    SILENT_STEPS = "silent_steps"
+    SIDES_DIFFER = "sides_differ"
+    FEW_LAUNCHES = "few_launches"
+    NO_REPORT = "no_report"
+    WORKLOAD_UNAVAILABLE = "workload_unavailable"
 
 
 class TraceWarning(Struct, frozen=True):

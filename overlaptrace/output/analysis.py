@@ -5,7 +5,6 @@ from statistics import median
 
 from msgspec.structs import asdict
 
-from overlaptrace.model.grouping import grouped
 from overlaptrace.model.results import (
     Analysis,
     Figures,
@@ -15,9 +14,10 @@ from overlaptrace.model.results import (
     add_figures,
     working_steps,
 )
-from overlaptrace.model.text import count_of, duration, percent, rate, size
 from overlaptrace.output.data import Record, link_cell, to_csv
 from overlaptrace.output.document import Block, Document, Heading, Table, Text
+from overlaptrace.support.grouping import grouped
+from overlaptrace.support.text import count_of, duration, percent, rate, size
 
 _MOST_ROWS = 16
 _FIGURE_HEADERS = ("Overlap", "Exposed", "Hidden", "Comm", "Compute")

@@ -1,10 +1,10 @@
 """Measured noise and the settings that suit it, for reading and as CSV."""
 
 from overlaptrace.model.comparison import Calibration, Noise
-from overlaptrace.model.text import count_of
 from overlaptrace.output.data import link_cell, to_csv
 from overlaptrace.output.document import Document, Heading, Table, Text, Verbatim
 from overlaptrace.output.verdict import side_text
+from overlaptrace.support.text import count_of
 
 _COLUMNS = ("setting", "metric", "spread", "tolerance", "detectable")
 

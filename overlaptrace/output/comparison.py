@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from overlaptrace.model.comparison import Check, Comparison, GateResult, Side
-from overlaptrace.model.text import MISSING, duration, percent, size
 from overlaptrace.output.data import Record, link_cell, to_csv
 from overlaptrace.output.document import Block, Bullets, Document, Heading, Table, Text
 from overlaptrace.output.verdict import (
@@ -14,6 +13,7 @@ from overlaptrace.output.verdict import (
     side_text,
     verdict_text,
 )
+from overlaptrace.support.text import MISSING, duration, percent, size
 
 _CHANGES = ("overlap", "exposed", "step_time")
 _SIDE_COLUMNS = (

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import msgspec
 
 from overlaptrace.model.results import Source
-from overlaptrace.model.text import printable
+from overlaptrace.support.text import printable
 
 # A spreadsheet runs a cell that begins with one of these as a formula.
 FORMULA_START = r"^[=+\-@\t\r]"

@@ -14,14 +14,14 @@ from overlaptrace.model.explanation import (
     Explanation,
     Exposure,
     Finding,
-    Moment,
+    Location,
 )
-from overlaptrace.model.grouping import grouped
-from overlaptrace.model.kernel_names import short_name
-from overlaptrace.model.text import MISSING, count_of, duration, percent, rate, shorten, size
 from overlaptrace.output.analysis import describe_source, headline
 from overlaptrace.output.data import link_cell, to_csv
 from overlaptrace.output.document import Block, Bullets, Document, Heading, Table, Text
+from overlaptrace.support.grouping import grouped
+from overlaptrace.support.text import MISSING, count_of, duration, percent, rate, shorten, size
+from overlaptrace.tables.kernel_names import short_name
 
 _T = TypeVar("_T")
 
@@ -228,7 +228,7 @@ class _Layout:
             f"{finding.remedy} See {self._place(finding.evidence[0])}."
         )
 
-    def _place(self, moment: Moment) -> str:
+    def _place(self, moment: Location) -> str:
         launch = f"launch {moment.launch}, " if self._explanation.summary.launches > 1 else ""
         step = "" if moment.step is None else f"step {moment.step} "
         kernels = ", ".join(self._text(_last_name(name), 24) for name in moment.kernels)

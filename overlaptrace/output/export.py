@@ -10,7 +10,7 @@ import polars as pl
 from overlaptrace.model.results import Source
 from overlaptrace.model.trace import TABLES, Trace, empty, tables_of
 from overlaptrace.output.data import FORMULA_START, link_cell
-from overlaptrace.output.files import replacing
+from overlaptrace.output.files import writing
 
 
 def table_paths(folder: Path, suffix: str) -> dict[str, Path]:
@@ -25,7 +25,7 @@ def write_parquet(traces: Iterable[Trace], source: Source, folder: Path) -> None
         for name, path in table_paths(folder, "parquet").items():
             schema = empty(TABLES[name]).to_arrow().schema
             schema = schema.with_metadata({"link": link_cell(source) or "not emulated"})
-            file = stack.enter_context(stack.enter_context(replacing(path)).open("wb"))
+            file = stack.enter_context(stack.enter_context(writing(path)).open("wb"))
             writers[name] = stack.enter_context(pyarrow.parquet.ParquetWriter(file, schema))
         for trace in traces:
             for name, table in tables_of(trace).items():
@@ -36,10 +36,13 @@ def write_csv(traces: Iterable[Trace], source: Source, folder: Path) -> None:
     link = [pl.lit(link_cell(source)).alias("link")] if source.link else []
     with ExitStack() as stack:
         files: dict[str, BinaryIO] = {
-            name: stack.enter_context(stack.enter_context(replacing(path)).open("wb"))
+            name: stack.enter_context(stack.enter_context(writing(path)).open("wb"))
             for name, path in table_paths(folder, "csv").items()
         }
         for position, trace in enumerate(traces):
             for name, table in tables_of(trace).items():
+                lists = [pl.col(pl.List(pl.Int64)).cast(pl.List(pl.String)).list.join(" ")]
                 inert = pl.col(pl.String).str.replace(FORMULA_START, "'${0}")
-                table.with_columns(inert, *link).write_csv(files[name], include_header=not position)
+                table.with_columns(inert, *link, *lists).write_csv(
+                    files[name], include_header=not position
+                )

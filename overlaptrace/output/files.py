@@ -1,28 +1,23 @@
-"""Writes a file so that a failure leaves the old one, or none, and never half of the new."""
+"""Writes the files that a user asked for."""
 
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from overlaptrace.model.errors import InputError
+from overlaptrace.support.errors import InputError
+from overlaptrace.support.files import replacing
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary path, which becomes `path` if the block succeeds."""
-    special = path.exists() and not path.is_file() and not path.is_dir()
-    target = path if special else path.resolve()
-    temporary = target if special else target.with_name(f".{target.name}.{os.getpid()}.tmp")
+def writing(path: Path) -> Iterator[Path]:
+    """Yields the path to write to, so that a failure leaves the old file or none."""
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield temporary
-            if not special:  # A pipe or /dev/stdout is written in place.
-                temporary.replace(target)
-        finally:
-            if not special:
-                temporary.unlink(missing_ok=True)
+        if path.exists() and not path.is_file() and not path.is_dir():
+            yield path  # A pipe or /dev/stdout is written in place.
+        else:
+            path.resolve().parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path.resolve()) as temporary:
+                yield temporary
     except OSError as error:
         raise InputError(
             f"{path}: cannot write it: {error.strerror or error}. Choose another output path."
@@ -30,7 +25,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as temporary:
+    with writing(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from overlaptrace.model.comparison import GateResult
-from overlaptrace.model.text import printable
 from overlaptrace.output.verdict import check_line, context_lines, gain_lines
+from overlaptrace.support.text import printable
 
 _SUITE = "overlaptrace.gate"
 

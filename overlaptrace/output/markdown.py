@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from overlaptrace.model.text import printable
 from overlaptrace.model.warnings import TraceWarning
 from overlaptrace.output.document import (
     Block,
@@ -15,6 +14,7 @@ from overlaptrace.output.document import (
     Verbatim,
     as_text,
 )
+from overlaptrace.support.text import printable
 
 # An underscore inside a word, as in all_reduce, has no meaning and is left readable.
 _MARKUP = re.compile(r"[\\`*\[\]|~#$!]|(?<![^\W_])_|_(?![^\W_])|^[-+=](?=[-+=\s]|$)")

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import polars as pl
 
-from overlaptrace.analysis.timeline import Timeline, timelines
-from overlaptrace.model.kernel_names import short_name
+from overlaptrace.analysis.overlap.timeline import Timeline, timelines
 from overlaptrace.model.results import Analysis
 from overlaptrace.model.trace import DURATION, Trace
 from overlaptrace.output.analysis import source_line
-from overlaptrace.output.files import replacing
+from overlaptrace.output.files import writing
 from overlaptrace.parsers.formats import PERFETTO_KEY
+from overlaptrace.tables.kernel_names import short_name
 
 FILE_NAME = "perfetto.json"
 
@@ -25,7 +25,7 @@ def write_perfetto(
 ) -> None:
     """`origins` gives each launch's time 0, so that launches lie one above the other."""
     about = {"source": source_line(analysis), "warnings": [w.message for w in analysis.warnings]}
-    with replacing(path) as temporary, temporary.open("w", encoding="utf-8") as file:
+    with writing(path) as temporary, temporary.open("w", encoding="utf-8") as file:
         file.write(f'{{"{PERFETTO_KEY}": {json.dumps(about)}, "traceEvents": [')
         separator = "\n"
         devices = ((trace, timeline) for trace in traces for timeline in timelines(trace))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from overlaptrace.model.progress import listener
+from overlaptrace.support.progress import listener
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -9,7 +9,6 @@ import rich.text
 from rich import box
 from rich.console import Console
 
-from overlaptrace.model.text import printable
 from overlaptrace.model.warnings import TraceWarning
 from overlaptrace.output.document import (
     Bullets,
@@ -21,6 +20,7 @@ from overlaptrace.output.document import (
     Verbatim,
     as_text,
 )
+from overlaptrace.support.text import printable
 
 _STYLES: dict[Tone, str] = {
     "plain": "",

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from overlaptrace.model.comparison import Check, GateResult, OperationShift, RankShift, Shift, Side
-from overlaptrace.model.text import MISSING, count_of, duration, percent, rate, shorten
 from overlaptrace.output.data import link_cell, to_csv
 from overlaptrace.output.document import Block, Bullets, Document, Heading, Table, Text, Tone
+from overlaptrace.support.text import MISSING, count_of, duration, percent, rate, shorten
 
 _TONES: dict[str, Tone] = {
     "pass": "good",

@@ -1,1 +1,1 @@
-"""Files in, stream-interval tables out."""
+"""One file in, the raw events of each of its processes out."""

@@ -1,10 +1,11 @@
 """Tells what a file is from its content."""
 
 import re
+from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 
-from overlaptrace.parsers.encoding import read_head
+from overlaptrace.parsers.content import read_head
 
 _HEAD = 16 << 10
 # User metadata can push the event list far down, but not this far.
@@ -30,6 +31,17 @@ class Format(Enum):
 
 
 TRACE_FORMATS = (Format.KINETO, Format.NSIGHT_SQLITE, Format.NSIGHT_REPORT, Format.NSIGHT_CSV)
+
+
+@dataclass(frozen=True)
+class TraceFile:
+    path: Path
+    format: Format
+    size: int
+    shown: Path
+    """What the user calls it: `path`, or the archive's path followed by its path in there."""
+    archive: Path | None = None
+    """The archive that it was unpacked from."""
 
 
 def sniff(path: Path) -> Format:

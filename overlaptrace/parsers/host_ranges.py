@@ -50,6 +50,7 @@ def comm_ranges(ranges: pl.DataFrame) -> pl.DataFrame:
         group=text_field("group"),
         group_size=number_field("group_size"),
         seq=number_field("seq"),
+        peer=number_field("peer"),
         role=pl.when(role.is_in(["transfer", "wait", "fused"]))
         .then(role)
         .when(pl.col("collective") == "barrier")

@@ -16,10 +16,10 @@ from torch.optim.optimizer import (
 
 from overlaptrace.profiling.capture_plan import PLAN_FILE, REPORT_SUFFIX, CapturePlan, Report
 from overlaptrace.profiling.election import is_elected
-from overlaptrace.profiling.folders import write_json
 from overlaptrace.profiling.identity import in_process_group
 from overlaptrace.profiling.optimizer_steps import IterationEnds
 from overlaptrace.profiling.recorder import Recorder
+from overlaptrace.runs.folder import write_json
 
 _HANDED_OVER = (
     "The script calls overlaptrace.capture: it marks the steps, and the options of `record` "

@@ -7,9 +7,9 @@ from typing import get_args
 
 from msgspec import Struct
 
-from overlaptrace.model.errors import InputError, unknown_name
-from overlaptrace.model.text import count_of
 from overlaptrace.profiling.profilers import ProfilerName
+from overlaptrace.support.errors import InputError, unknown_name
+from overlaptrace.support.text import count_of
 
 DEFAULT_SKIP = 5
 DEFAULT_STEPS = 8

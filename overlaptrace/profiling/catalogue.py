@@ -6,15 +6,14 @@ from typing import Any
 
 from msgspec import Struct
 
-from overlaptrace.model.errors import InputError
-from overlaptrace.model.manifest import Link
-from overlaptrace.model.results import SCHEMA_VERSION
-from overlaptrace.model.text import rate
-from overlaptrace.model.warnings import TraceWarning
+from overlaptrace.model.results import SCHEMA_VERSION, Link
+from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.output.data import Record, to_csv
 from overlaptrace.output.document import Block, Document, Heading, Table, Text
 from overlaptrace.profiling.plan import choose_settings
 from overlaptrace.profiling.workloads import Workload, installed_workloads
+from overlaptrace.support.errors import InputError
+from overlaptrace.support.text import rate
 
 
 class Variant(Struct, frozen=True):
@@ -53,7 +52,7 @@ def catalogue(names: Sequence[str]) -> Catalogue:
         except InputError as error:
             if names:
                 raise
-            warnings.append(TraceWarning("workload_unavailable", str(error)))
+            warnings.append(TraceWarning(Code.WORKLOAD_UNAVAILABLE, str(error)))
     return Catalogue(workloads=entries, warnings=warnings)
 
 

@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
-from overlaptrace.model.errors import InputError, JobError, OverlaptraceError
 from overlaptrace.profiling.failures import LostPeerError
 from overlaptrace.profiling.orders import StoreAddress
 from overlaptrace.profiling.plan import DEFAULT_RANKS
+from overlaptrace.support.errors import InputError, JobError, OverlaptraceError
 
 _TORCHRUN_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _POLL_S = 0.1

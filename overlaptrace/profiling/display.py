@@ -5,9 +5,9 @@ from typing import Self
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from overlaptrace.model.text import count_of, printable
 from overlaptrace.output.terminal import console
 from overlaptrace.profiling.plan import RunPlan
+from overlaptrace.support.text import count_of, printable
 
 
 class RunDisplay:

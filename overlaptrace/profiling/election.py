@@ -13,8 +13,8 @@ from pathlib import Path
 import msgspec
 import torch
 
-from overlaptrace.profiling.folders import write_json
 from overlaptrace.profiling.identity import identify, in_process_group, launcher_rank
+from overlaptrace.runs.folder import write_json
 
 _ROUND_S = 0.3
 _IDLE_S = 0.02

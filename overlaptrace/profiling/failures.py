@@ -5,8 +5,8 @@ import signal
 import textwrap
 from collections.abc import Sequence
 
-from overlaptrace.model.errors import JobError
 from overlaptrace.profiling.processes import RankProcess
+from overlaptrace.support.errors import JobError
 
 # What a rank is told when it is another that failed.
 _LOST_PEER = re.compile(

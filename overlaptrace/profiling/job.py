@@ -13,7 +13,6 @@ from pathlib import Path
 
 import msgspec
 
-from overlaptrace.model.errors import InputError
 from overlaptrace.profiling.capture_plan import (
     PLAN_FILE,
     RECORD_VARIABLE,
@@ -21,10 +20,11 @@ from overlaptrace.profiling.capture_plan import (
     CapturePlan,
     Report,
 )
-from overlaptrace.profiling.folders import write_json
 from overlaptrace.profiling.nsight_launch import NsysLaunch
 from overlaptrace.profiling.profilers import PROFILER_VARIABLE
 from overlaptrace.profiling.signals import STOP_SIGNALS, handling_signals
+from overlaptrace.runs.folder import write_json
+from overlaptrace.support.errors import InputError
 
 _POLL_S = 0.2
 # Schedulers send the last two to ask for a checkpoint.

@@ -18,12 +18,12 @@ import msgspec
 import nvtx
 import torch
 
-from overlaptrace.model.errors import InputError
 from overlaptrace.parsers.nsight.binary import find_nsys
-from overlaptrace.profiling.folders import move_into_place
 from overlaptrace.profiling.nsight_launch import SESSION_VARIABLE
 from overlaptrace.profiling.profilers import Subject, step_name
 from overlaptrace.profiling.signals import is_another_process
+from overlaptrace.runs.folder import move_into_place
+from overlaptrace.support.errors import InputError
 
 _REPORT = "report"
 

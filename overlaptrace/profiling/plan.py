@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from overlaptrace.model.errors import InputError
-from overlaptrace.model.text import count_of
 from overlaptrace.profiling.profilers import ProfilerName
 from overlaptrace.profiling.values import apply_assignments, read_rate
 from overlaptrace.profiling.workloads import Workload
+from overlaptrace.support.errors import InputError
+from overlaptrace.support.text import count_of
 
 DEFAULT_RANKS = 2
 

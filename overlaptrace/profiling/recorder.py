@@ -11,13 +11,13 @@ from typing import Any
 
 import msgspec
 
-from overlaptrace.model.errors import InputError, OverlaptraceError
 from overlaptrace.profiling.capture_plan import CapturePlan, Outcome, Report, Steps, Window
 from overlaptrace.profiling.identity import adopt_the_jobs_device, identify
 from overlaptrace.profiling.other_profiler import OtherProfiler
 from overlaptrace.profiling.profilers import Profiler, Subject, make_profiler
 from overlaptrace.profiling.shared_folder import SharedFolder, own_claim
 from overlaptrace.profiling.step_clock import StepClock
+from overlaptrace.support.errors import InputError, OverlaptraceError
 
 _PROFILES_ITSELF = (
     "the script already profiles itself with torch.profiler, and two profilers cannot run at "

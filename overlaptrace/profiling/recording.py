@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from overlaptrace.model.errors import InputError, JobError
-from overlaptrace.profiling import folders
 from overlaptrace.profiling.capture_plan import CapturePlan, Outcome, Report, why_nothing_came
 from overlaptrace.profiling.failures import describe_exit
 from overlaptrace.profiling.job import Ending, run_job
 from overlaptrace.profiling.shared_folder import SharedFolder, job_identity
+from overlaptrace.runs import folder as folders
+from overlaptrace.support.errors import InputError, JobError
 
 _OTHER_NODES_S = 60
 _NEVER_STEPPED = (

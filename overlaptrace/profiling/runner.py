@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from overlaptrace.model.manifest import MANIFEST_NAME, UNFINISHED_MARKER, Link, Manifest
-from overlaptrace.profiling import folders
+from overlaptrace.model.results import Link
 from overlaptrace.profiling.cluster import OneNode
 from overlaptrace.profiling.launch import Observer, launch
 from overlaptrace.profiling.orders import Order
 from overlaptrace.profiling.plan import RunPlan
 from overlaptrace.profiling.signals import handling_signals
+from overlaptrace.runs import folder as folders
+from overlaptrace.runs.folder import MANIFEST_NAME, UNFINISHED_MARKER, Manifest
 
 
 def run(plan: RunPlan, out: Path | None, cluster: OneNode, observer: Observer) -> Path:

@@ -14,12 +14,12 @@ from typing import Any
 
 import msgspec
 
-from overlaptrace.model.manifest import MANIFEST_NAME, UNFINISHED_MARKER, Manifest, Overhead
-from overlaptrace.parsers.stored import read_manifest
-from overlaptrace.profiling import folders
+from overlaptrace.model.results import Overhead
 from overlaptrace.profiling.capture_plan import CapturePlan, Steps
 from overlaptrace.profiling.profilers import Subject
 from overlaptrace.profiling.signals import is_another_process
+from overlaptrace.runs import folder as folders
+from overlaptrace.runs.folder import MANIFEST_NAME, UNFINISHED_MARKER, Manifest, read_manifest
 
 _CLAIMS = ".ranks"
 

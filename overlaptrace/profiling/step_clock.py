@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import MutableSequence
 
-from overlaptrace.model.manifest import Overhead
+from overlaptrace.model.results import Overhead
 from overlaptrace.profiling.shared_folder import median_ns
 
 # Unprofiled steps to time, on either side of a capture.

@@ -11,8 +11,8 @@ from weakref import WeakSet
 import torch
 from torch.profiler import ProfilerActivity, record_function
 
-from overlaptrace.profiling.folders import move_into_place
 from overlaptrace.profiling.profilers import Subject, step_name
+from overlaptrace.runs.folder import move_into_place
 
 _LOG_LEVEL = "KINETO_LOG_LEVEL"
 _NO_LOG = "6"

@@ -11,7 +11,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from overlaptrace.model.errors import InputError, OverlaptraceError, unknown_name
+from overlaptrace.support.errors import InputError, OverlaptraceError, unknown_name
 
 if TYPE_CHECKING:
     import torch

@@ -3,11 +3,11 @@
 from statistics import fmean, median
 
 from overlaptrace.model.comparison import Check, Metric
-from overlaptrace.model.errors import unknown_name
 from overlaptrace.model.gate_settings import Budget, GateSettings, time_ns
 from overlaptrace.regression.checks import worsening
 from overlaptrace.regression.inference import typical
 from overlaptrace.regression.samples import Measured, OperationKey
+from overlaptrace.support.errors import unknown_name
 
 
 def budget_checks(base: Measured, candidate: Measured, settings: GateSettings) -> list[Check]:

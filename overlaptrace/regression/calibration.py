@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from statistics import fmean, median, stdev
 
 from overlaptrace.model.comparison import Calibration, Metric, Noise
-from overlaptrace.model.errors import InputError
 from overlaptrace.model.gate_settings import GateSettings, time_ns
 from overlaptrace.model.results import Analysis
-from overlaptrace.model.text import count_of
-from overlaptrace.model.warnings import TraceWarning
+from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.regression.checks import check_level, rank_levels
 from overlaptrace.regression.inference import launches_to_detect, planned, t_above
 from overlaptrace.regression.refusals import side_faults
 from overlaptrace.regression.samples import Measured, Series
 from overlaptrace.regression.verdict import side_warnings
+from overlaptrace.support.errors import InputError
+from overlaptrace.support.text import count_of
 
 _FEWEST_MEASURED = 3
 _ENOUGH_MEASURED = 8
@@ -136,7 +136,7 @@ def _roughness(measured: int) -> list[TraceWarning]:
         f"{measured} launches give only a rough figure for the noise, so these tolerances are "
         "wide. About 10 launches give tighter ones."
     )
-    return [TraceWarning("few_launches", text)]
+    return [TraceWarning(Code.FEW_LAUNCHES, text)]
 
 
 def _bluntness(overlap: Noise, drop: float) -> list[TraceWarning]:
@@ -144,4 +144,4 @@ def _bluntness(overlap: Noise, drop: float) -> list[TraceWarning]:
         f"These settings would miss a fall in overlap of up to {min(overlap.detectable, 100):.0f} "
         "points. Use more launches or a quieter machine."
     )
-    return [TraceWarning("few_launches", text)] if overlap.detectable > 2 * drop else []
+    return [TraceWarning(Code.FEW_LAUNCHES, text)] if overlap.detectable > 2 * drop else []

@@ -1,10 +1,10 @@
 """The verdict on one candidate, for CI."""
 
 from overlaptrace.model.comparison import GateResult
-from overlaptrace.model.errors import InputError
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import Analysis
 from overlaptrace.regression.verdict import judge, measure_sides
+from overlaptrace.support.errors import InputError
 
 
 def gate_results(base: Analysis, candidate: Analysis, settings: GateSettings) -> GateResult:

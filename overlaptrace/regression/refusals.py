@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator
 from statistics import fmean
 
+from overlaptrace.analysis.overlap.sampling import cycle_length
 from overlaptrace.model.gate_settings import Mismatch
 from overlaptrace.model.results import RankFigures
-from overlaptrace.model.sampling import cycle_length
-from overlaptrace.model.text import count_of, rate
 from overlaptrace.model.warnings import Code
 from overlaptrace.regression.samples import Measured, RankKey
+from overlaptrace.support.text import count_of, rate
 
 _UNSAFE: dict[str, str] = {
     Code.CUT_OFF: "is cut off",

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from overlaptrace.analysis.overlap.sampling import Sample, samples_of, step_count
 from overlaptrace.model.comparison import Side
 from overlaptrace.model.results import Analysis, RankFigures, StepFigures
-from overlaptrace.model.sampling import Sample, samples_of, step_count
 from overlaptrace.regression.inference import Samples, typical
 
 Launch = Sequence[RankFigures]

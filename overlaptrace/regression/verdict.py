@@ -11,11 +11,9 @@ from overlaptrace.model.comparison import (
     RankShift,
     Verdict,
 )
-from overlaptrace.model.errors import ExitCode
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import Analysis
-from overlaptrace.model.text import count_of
-from overlaptrace.model.warnings import TraceWarning
+from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.regression import wording
 from overlaptrace.regression.budgets import budget_checks, unmatched_budgets
 from overlaptrace.regression.checks import change_checks
@@ -26,6 +24,8 @@ from overlaptrace.regression.refusals import (
     side_faults,
 )
 from overlaptrace.regression.samples import Measured
+from overlaptrace.support.errors import ExitCode
+from overlaptrace.support.text import count_of
 
 PAIR_CODES = ("sides_differ", "few_launches")
 """The warnings that concern a base and a candidate together."""
@@ -76,7 +76,7 @@ def side_warnings(sides: Sequence[Measured]) -> list[TraceWarning]:
         warnings = list(side.analysis.warnings)
         if side.silent_steps:
             left_out = f"Left out {count_of(side.silent_steps, 'step')} without communication."
-            warnings.append(TraceWarning("silent_steps", left_out))
+            warnings.append(TraceWarning(Code.SILENT_STEPS, left_out))
         for warning in warnings:
             owners.setdefault(warning, {})[side.name] = None
     return [
@@ -120,21 +120,23 @@ def _warnings(
 ) -> Iterator[TraceWarning]:
     for kind, text in mismatches(base, candidate):
         if kind in settings.allow:
-            yield TraceWarning("sides_differ", text)
+            yield TraceWarning(Code.SIDES_DIFFER, text)
     for field in ("workload", "profiler"):
         before, after = (getattr(side.analysis.source, field) for side in (base, candidate))
         if before and after and before != after:
-            yield TraceWarning("sides_differ", f"The sides differ in {field}: {before}, {after}.")
+            yield TraceWarning(
+                Code.SIDES_DIFFER, f"The sides differ in {field}: {before}, {after}."
+            )
     fewest = min(len(base.launches), len(candidate.launches))
     if settings.launches is not None and fewest < settings.launches:
         yield TraceWarning(
-            "few_launches",
+            Code.FEW_LAUNCHES,
             f"The tolerances were calibrated for {count_of(settings.launches, 'launch')} a side, "
             f"but a side has {fewest}. Expect more inconclusive verdicts.",
         )
     if basis != "launches":
         yield TraceWarning(
-            "few_launches",
+            Code.FEW_LAUNCHES,
             "There are too few launches to measure the noise between them, which can pass for a "
             f"change. Record at least {MIN_LAUNCHES // 2} a side (`run --repeats`).",
         )

@@ -6,11 +6,11 @@ from statistics import fmean
 
 from overlaptrace.model.comparison import Check, Verdict
 from overlaptrace.model.gate_settings import GateSettings
-from overlaptrace.model.text import duration, percent, size
 from overlaptrace.regression.checks import check_level, is_excused
 from overlaptrace.regression.inference import typical
 from overlaptrace.regression.samples import Measured
 from overlaptrace.regression.tradeoffs import bytes_change, share_removed
+from overlaptrace.support.text import duration, percent, size
 
 _NOTABLE_SHARE = 0.1
 

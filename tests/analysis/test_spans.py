@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from overlaptrace.model.spans import Spans, innermost, take_turns
+from overlaptrace.model.spans import Spans, innermost, one_after_another
 
 stretches = st.lists(
     st.tuples(st.integers(-20, 60), st.integers(0, 25)).map(lambda p: (p[0], p[0] + p[1])),
@@ -49,7 +49,7 @@ def test_covered_and_clip(members, asked):
 
 @given(stretches.map(sorted))
 def test_taking_turns_gives_each_moment_to_the_first_that_holds_it(pairs):
-    starts, ends = take_turns(*columns(pairs))
+    starts, ends = one_after_another(*columns(pairs))
     for index, pair in enumerate(pairs):
         assert points([(starts[index], ends[index])]) == points([pair]) - points(pairs[:index])
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from overlaptrace.model.errors import InputError
+from overlaptrace.support.errors import InputError
 from tests.dashboards.pages import report, run, save_result
 
 

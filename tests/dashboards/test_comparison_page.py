@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 
-from overlaptrace.model.text import duration, percent
+from overlaptrace.support.text import duration, percent
 from tests.dashboards.pages import (
     COMPUTE_LANE,
     hover,

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from dashboards.page import _STATIC
-from overlaptrace.model.text import duration, percent
+from overlaptrace.support.text import duration, percent
 from tests.dashboards.pages import (
     COMM_LANE,
     COMPUTE_LANE,

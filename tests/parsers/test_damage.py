@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import overlaptrace
 from overlaptrace.model.settings import Limits, Settings
-from overlaptrace.parsers.kineto import passes, repair, scanner, segments
+from overlaptrace.parsers.chrome import repair, scanner, segments
+from overlaptrace.parsers.kineto import passes
 from tests.traces import ALL_REDUCE, GEMM, LAYOUTS, Builder, codes, simple
 
 UNCACHED = Settings(cache=False)

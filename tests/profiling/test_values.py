@@ -1,7 +1,7 @@
 import pytest
 
-from overlaptrace.model.errors import InputError
 from overlaptrace.profiling.values import apply_assignments, read_ranks, read_rate
+from overlaptrace.support.errors import InputError
 
 DEFAULTS = {"layers": 1, "rate": 0.5, "fused": False, "mode": "a", "cfg": {"fc1": {"splits": 4}}}
 

@@ -1,7 +1,7 @@
 import pytest
 
 from overlaptrace.cli.main import main
-from overlaptrace.model.manifest import Link
+from overlaptrace.model.results import Link
 from overlaptrace.output.data import to_json
 from tests.regression.results import overlaps
 

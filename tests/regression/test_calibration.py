@@ -1,10 +1,10 @@
 import pytest
 
-from overlaptrace.model.errors import InputError
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.output.calibration import settings_text
 from overlaptrace.regression.calibration import calibrate_result
 from overlaptrace.settings import load_settings
+from overlaptrace.support.errors import InputError
 from tests.regression.results import Step, overlaps, steady
 
 # Mean 60, standard deviation exactly 3.

@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from overlaptrace.model.errors import InputError
 from overlaptrace.output.data import to_json
+from overlaptrace.support.errors import InputError
 from overlaptrace.testing import assert_no_regression
 from tests.regression.results import Step, steady
 

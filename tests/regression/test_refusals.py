@@ -3,13 +3,13 @@
 import pytest
 from msgspec.structs import replace
 
-from overlaptrace.model.errors import InputError
 from overlaptrace.model.gate_settings import Budget, GateSettings
-from overlaptrace.model.manifest import Link
+from overlaptrace.model.results import Link
 from overlaptrace.model.warnings import TraceWarning
 from overlaptrace.output.comparison import comparison_csv, comparison_document
 from overlaptrace.output.markdown import to_markdown
 from overlaptrace.regression.compare import compare_results
+from overlaptrace.support.errors import InputError
 from tests.regression.results import Step, analysis, gate, steady
 
 SILENT = Step(exposed=0, hidden=0)

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from overlaptrace.analysis.exposure import moment
 from overlaptrace.analysis.findings import host, queues, reductions, tensor_parallel
 from overlaptrace.analysis.findings.context import Context, Hit
-from overlaptrace.model.explanation import Finding, Moment
-from overlaptrace.model.grouping import grouped
+from overlaptrace.analysis.overlap.exposure import moment
+from overlaptrace.model.explanation import Finding, Location
 from overlaptrace.model.results import Analysis, RankFigures, working_steps
+from overlaptrace.support.grouping import grouped
 
 EVIDENCE_KEPT = 3
 # Below this share of all step time, a finding is not worth anyone's afternoon.
@@ -102,7 +102,7 @@ class Lead:
     code: str
     at_stake_ns: int
     largest: Hit
-    evidence: Moment
+    evidence: Location
 
 
 def find_leads(context: Context, figures: RankFigures) -> list[Lead]:
@@ -145,7 +145,7 @@ def worth_reporting(
     remedy: str,
     candidate: bool,
     at_stake_ns: int,
-    evidence: list[Moment],
+    evidence: list[Location],
 ) -> list[Finding]:
     """The finding, or nothing if too little is at stake."""
     steps = [step.duration_ns for entry in analysis.ranks for step in working_steps(entry)]

@@ -9,9 +9,9 @@ import polars as pl
 
 from overlaptrace.analysis.findings.context import Call, Context, Hit, Kernel, Wait
 from overlaptrace.model.explanation import Cause
-from overlaptrace.model.kernel_names import function_name, short_name
-from overlaptrace.model.text import duration, shorten
 from overlaptrace.model.trace import DURATION
+from overlaptrace.support.text import duration, shorten
+from overlaptrace.tables.kernel_names import function_name, short_name
 
 _SMALL_SHARE = 0.25
 _MOST_SMALL_KERNELS = 6

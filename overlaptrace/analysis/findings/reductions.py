@@ -8,8 +8,8 @@ import polars as pl
 
 from overlaptrace.analysis.findings.context import Context, Hit
 from overlaptrace.analysis.findings.tensor_parallel import blocking_all_reduce
-from overlaptrace.model.grouping import grouped
-from overlaptrace.model.text import count_of, size
+from overlaptrace.support.grouping import grouped
+from overlaptrace.support.text import count_of, size
 
 IS_REDUCTION = pl.col("collective").is_in(["all_reduce", "reduce_scatter"])
 # Token counts and routing weights may be exchanged before the tokens.

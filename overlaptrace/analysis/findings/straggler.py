@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import polars as pl
 
-from overlaptrace.analysis.collective_stats import Owners
-from overlaptrace.analysis.exposure import moment
 from overlaptrace.analysis.findings.catalogue import EVIDENCE_KEPT, RULES, Lead, worth_reporting
 from overlaptrace.analysis.findings.reductions import IS_REDUCTION
-from overlaptrace.analysis.matching import CALL
-from overlaptrace.model.explanation import Finding, Moment
+from overlaptrace.analysis.overlap.exposure import moment
+from overlaptrace.analysis.ranks.collective_stats import Owners
+from overlaptrace.analysis.ranks.matching import CALL
+from overlaptrace.model.explanation import Finding, Location
 from overlaptrace.model.results import Analysis
-from overlaptrace.model.text import number_ranges, percent
+from overlaptrace.support.text import number_ranges, percent
 
 _SHARE_OF_EXPOSED = 0.15
 _SHARE_OF_EXPOSED_WITH_NO_CULPRIT = 0.4
@@ -77,7 +77,7 @@ def straggler_findings(calls: pl.DataFrame, owners: Owners, analysis: Analysis) 
     )
 
 
-def _longest_waits(calls: pl.DataFrame, owners: Owners) -> list[Moment]:
+def _longest_waits(calls: pl.DataFrame, owners: Owners) -> list[Location]:
     longest = calls.sort(-pl.col("stake"), "launch", "rank", "start_ns").head(EVIDENCE_KEPT)
     columns = longest.filter(pl.col("stake") > 0).select(
         "launch", "rank", "device", "start_ns", "wait_ns", "name"

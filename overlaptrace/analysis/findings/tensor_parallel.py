@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from overlaptrace.analysis.findings.context import Call, Context, Hit, Kernel
-from overlaptrace.model.grouping import grouped
+from overlaptrace.support.grouping import grouped
 
 _SHARDING = ("all_gather", "reduce_scatter")
 _BLOCKING_SHARE = 0.7

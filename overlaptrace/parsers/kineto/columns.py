@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from overlaptrace.parsers.kineto import events as kinds
 from overlaptrace.parsers.kineto.events import ABSENT, Args, Event
-from overlaptrace.parsers.runtime_calls import starts_work
+from overlaptrace.parsers.runtime_calls import call_kind
 from overlaptrace.parsers.sizes import byte_count, input_bytes, natural
 
 
@@ -153,7 +153,7 @@ class Columns:
         )
 
     def _add_calls(self, events: list[Event]) -> None:
-        calls = [event for event in events if starts_work(event.name)]
+        calls = [event for event in events if call_kind(event.name)]
         self.call_pids |= {event.pid for event in calls}
         correlations = [event.args.correlation for event in calls]
         self._add_host_rows(self.calls, calls, correlation=correlations)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from overlaptrace.model.settings import Settings
-from overlaptrace.parsers.encoding import ByteStream
+from overlaptrace.parsers.chrome.scanner import Scanner
+from overlaptrace.parsers.chrome.segments import Scanned, SegmentMap, scan_in_order, scan_spread
+from overlaptrace.parsers.content import ByteStream
 from overlaptrace.parsers.kineto.columns import Columns, Wanted
 from overlaptrace.parsers.kineto.metadata import parse_metadata
-from overlaptrace.parsers.kineto.scanner import Scanner
-from overlaptrace.parsers.kineto.segments import Scanned, Spread, scan_in_order, scan_spread
 
 
 @dataclass
@@ -29,7 +29,7 @@ def scan_file(
     path: Path,
     settings: Settings,
     wanted: Wanted | None,
-    spread: Spread | None,
+    spread: SegmentMap | None,
     advance: Callable[[int], None],
 ) -> ScannedFile:
     """`advance` is told how many bytes of the file have been read."""

@@ -1,16 +1,12 @@
 """One torch.profiler file in, its process's events out."""
 
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from overlaptrace.model.errors import InputError
 from overlaptrace.model.settings import Settings
-from overlaptrace.model.text import count_of
 from overlaptrace.model.warnings import Code, TraceWarning
-from overlaptrace.parsers.dropped import HOST_EVENT, NO_USABLE_TIME, dropped_warnings
 from overlaptrace.parsers.kineto.events import (
     ABSENT,
     ANNOTATION,
@@ -19,22 +15,20 @@ from overlaptrace.parsers.kineto.events import (
 )
 from overlaptrace.parsers.kineto.metadata import Metadata, parse_metadata
 from overlaptrace.parsers.kineto.passes import ScannedFile, scan_file
-from overlaptrace.parsers.kineto.segments import Spread
 from overlaptrace.parsers.kineto.tables import Tables
-from overlaptrace.parsers.recording import RawProcess
+from overlaptrace.parsers.raw import HOST_EVENT, NO_USABLE_TIME, RawProcess
+from overlaptrace.parsers.reader import ReadOptions
+from overlaptrace.support.errors import InputError
+from overlaptrace.support.text import count_of
 
 # Past this many microseconds a float no longer holds every nanosecond.
 _EXACT_FLOAT_LIMIT = 2.0**43
 
 
-def read_kineto(
-    path: Path,
-    file: ScannedFile,
-    settings: Settings,
-    spread: Spread | None,
-    advance: Callable[[int], None],
-) -> RawProcess:
-    """`file` is the first pass. A second is made if that shows more to be wanted."""
+def read_kineto(path: Path, options: ReadOptions) -> list[RawProcess]:
+    settings = Settings(limits=options.limits, step_marker=".")
+    spread, advance = options.segment_map, options.advance
+    file = scan_file(path, settings, None, spread, advance)
     has_work = any(columns.work for columns in file.columns)
     wanted = file.columns[0].wanted
     needed = wanted._replace(ops=wanted.ops or not has_work, exact_times=_needs_exact_times(file))
@@ -50,11 +44,10 @@ def read_kineto(
     for (category, name), count in damaged.items():
         could_be_work = category in ("", ANNOTATION, *WORK_CATEGORIES)
         names[name if could_be_work else HOST_EVENT] += count
-    process.warnings += dropped_warnings(names, "damaged beyond repair", settings.rules)
-    process.warnings += dropped_warnings(tables.untimed, NO_USABLE_TIME, settings.rules)
+    process.dropped = {"damaged beyond repair": names, NO_USABLE_TIME: tables.untimed}
     if process.work.is_empty():
         _refuse_gpu_job(path, process, metadata)
-    return process
+    return [process]
 
 
 def _refuse_merged_processes(path: Path, file: ScannedFile, on_gpu: bool) -> None:

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import conform, empty
 from overlaptrace.parsers.collectives import collective_of
-from overlaptrace.parsers.identity import Identity
+from overlaptrace.parsers.identity import Device, Identity
 from overlaptrace.parsers.kineto.columns import CollectiveArgs, Columns, Rows, Wait
 from overlaptrace.parsers.kineto.events import LATEST_MICROSECOND
 from overlaptrace.parsers.kineto.metadata import Metadata
-from overlaptrace.parsers.recording import CALLS, MESSAGE, OPS, RANGES, WORK, RawProcess
+from overlaptrace.parsers.raw import CALLS, MESSAGE, OPS, RANGES, SYNCS, WORK, RawProcess
 
 _LONGEST_MICROSECONDS = 1e13
 # Written in place of a missing value; 0 is no launch shape either.
@@ -38,28 +38,25 @@ class Tables:
         pids = [part.pid for part in parts if part.pid is not None and part.pid >= 0]
         return RawProcess(
             work=pl.concat([self._work(category) for category in ("kernel", "memcpy", "memset")]),
-            calls=conform(
-                self._frame(part.calls for part in parts).rename({"start_ns": "launch_ns"}), CALLS
-            ),
+            calls=conform(self._frame(part.calls for part in parts), CALLS),
             ranges=self._ranges(ops),
             ops=ops,
-            waits=pl.DataFrame(
-                [wait for part in parts for wait in part.waits],
-                dict.fromkeys(Wait._fields, pl.Int64),
-                orient="row",
+            syncs=conform(
+                pl.DataFrame(
+                    [wait for part in parts for wait in part.waits],
+                    dict.fromkeys(Wait._fields, pl.Int64),
+                    orient="row",
+                ).with_columns(kind=pl.lit("wait")),
+                SYNCS,
             ),
-            devices=pl.DataFrame(
-                metadata.devices,
-                {"device": pl.Int64, "name": pl.String, "sm_count": pl.Int64},
-                orient="row",
-            ),
-            only_group_size=metadata.world_size if metadata.group_count == 1 else None,
             identity=Identity(
                 profiler="torch",
                 rank=metadata.rank,
                 world_size=metadata.world_size,
                 pid=pids[0] if pids else None,
                 host=metadata.host,
+                devices=tuple(Device(*each) for each in metadata.devices),
+                only_group_size=metadata.world_size if metadata.group_count == 1 else None,
             ),
         )
 
@@ -85,7 +82,7 @@ class Tables:
         rows = self._frame((part.work[category] for part in parts), keep_row_numbers=True)
         if category == "kernel" and any(part.collectives for part in parts):
             rows = rows.join(_messages(parts), on="row", how="left", maintain_order="left")
-        return conform(rows.with_columns(category=pl.lit(category)), WORK)
+        return conform(rows.with_columns(activity=pl.lit(category)), WORK)
 
     def _frame(self, each: Iterable[Rows], keep_row_numbers: bool = False) -> pl.DataFrame:
         parts = [rows for rows in each if len(rows)]
@@ -139,4 +136,4 @@ def _messages(parts: list[Columns]) -> pl.DataFrame:
 def _message(args: CollectiveArgs, first_row: int) -> tuple[int | str | None, ...]:
     collective = collective_of(args.collective_name)
     size = args.bytes_out if collective in ("all_gather", "recv") else args.bytes_in
-    return first_row + args.row, collective, size, args.group, args.group_size, args.seq
+    return first_row + args.row, collective, size, args.group, args.group_size, args.seq, None

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from overlaptrace.model.errors import InputError
+from overlaptrace.support.errors import InputError
 
 NSYS_VARIABLE = "OVERLAPTRACE_NSYS"
 

@@ -9,16 +9,15 @@ from pathlib import Path
 
 import polars as pl
 
-from overlaptrace.model.errors import InputError
-from overlaptrace.model.settings import Settings
-from overlaptrace.model.text import duration
 from overlaptrace.model.trace import DURATION, conform
 from overlaptrace.model.warnings import Code, TraceWarning
-from overlaptrace.parsers.dropped import NO_USABLE_TIME, dropped_warnings
-from overlaptrace.parsers.encoding import read_text
-from overlaptrace.parsers.identity import Identity
+from overlaptrace.parsers.content import read_text
+from overlaptrace.parsers.identity import Device, Identity
 from overlaptrace.parsers.nsight.csv_numbers import BadNumberError, decimal_mark, nanoseconds
-from overlaptrace.parsers.recording import WORK, RawProcess
+from overlaptrace.parsers.raw import NO_USABLE_TIME, WORK, RawProcess
+from overlaptrace.parsers.reader import ReadOptions
+from overlaptrace.support.errors import InputError
+from overlaptrace.support.text import duration
 
 _REQUIRED = ("start", "duration", "strm", "name")
 _OPTIONAL = ("device", "corrid", "grdx", "grdy", "grdz", "blkx", "blky", "blkz")
@@ -39,9 +38,9 @@ class _Header:
         return [re.split(r"[^a-z]", cell.strip().lower(), maxsplit=1)[0] for cell in self.cells]
 
 
-def read_csv(path: Path, settings: Settings) -> list[RawProcess]:
+def read_csv(path: Path, options: ReadOptions) -> list[RawProcess]:
     """The file has no process ids, so each device is taken for a rank."""
-    text = read_text(path, settings.limits.max_trace_bytes)
+    text = read_text(path, options.limits.max_trace_bytes)
     lines = io.StringIO(text.replace("\0", "\ufffd"), newline=None)
     header = _find_header(path, lines)
     cells, warnings = _read_cells(path, lines, header)
@@ -51,12 +50,13 @@ def read_csv(path: Path, settings: Settings) -> list[RawProcess]:
         raise InputError(f"{path}: it has a header but no rows. {_REMEDY}")
     work = _work(path, cells, header, warnings)
     untimed = Counter(work.filter(DURATION < 0)["name"])
-    warnings += dropped_warnings(untimed, NO_USABLE_TIME, settings.rules)
     return [
         RawProcess(
             work=conform(own.filter(DURATION >= 0), WORK),
-            devices=own.head(1).select("device", name="model"),
-            identity=Identity(profiler="nsight"),
+            identity=Identity(
+                profiler="nsight", devices=(Device(own["device"][0], own["model"][0], None),)
+            ),
+            dropped={NO_USABLE_TIME: untimed},
             warnings=list(warnings),
         )
         for own in work.sort("device", maintain_order=True).partition_by("device")
@@ -142,7 +142,7 @@ def _work(
         block=whole("blkx") * whole("blky") * whole("blkz"),
         device=pl.col("device").str.extract(r"(?:^|\()([0-9]{1,6})\)?$").cast(pl.Int64),
         model=pl.col("device").str.replace(r"\s*\(?[0-9]+\)$", ""),
-        category=pl.when(name.str.contains(r"(?i)^\[CUDA.*memcpy"))
+        activity=pl.when(name.str.contains(r"(?i)^\[CUDA.*memcpy"))
         .then(pl.lit("memcpy"))
         .when(name.str.contains(r"(?i)^\[CUDA.*memset"))
         .then(pl.lit("memset"))

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from overlaptrace.model.errors import InputError
+from overlaptrace.support.errors import InputError
 
 if TYPE_CHECKING:
     import polars as pl

@@ -7,8 +7,8 @@ import polars as pl
 
 from overlaptrace.parsers.collectives import collective_of
 from overlaptrace.parsers.host_ranges import NAME, surrounding
-from overlaptrace.parsers.lookup import look_up, take
 from overlaptrace.parsers.sizes import natural
+from overlaptrace.support.lookup import look_up, take
 
 _OPERATION = (
     r"^nccl(AllReduce|AllGather|ReduceScatter|Broadcast|Bcast|Reduce|Send|Recv|All[tT]oAll)$"

@@ -8,23 +8,20 @@ from pathlib import Path
 import polars as pl
 from msgspec.structs import replace
 
-from overlaptrace.model.errors import InputError
-from overlaptrace.model.settings import Settings
 from overlaptrace.model.spans import Spans
-from overlaptrace.model.text import count_of, duration
 from overlaptrace.model.trace import DURATION, conform
 from overlaptrace.model.warnings import Code, TraceWarning
-from overlaptrace.parsers.dropped import NO_USABLE_TIME, dropped_warnings
-from overlaptrace.parsers.encoding import too_large
+from overlaptrace.parsers.content import too_large
 from overlaptrace.parsers.host_ranges import CAPTURE_RANGE, IS_COMM_RANGE, IS_COMPUTE_RANGE, NAME
-from overlaptrace.parsers.identity import Identity
+from overlaptrace.parsers.identity import Device, Identity, rank_in_name
 from overlaptrace.parsers.nsight.database import Database
 from overlaptrace.parsers.nsight.nccl import with_messages
 from overlaptrace.parsers.nsight.ranks import host_name, recorded_rank
 from overlaptrace.parsers.nsight.tables import THREAD_NAME_TYPE, Export
-from overlaptrace.parsers.placement import rank_in_name
-from overlaptrace.parsers.recording import CALLS, RANGES, WORK, RawProcess
-from overlaptrace.parsers.steps import is_step
+from overlaptrace.parsers.raw import CALLS, NO_USABLE_TIME, RANGES, SYNCS, WORK, RawProcess
+from overlaptrace.parsers.reader import ReadOptions
+from overlaptrace.support.errors import InputError
+from overlaptrace.support.text import count_of, duration
 
 _FARTHEST_NS = 4 * 10**18
 _IS_TIMED = (
@@ -36,14 +33,13 @@ _IS_WINDOW = NAME.str.starts_with(CAPTURE_RANGE)
 _IS_TASK = IS_COMM_RANGE | IS_COMPUTE_RANGE
 
 
-def read_sqlite(path: Path, shown: Path, settings: Settings) -> list[RawProcess]:
-    """`shown` is the file that messages name: the report, if `path` was exported from one."""
-    if path.stat().st_size > settings.limits.max_trace_bytes:
-        raise too_large(shown, settings.limits.max_trace_bytes)
+def read_sqlite(path: Path, options: ReadOptions) -> list[RawProcess]:
+    shown = options.shown
+    if path.stat().st_size > options.limits.max_trace_bytes:
+        raise too_large(shown, options.limits.max_trace_bytes)
     export = Export(Database(path, shown))
     tables = _read_tables(export)
-    steps = is_step(tables["nvtx"], settings.step_marker)
-    pids = _working_processes(export, tables, steps)
+    pids = _working_processes(export, tables)
     unseen = tables["graphs"].filter(_IS_TIMED & ~pl.col("pid").is_in(pids))
     is_complete = unseen.is_empty() or not tables["nvtx"].filter(_IS_WINDOW).is_empty()
     # Each table is let go as soon as it has been shared out.
@@ -54,7 +50,7 @@ def read_sqlite(path: Path, shown: Path, settings: Settings) -> list[RawProcess]
 
     def read_process(pid: int) -> RawProcess:
         own = {name: share.pop(pid) for name, share in shares.items()}
-        process = _process(export, pid, own, steps, settings)
+        process = _process(export, pid, own)
         rank = recorded_rank(export.database, pid, own["nvtx"], alone=alone, trust_nccl=trust_nccl)
         if rank is not None:
             process.identity = replace(process.identity, rank=rank[0], world_size=rank[1])
@@ -83,13 +79,17 @@ def _by_process(table: pl.DataFrame, pids: list[int]) -> dict[int, pl.DataFrame]
     return {pid: table.drop("pid").filter(table["pid"] == pid) for pid in pids}
 
 
-def _working_processes(
-    export: Export, tables: dict[str, pl.DataFrame], steps: pl.Expr
-) -> list[int]:
+def _working_processes(export: Export, tables: dict[str, pl.DataFrame]) -> list[int]:
     """In order of GPU, which is the best guess at rank. Launchers and data loaders are left out."""
     work, nvtx, graphs = tables["work"], tables["nvtx"], tables["graphs"]
-    kernels = work.select("pid", "device", "category").filter(category="kernel")
-    candidates = (nvtx.filter(_IS_WINDOW), kernels, work, nvtx.filter(_IS_TASK | steps))
+    kernels = work.select("pid", "device", "activity").filter(activity="kernel")
+    candidates = (
+        nvtx.filter(_IS_WINDOW),
+        kernels,
+        work,
+        nvtx.filter(_IS_TASK),
+        nvtx.filter(type=59),
+    )
     found = next((table["pid"].unique() for table in candidates if not table.is_empty()), None)
     if not graphs.is_empty() and work.is_empty():
         raise InputError(f"{export.database.shown}: {_opaque_graphs(graphs).message}")
@@ -110,12 +110,10 @@ def _nothing_captured(database: Database) -> InputError:
     )
 
 
-def _process(
-    export: Export, pid: int, own: dict[str, pl.DataFrame], steps: pl.Expr, settings: Settings
-) -> RawProcess:
+def _process(export: Export, pid: int, own: dict[str, pl.DataFrame]) -> RawProcess:
     work, calls = own["work"], own["calls"]
     ranges = own["nvtx"].filter(pl.col("type") != THREAD_NAME_TYPE)
-    warnings = _cut_off_warnings(ranges.filter(steps))
+    warnings = []
     ranges = _closed(ranges, work)
     untimed = Counter(work.filter(~_IS_TIMED)["name"]) + Counter(
         ranges.filter(~_IS_TIMED & _IS_TASK)["name"]
@@ -127,8 +125,7 @@ def _process(
     if len(window := Spans.of_rows(ranges.filter(_IS_WINDOW))):
         work, graphs = (_launched_in(window, table, calls) for table in (work, graphs))
         calls = calls.filter(_within(window, calls["launch_ns"]))
-        ranges = ranges.filter(_within(window, ranges["start_ns"]) | ~(_IS_TASK | steps))
-    warnings += dropped_warnings(untimed, NO_USABLE_TIME, settings.rules)
+        ranges = ranges.filter(_within(window, ranges["start_ns"]) | ~_IS_TASK)
     if not graphs.is_empty():
         warnings.append(_opaque_graphs(graphs))
     if work.is_empty():
@@ -141,27 +138,28 @@ def _process(
         warnings.append(TraceWarning(Code.RANGES_ONLY, message))
     return RawProcess(
         work=conform(work, WORK),
-        calls=conform(calls, CALLS),
+        calls=conform(calls.rename({"launch_ns": "start_ns"}), CALLS),
         ranges=conform(ranges, RANGES),
-        waits=own["waits"],
-        devices=export.devices(pid),
-        identity=Identity(profiler="nsight", pid=pid, host=host_name(export.database)),
+        syncs=conform(own["waits"].with_columns(kind=pl.lit("wait")), SYNCS),
+        dropped={NO_USABLE_TIME: untimed},
+        identity=Identity(
+            profiler="nsight",
+            pid=pid,
+            host=host_name(export.database),
+            devices=tuple(Device(*row) for row in export.devices(pid).rows()),
+        ),
         warnings=warnings,
     )
-
-
-def _cut_off_warnings(steps: pl.DataFrame) -> list[TraceWarning]:
-    if not steps["end_ns"].null_count():
-        return []
-    message = "cut off: the capture ended inside a step, whose figures are partial."
-    return [TraceWarning(Code.CUT_OFF, message)]
 
 
 def _closed(ranges: pl.DataFrame, work: pl.DataFrame) -> pl.DataFrame:
     """A label or step that was still open lasts to the end. An open task has no known length."""
     times = pl.concat([ranges["start_ns"], ranges["end_ns"], work["end_ns"]])
     last = pl.lit(times.filter(times < _FARTHEST_NS).max(), pl.Int64) + 1
-    return ranges.with_columns(end_ns=pl.coalesce("end_ns", pl.when(~_IS_TASK).then(last)))
+    return ranges.with_columns(
+        unfinished=pl.col("end_ns").is_null(),
+        end_ns=pl.coalesce("end_ns", pl.when(~_IS_TASK).then(last)),
+    )
 
 
 def _within(window: Spans, times: pl.Series) -> pl.Series:
@@ -189,4 +187,4 @@ def _shift(process: RawProcess, offset_ns: int) -> None:
     later = pl.col("start_ns", "end_ns") + offset_ns
     process.work = process.work.with_columns(later)
     process.ranges = process.ranges.with_columns(later)
-    process.calls = process.calls.with_columns(pl.col("launch_ns") + offset_ns)
+    process.calls = process.calls.with_columns(later)

@@ -2,10 +2,10 @@
 
 import polars as pl
 
-from overlaptrace.parsers.lookup import look_up
 from overlaptrace.parsers.nsight.database import Database, damaged
 from overlaptrace.parsers.nsight.pages import Condition
-from overlaptrace.parsers.runtime_calls import starts_work
+from overlaptrace.parsers.runtime_calls import call_kind
+from overlaptrace.support.lookup import look_up
 
 _ACTIVITY = "CUPTI_ACTIVITY_KIND_"
 _STREAM_WAITS_ON_EVENT = 2
@@ -52,7 +52,11 @@ class Export:
         api_names = self.database.rows(
             "StringIds", "id", "value", where="value GLOB 'cu*' AND length(value) < 80"
         )
-        idle = [key for key, name in api_names if type(key) is int and not starts_work(str(name))]
+        idle = [
+            key
+            for key, name in api_names
+            if type(key) is int and call_kind(str(name)) not in ("launch", "other")
+        ]
         calls = self.database.integers(
             _ACTIVITY + "RUNTIME",
             ["start", "correlationId", "nameId", "globalTid"],
@@ -156,7 +160,7 @@ class Export:
             raise damaged(self.database.shown, "some kernels have no name in StringIds")
         return kernels.with_columns(
             name=names,
-            category=pl.lit("kernel"),
+            activity=pl.lit("kernel"),
             **{shape: pl.col(x) * pl.col(y) * pl.col(z) for shape, (x, y, z) in shapes.items()},
         ).drop(own)
 
@@ -169,11 +173,11 @@ class Export:
             kind = pl.when(to_peer).then(_PEER_COPY).otherwise(kind)
         name = kind.replace_strict(_COPY_NAMES, default="Memcpy", return_dtype=pl.String)
         copies = self._activity("MEMCPY", "bytes", *own)
-        return copies.with_columns(name=name, category=pl.lit("memcpy")).drop(own)
+        return copies.with_columns(name=name, activity=pl.lit("memcpy")).drop(own)
 
     def _memsets(self) -> pl.DataFrame:
         return self._activity("MEMSET").with_columns(
-            name=pl.lit("Memset"), category=pl.lit("memset")
+            name=pl.lit("Memset"), activity=pl.lit("memset")
         )
 
     def _strings(self, ids: pl.Series) -> pl.Series:

@@ -1,0 +1,1 @@
+"""Across ranks: groups, matched collectives and one clock for the job."""

@@ -1,0 +1,49 @@
+"""A job as the analyzers see it: placed ranks, each reduced to a small result where it is read."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+from overlaptrace.model.results import Source
+from overlaptrace.model.trace import Trace, split_ranks
+from overlaptrace.model.warnings import TraceWarning
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Reduced(Generic[R]):
+    source: Source
+    warnings: list[TraceWarning]
+    results: list[R]
+    """One for each rank of each launch, in that order."""
+
+
+class Job(Protocol):
+    """With `host`, a rank's trace also has its `calls`, and its operators among its `ranges`."""
+
+    def reduce(self, function: Callable[[Trace], R], *, host: bool = False) -> Reduced[R]:
+        """Applies `function` to each rank's trace, perhaps in other processes."""
+
+    def ranks(
+        self, chosen: Collection[tuple[int, int]] | None = None, *, host: bool = False
+    ) -> Iterator[Trace]:
+        """The trace of each chosen (launch, rank), or of all, a few in memory at a time."""
+
+
+@dataclass(frozen=True)
+class LoadedJob:
+    """A job whose tables are all in memory."""
+
+    trace: Trace
+
+    def reduce(self, function: Callable[[Trace], R], *, host: bool = False) -> Reduced[R]:
+        results = list(map(function, self.ranks()))
+        return Reduced(self.trace.source, list(self.trace.warnings), results)
+
+    def ranks(
+        self, chosen: Collection[tuple[int, int]] | None = None, *, host: bool = False
+    ) -> Iterator[Trace]:
+        for trace in split_ranks(self.trace):
+            if chosen is None or trace.steps.select("launch", "rank").row(0) in chosen:
+                yield trace

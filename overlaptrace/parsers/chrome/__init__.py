@@ -1,0 +1,1 @@
+"""Scans and repairs JSON in Chrome's trace format, whichever profiler wrote it."""

@@ -1,1 +1,0 @@
-"""Runs parsers and analyzers over many files: in parallel, cached, a few ranks at a time."""

@@ -1,0 +1,56 @@
+"""Reads a result that was saved with `analyze --format json`."""
+
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from overlaptrace.support.errors import InputError
+from overlaptrace.runs.stored import check_version, decode_stored
+from overlaptrace.model.results import SCHEMA_VERSION, Analysis, Figures
+from overlaptrace.parsers.content import read_text
+
+
+
+class _Envelope(msgspec.Struct):
+    """Just enough of a stored file to tell what it is before trusting its layout."""
+
+    schema_version: int | None = None
+    ranks: msgspec.Raw = msgspec.Raw()
+
+
+def read_result(path: Path) -> Analysis:
+    remedy = "Save it again with `overlaptrace analyze --format json`."
+    text = read_text(path)
+    envelope = decode_stored(path, text, _Envelope, remedy)
+    check_version(path, envelope.schema_version, SCHEMA_VERSION)
+    if not envelope.ranks:
+        raise InputError(f"{path}: this is the output of another command than analyze. {remedy}")
+    result = decode_stored(path, text, Analysis, remedy)
+    if (fault := _fault_in(result)) is not None:
+        raise InputError(f"{path}: {fault}. {remedy}")
+    return result
+
+
+def _fault_in(result: Analysis) -> str | None:
+    if not result.ranks:
+        return "it holds no ranks"
+    if len({(entry.launch, entry.rank, entry.device) for entry in result.ranks}) < len(
+        result.ranks
+    ):
+        return "it holds the same rank twice"
+    for entry in result.ranks:
+        figures: list[Figures] = [entry, *entry.steps]
+        if not entry.steps:
+            return f"rank {entry.rank} has no steps"
+        if any(len(each.step_exposed_ns) != len(entry.steps) for each in entry.operations):
+            return f"the operations of rank {entry.rank} do not match its steps"
+        if any(step.duration_ns < 0 for step in entry.steps) or not all(
+            0 <= each.hidden_ns <= each.comm_ns < 2**63
+            and each.exposed_ns == each.comm_ns - each.hidden_ns
+            for each in figures
+        ):
+            return f"the figures of rank {entry.rank} contradict each other"
+    return None
+
+

@@ -1,0 +1,158 @@
+"""A CPU trace's rows, where a stream is a thread."""
+
+import numpy as np
+import polars as pl
+
+from overlaptrace.model.spans import Spans
+from overlaptrace.model.trace import INTERVALS, Schema, conform
+from overlaptrace.model.warnings import Code, TraceWarning
+from overlaptrace.parsers.host_ranges import (
+    IS_COMM_RANGE,
+    IS_COMPUTE_RANGE,
+    NAME,
+    comm_ranges,
+    library_collectives,
+    number_field,
+    outermost,
+    surrounding,
+    text_field,
+)
+from overlaptrace.parsers.raw import RawProcess
+from overlaptrace.support.lookup import take
+from overlaptrace.support.text import count_of
+
+_ROWS: Schema = {**INTERVALS, "thread": pl.Int64}
+_WITHOUT_FIELDS = NAME.str.replace_all(r" \w+=\S*", "")
+_IS_POINT_TO_POINT = NAME.str.contains(r"^gloo:(send|recv)")
+
+
+def cpu_rows(process: RawProcess) -> pl.DataFrame:
+    """Sorted by stream and start, with the launching `thread`."""
+    ranges = process.ranges
+    marked = comm_ranges(outermost(ranges.filter(IS_COMM_RANGE)))
+    tasks = outermost(ranges.filter(IS_COMPUTE_RANGE))
+    if process.ops is None:
+        compute = _without(_with_task_fields(tasks), marked)
+        gloo: list[pl.DataFrame] = []
+    else:
+        every_span = library_collectives(ranges, "gloo:", process.identity.only_group_size)
+        spans = _outside(every_span, marked)
+        collectives = spans.filter(~_IS_POINT_TO_POINT)
+        copying = every_span.filter(~_IS_POINT_TO_POINT)
+        # The op that first uses a functional collective's result blocks inside itself.
+        waiting = process.ops.filter(NAME.str.ends_with("c10d_functional::wait_tensor"))
+        busy = pl.concat(
+            [each.select("thread", "start_ns", "end_ns") for each in (marked, copying, waiting)]
+        )
+        ops = _without(outermost(process.ops.filter(NAME.str.starts_with("aten::"))), busy)
+        task_fields = _with_task_fields(tasks).select("correlation", "grid")
+        compute = ops.hstack(take(task_fields, surrounding(tasks, ops["thread"], ops["start_ns"])))
+        gloo = [
+            _with_gloo_launches(collectives, process.ops),
+            _blocked_parts(spans.filter(_IS_POINT_TO_POINT), ops, process.warnings),
+        ]
+    role = pl.when(pl.col("collective") == "barrier").then(pl.lit("wait"))
+    parts = [
+        _as_rows(compute, "compute"),
+        _as_rows(_with_task_fields(marked), "comm"),
+        *(_as_rows(part.with_columns(role=role), "comm") for part in gloo),
+    ]
+    return _with_launches(pl.concat(parts), ranges).sort("stream", "start_ns", "end_ns", "name")
+
+
+def cpu_waits(ranges: pl.DataFrame) -> pl.DataFrame:
+    entries = _stream_entries(ranges).select(on_stream="thread", on_correlation=number_field("id"))
+    waits = ranges.filter(NAME.str.starts_with("stream:wait ")).select(
+        stream="thread", correlation=number_field("id"), on_correlation=number_field("on")
+    )
+    return waits.drop_nulls("correlation").join(
+        entries.unique("on_correlation"), on="on_correlation", how="left", maintain_order="left"
+    )
+
+
+def cpu_streams(ranges: pl.DataFrame) -> pl.DataFrame:
+    named = _stream_entries(ranges).select(stream="thread", name=text_field("stream"))
+    return named.drop_nulls().unique("stream", keep="first", maintain_order=True)
+
+
+def cpu_tasks(ranges: pl.DataFrame) -> pl.DataFrame:
+    tasks = _with_task_fields(ranges.filter(IS_COMPUTE_RANGE)).drop_nulls("correlation")
+    return tasks.select("correlation", NAME.str.strip_prefix("compute:"))
+
+
+def cpu_devices(ranges: pl.DataFrame) -> pl.DataFrame:
+    """A CPU has an SM count only where a workload models one."""
+    tasks = ranges.filter(IS_COMPUTE_RANGE)
+    return tasks.select(name=pl.lit("cpu"), sm_count=number_field("sms").max())
+
+
+def _stream_entries(ranges: pl.DataFrame) -> pl.DataFrame:
+    return ranges.filter(IS_COMM_RANGE | IS_COMPUTE_RANGE | NAME.str.starts_with("stream:wait "))
+
+
+def _with_task_fields(tasks: pl.DataFrame) -> pl.DataFrame:
+    return tasks.with_columns(
+        correlation=number_field("id"), grid=number_field("grid"), name=_WITHOUT_FIELDS
+    )
+
+
+def _as_rows(frame: pl.DataFrame, kind: str) -> pl.DataFrame:
+    if "stream" not in frame.columns:
+        frame = frame.with_columns(stream="thread")
+    rows = conform(frame.with_columns(kind=pl.lit(kind)), _ROWS)
+    return rows.with_columns(pl.col("role").fill_null("transfer")) if kind == "comm" else rows
+
+
+def _with_launches(rows: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
+    """An enqueued task was launched at its mark. Other work is launched by running it."""
+    marks = ranges.filter(NAME.str.starts_with("stream:launch ")).select(
+        correlation=number_field("id"), mark_ns="start_ns", mark_thread="thread"
+    )
+    unmarked = pl.when(pl.col("correlation").is_null() | marks.is_empty()).then("start_ns")
+    return rows.join(marks.unique("correlation"), on="correlation", how="left").with_columns(
+        launch_ns=pl.coalesce("mark_ns", "launch_ns", unmarked),
+        thread=pl.coalesce("mark_thread", "thread"),
+    )
+
+
+def _outside(spans: pl.DataFrame, marked: pl.DataFrame) -> pl.DataFrame:
+    """The gloo spans that are not part of a `comm:*` range, which may be on another thread."""
+    starts, ends = spans["start_ns"].to_numpy(), spans["end_ns"].to_numpy()
+    return spans.filter(pl.Series(Spans.of_rows(marked).covered(starts, ends) < ends - starts))
+
+
+def _with_gloo_launches(spans: pl.DataFrame, ops: pl.DataFrame) -> pl.DataFrame:
+    """Workers take collectives in the order they were posted; nothing else links the two."""
+    spans = spans.sort("start_ns").with_columns(stream="thread")
+    posts = outermost(ops.filter(NAME.str.contains(r"^c10d::") & ~NAME.str.contains("send|recv")))
+    posts = posts.sort("start_ns")
+    if posts.height != spans.height or (posts["start_ns"] > spans["start_ns"]).any():
+        return spans
+    return spans.with_columns(launch_ns=posts["start_ns"], thread=posts["thread"])
+
+
+def _blocked_parts(
+    spans: pl.DataFrame, ops: pl.DataFrame, warnings: list[TraceWarning]
+) -> pl.DataFrame:
+    if spans.is_empty():
+        return spans
+    message = (
+        f"{count_of(spans.height, 'gloo send or receive span')} ran from posting until wait(), so "
+        "only the time in which the calling thread ran no op counts, and none of it as hidden "
+        "by that thread. Wrap a blocking transfer in a comm:* range on its own thread to see more."
+    )
+    warnings.append(TraceWarning(Code.GLOO_POINT_TO_POINT, message))
+    parts = _without(spans.with_columns(launch_ns="start_ns").with_row_index("span"), ops)
+    is_first = pl.col("span").is_first_distinct().cast(pl.Int64)
+    return parts.with_columns(bytes=pl.col("bytes") * is_first)
+
+
+def _without(rows: pl.DataFrame, taken: pl.DataFrame) -> pl.DataFrame:
+    """The parts of `rows` in which their thread is not in any of `taken`."""
+    by_thread = taken.partition_by("thread", as_dict=True)
+    parts = [rows.clear()]
+    for key, own in rows.partition_by("thread", as_dict=True).items():
+        free = Spans.of_rows(by_thread.get(key, taken.clear())).complement()
+        owner, starts, ends = free.clip(own["start_ns"].to_numpy(), own["end_ns"].to_numpy())
+        parts.append(own[np.asarray(owner)].with_columns(start_ns=starts, end_ns=ends))
+    return pl.concat(parts)

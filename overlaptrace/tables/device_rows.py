@@ -1,0 +1,121 @@
+"""A GPU trace's rows: kernels, copies and memsets, tied to their launches."""
+
+from collections.abc import Sequence
+
+import polars as pl
+
+from overlaptrace.model.settings import Rule
+from overlaptrace.model.trace import DURATION, IS_COMM
+from overlaptrace.model.warnings import Code, TraceWarning
+from overlaptrace.parsers.host_ranges import (
+    NAME,
+    comm_ranges,
+    library_collectives,
+    surrounding,
+)
+from overlaptrace.parsers.raw import MESSAGE, RawProcess
+from overlaptrace.support.lookup import look_up, positions, take
+from overlaptrace.support.text import count_of, percent
+from overlaptrace.tables.classifier import classify_work
+
+# A few kernels are always still queued when a capture ends.
+_LOST_SHARE_WORTH_A_WARNING = 0.01
+_LOST_SHARE_THAT_SPOILS_FIGURES = 0.05
+
+
+def device_rows(process: RawProcess, rules: Sequence[Rule]) -> pl.DataFrame:
+    """Sorted by device, stream and start, with the launching `thread`."""
+    rows = process.work.sort("device", "stream", "start_ns", "end_ns", maintain_order=True)
+    rows = classify_work(
+        rows.hstack(
+            look_up(
+                process.calls.select("correlation", "thread", launch_ns="start_ns"),
+                rows["correlation"],
+            )
+        ),
+        rules,
+    )
+    process.warnings += _untimed_transfer_warnings(rows)
+    rows = _apply_nccl_ranges(rows, process)
+    rows = _apply_comm_ranges(rows, comm_ranges(process.ranges))
+    process.warnings += _lost_kernel_warnings(process)
+    return rows.with_columns(
+        pl.when(IS_COMM).then(column).alias(column) for column in ("role", *MESSAGE)
+    )
+
+
+def _apply_nccl_ranges(rows: pl.DataFrame, process: RawProcess) -> pl.DataFrame:
+    """A kernel's own arguments come first, then torch's range, then the kernel's name.
+
+    The name is the least reliable: NCCL runs an all-to-all, and more, in a SendRecv kernel.
+    """
+    ranges = library_collectives(process.ranges, "nccl:", process.identity.only_group_size)
+    found = surrounding(ranges, rows["thread"], rows["launch_ns"])
+    around = take(ranges.select("collective", "bytes", "group_size"), found)
+    return rows.with_columns(
+        collective=pl.coalesce("collective", around["collective"], "named_collective"),
+        bytes=pl.coalesce("bytes", around["bytes"]),
+        group_size=pl.coalesce("group_size", around["group_size"]),
+    )
+
+
+def _apply_comm_ranges(rows: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
+    if ranges.is_empty():
+        return rows
+    found = surrounding(ranges, rows["thread"], rows["launch_ns"])
+    around = take(ranges.select("role", *MESSAGE), found)
+    rows = rows.with_columns(comm_range=pl.Series(found), range_bytes=around["bytes"])
+    # A range's size is counted once, on its longest row that does more than wait.
+    weight = pl.when(pl.col("role") == "wait").then(-1).otherwise(DURATION)
+    carries_size = (pl.int_range(pl.len()) == weight.arg_max()).over("comm_range")
+    return rows.with_columns(
+        *(pl.coalesce(around[key], key).alias(key) for key in MESSAGE if key != "bytes"),
+        kind=pl.when(pl.col("comm_range") >= 0).then(pl.lit("comm")).otherwise("kind"),
+        role=pl.coalesce(around["role"], "role", pl.lit("transfer")),
+        bytes=pl.coalesce(pl.col("range_bytes") * carries_size.cast(pl.Int64), "bytes"),
+    )
+
+
+def _untimed_transfer_warnings(rows: pl.DataFrame) -> list[TraceWarning]:
+    """Kineto writes a negative duration as 0, and no kernel moves data in no time."""
+    untimed = (DURATION == 0) & (pl.col("role") == "transfer") & (pl.col("activity") == "kernel")
+    count = rows.select(untimed.sum()).item()
+    message = (
+        f"no duration was recorded for {count_of(count, 'communication kernel')}, so exposed time "
+        "may be understated. Record it again."
+    )
+    return [TraceWarning(Code.DROPPED_COMMUNICATION, message)] if count else []
+
+
+def _lost_kernel_warnings(process: RawProcess) -> list[TraceWarning]:
+    names = process.calls["name"].unique()
+    kernel_names = names.filter(names.str.contains(r"Launch(Cooperative)?Kernel|GraphLaunch"))
+    launches = process.calls.filter(NAME.is_in(kernel_names.implode()))
+    lost = launches.filter(positions(process.work["correlation"], launches["correlation"]) < 0)
+    # A launch after the last recorded kernel began was merely outrun by the end of the capture.
+    graphs = lost.filter(
+        NAME.str.contains("GraphLaunch") & (pl.col("start_ns") < process.work["start_ns"].max())
+    )
+    if any(warning.code == Code.OPAQUE_GRAPHS for warning in process.warnings):
+        lost = lost.filter(~NAME.str.contains("GraphLaunch"))
+    elif not graphs.is_empty():
+        message = (
+            f"the kernels of {count_of(graphs.height, 'CUDA graph launch')} were not recorded, so "
+            "the figures leave them out. Record with a newer CUDA driver, or under nsys with "
+            "--cuda-graph-trace=node."
+        )
+        return [TraceWarning(Code.OPAQUE_GRAPHS, message)]
+    if lost.height <= _LOST_SHARE_WORTH_A_WARNING * launches.height:
+        return []
+    message = (
+        f"{lost.height:,} of {launches.height:,} kernel launches have no kernel in the trace, so "
+        "the figures miss that work. The capture ended before they ran, the profiler's buffer "
+        "overflowed, or they were captured into a graph. Synchronise before the capture ends, "
+        "or record fewer steps."
+    )
+    warnings = [TraceWarning(Code.LAUNCHES_WITHOUT_KERNELS, message)]
+    if lost.height > _LOST_SHARE_THAT_SPOILS_FIGURES * launches.height:
+        share = percent(100 * lost.height / launches.height, decimals=0)
+        message = f"with {share} of the kernels missing, the figures cannot be compared."
+        warnings.append(TraceWarning(Code.KERNELS_MISSING, message))
+    return warnings

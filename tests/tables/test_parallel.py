@@ -1,0 +1,93 @@
+"""Local processes and a real Dask cluster give exactly what one process does."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from distributed import Client, LocalCluster
+
+import overlaptrace
+from overlaptrace.model.settings import Settings
+from overlaptrace.parsers.chrome import segments
+from overlaptrace.tables import survey
+from overlaptrace.tables.parallel import map_in_processes
+from tests.traces import GEMM, cli, simple
+
+ALONE = Settings(cache=False, jobs=1)
+RANKS = 48
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("job")
+    for rank in range(RANKS):
+        simple(rank, RANKS, hidden=rank).write(folder / f"{rank}.json")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
+    with LocalCluster(n_workers=2, **options) as cluster, Client(cluster) as connected:
+        yield connected
+
+
+def test_processes(job):
+    children = psutil.Process().children()
+    shared = overlaptrace.explain(job, settings=Settings(cache=False, jobs=2))
+    assert shared == overlaptrace.explain(job, settings=ALONE)
+    assert psutil.Process().children() == children
+
+
+def test_one_file_split_among_processes(tmp_path, monkeypatch):
+    builder = simple()
+    for start in range(1000, 200_000, 100):
+        builder.kernel(GEMM, start, start + 50, launch=start - 9)
+    path = builder.write(tmp_path / "t.json")
+    monkeypatch.setattr(survey, "_WORTH_SPLITTING_BYTES", 0)
+    monkeypatch.setattr(segments, "SEGMENT_BYTES", 20_000)
+    split = overlaptrace.load(path, settings=Settings(cache=False, jobs=2))
+    assert split.intervals.equals(overlaptrace.load(path, settings=ALONE).intervals)
+
+
+def test_a_workers_error_and_its_death_reach_the_caller(tmp_path):
+    simple().write(tmp_path / "a.json")
+    (tmp_path / "rank1.json").write_text('{"traceEvents": []}')
+    with pytest.raises(overlaptrace.InputError, match=r"rank1\.json"):
+        overlaptrace.analyze(tmp_path, settings=Settings(jobs=2))
+    with pytest.raises(overlaptrace.InputError, match="ended with code 7"):
+        list(map_in_processes(2, os._exit, [7, 7]))
+
+
+def test_dask_by_client_and_by_address(job, client):
+    uncached = Settings(cache=False)
+    expected = overlaptrace.explain(job, settings=ALONE)
+    assert overlaptrace.explain(job, settings=uncached, client=client) == expected
+    arguments = ("analyze", job.name, "--format", "json", "--no-cache")
+    remote = cli(*arguments, "--scheduler", client.scheduler.address, cwd=job.parent)
+    assert remote.stdout == cli(*arguments, cwd=job.parent).stdout != ""
+
+
+def test_dask_with_a_worker_killed_midway(job, client):
+    def progress(dask_worker):
+        return os.getpid(), dask_worker.state.executed_count, dask_worker.state.executing_count
+
+    before = {pid: done for pid, done, _ in client.run(progress).values()}
+    with ThreadPoolExecutor(1) as thread:
+        result = thread.submit(
+            overlaptrace.explain, job, settings=Settings(cache=False), client=client
+        )
+        busy = []
+        while not busy:
+            assert not result.done(), "the work ended before a worker could be killed"
+            time.sleep(0.005)
+            busy = [
+                pid
+                for pid, done, now in client.run(progress).values()
+                if now and done > before[pid]
+            ]
+        os.kill(busy[0], signal.SIGKILL)
+        assert result.result() == overlaptrace.explain(job, settings=ALONE)
