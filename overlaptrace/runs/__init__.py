@@ -1,0 +1,1 @@
+"""Which files make up a job: run folders, finding files, and placing ranks."""
