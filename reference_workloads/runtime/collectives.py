@@ -177,7 +177,7 @@ class Communicator:
             with self._on_link(traffic(*values), self._meet_group):
                 return function(*values)
 
-        return self._enqueue(collective, run, args, traffic, next(self._sequence), occupancy)
+        return self._enqueue(collective, run, args, traffic, occupancy, seq=next(self._sequence))
 
     def ring_traffic(self, size: int, passes: int = 1) -> Traffic:
         """All of `size` bytes but this rank's own share cross the link, `passes` times."""
@@ -220,7 +220,11 @@ class Communicator:
                     request.wait()
             return out
 
-        return self._enqueue(collective, run, (tensor, out), traffic, seq, None)
+        sides = [
+            dist.get_global_rank(self.group, rank) for rank in (to, source) if rank is not None
+        ]
+        peers = dict(zip(("peer", "source"), sides, strict=False))
+        return self._enqueue(collective, run, (tensor, out), traffic, None, seq=seq, **peers)
 
     def _post(self, *messages: tuple[Any, Tensor | None, int | None, int]) -> list[dist.Work]:
         """Start (isend or irecv, tensor, peer, tag) together, passing over those with no peer."""
@@ -267,12 +271,12 @@ class Communicator:
         run: Callable[..., T],
         args: tuple[Any, ...],
         traffic: Callable[..., Traffic],
-        seq: int | None,
         occupancy: Occupancy | None,
+        **identity: int | None,
     ) -> Handle[T]:
         def fields(*values: Any) -> dict[str, object]:
             size = traffic(*values).size
-            return {"bytes": size, "group": self.name, "group_size": self.size, "seq": seq}
+            return {"bytes": size, "group": self.name, "group_size": self.size, **identity}
 
         with torch.no_grad():
             return self.stream.enqueue(Task(f"comm:{collective}", run, args, occupancy, fields))

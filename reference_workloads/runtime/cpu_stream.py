@@ -83,8 +83,13 @@ class _Entry(Handle[T]):
         return self._value
 
     def result(self) -> T:
-        self._failure.wait(self._finished)
+        # Marked even when the entry has finished: with other timings the host would block here.
+        with label(f"stream:sync on={self.id}"):
+            self.wait()
         return self._value
+
+    def wait(self) -> None:
+        self._failure.wait(self._finished)
 
 
 @dataclass(frozen=True)
@@ -150,7 +155,7 @@ class CpuStream(Stream):
 
         def run() -> None:
             with label(f"stream:wait id={entry.id} stream={self.name} on={awaited.id}"):
-                awaited.result()
+                awaited.wait()
 
         self._put(entry, run)
 

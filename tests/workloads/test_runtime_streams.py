@@ -138,7 +138,8 @@ def test_under_nsight_a_resource_is_held_round_the_nvtx_range(runtime, monkeypat
 
     with label("ignored while no profiler is on"):
         monkeypatch.setenv("OVERLAPTRACE_PROFILER", "nsight")
-    runtime.main.compute("gemm", seen.append, "run", occupancy=Occupancy(hold)).result()
+    # Not result(), whose own range would open at any moment among these.
+    runtime.main.compute("gemm", seen.append, "run", occupancy=Occupancy(hold)).wait()
     assert seen == ["stream:launch", "end", "acquire", "compute:gemm", "run", "end", "release"]
 
 
