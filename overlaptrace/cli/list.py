@@ -10,7 +10,11 @@ from overlaptrace.cli.common import format_option, print_result
 @format_option()
 def command(names: tuple[str, ...], output_format: str) -> None:
     """Show the workloads, with their variants and settings."""
-    from overlaptrace.profiling.catalogue import catalogue, catalogue_csv, catalogue_document
+    from overlaptrace.profiling.workloads.catalogue import (
+        catalogue,
+        catalogue_csv,
+        catalogue_document,
+    )
 
     found = catalogue(names)
     print_result(

@@ -13,7 +13,7 @@ from overlaptrace.cli.common import PATH, config_option, format_option
 
 if TYPE_CHECKING:
     from overlaptrace.model.settings import Settings
-    from overlaptrace.profiling.profilers import ProfilerName
+    from overlaptrace.profiling.in_job.profilers.base import ProfilerName
 
 _STANDARD_OUTPUT = Path("-")
 
@@ -65,10 +65,10 @@ def command(
     overlaptrace record --delay 60 --duration 2 -- python serve.py
     """
     from overlaptrace.parsers.nsight.binary import find_nsys
-    from overlaptrace.profiling.capture_plan import CapturePlan, choose_span
+    from overlaptrace.profiling.in_job.plan import CapturePlan, choose_span
     from overlaptrace.profiling.job import check_command
     from overlaptrace.profiling.recording import default_folder, record
-    from overlaptrace.profiling.values import read_ranks
+    from overlaptrace.profiling.workloads.values import read_ranks
     from overlaptrace.runs import folder as folders
     from overlaptrace.settings import load_settings
     from overlaptrace.support.errors import ExitCode

@@ -10,7 +10,7 @@ from overlaptrace.cli.common import PATH, config_option, format_option
 
 if TYPE_CHECKING:
     from overlaptrace.model.settings import Settings
-    from overlaptrace.profiling.profilers import ProfilerName
+    from overlaptrace.profiling.in_job.profilers.base import ProfilerName
 
 _ONE_OR_MORE = click.IntRange(min=1)
 
@@ -84,11 +84,11 @@ def command(
     For several nodes, start it with `torchrun ... -m overlaptrace run`.
     """
     from overlaptrace.parsers.nsight.binary import find_nsys
-    from overlaptrace.profiling import plan as planning
-    from overlaptrace.profiling.cluster import find_cluster
-    from overlaptrace.profiling.display import RunDisplay
-    from overlaptrace.profiling.runner import run
-    from overlaptrace.profiling.workloads import Workload
+    from overlaptrace.profiling.workloads import plan as planning
+    from overlaptrace.profiling.workloads.cluster import find_cluster
+    from overlaptrace.profiling.workloads.display import RunDisplay
+    from overlaptrace.profiling.workloads.runner import run
+    from overlaptrace.profiling.workloads.workload import Workload
     from overlaptrace.settings import load_settings
 
     settings = load_settings(config)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from overlaptrace.profiling.capture_plan import (
+from overlaptrace.profiling.in_job.plan import (
     CapturePlan,
     Outcome,
     Report,
@@ -17,10 +17,10 @@ from overlaptrace.profiling.capture_plan import (
     choose_span,
     why_nothing_came,
 )
-from overlaptrace.profiling.profilers import ProfilerName
+from overlaptrace.profiling.in_job.profilers.base import ProfilerName
 
 if TYPE_CHECKING:
-    from overlaptrace.profiling.recorder import Recorder
+    from overlaptrace.profiling.in_job.recorder import Recorder
 
 _BLOCK = "the block of overlaptrace.capture"
 _log = logging.getLogger("overlaptrace")
@@ -62,8 +62,8 @@ def capture(
         ranks=choose_ranks(ranks),
         span=choose_span(skip, steps, delay, duration, time.time()),
     )
-    from overlaptrace.profiling.attached import hand_over
-    from overlaptrace.profiling.recorder import Recorder
+    from overlaptrace.profiling.in_job.attach import hand_over
+    from overlaptrace.profiling.in_job.recorder import Recorder
 
     attached = hand_over()
     recorder = attached or Recorder(plan, _Messages(plan).tell)

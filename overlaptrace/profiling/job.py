@@ -13,15 +13,15 @@ from pathlib import Path
 
 import msgspec
 
-from overlaptrace.profiling.capture_plan import (
+from overlaptrace.profiling.in_job.plan import (
     PLAN_FILE,
     RECORD_VARIABLE,
     REPORT_SUFFIX,
     CapturePlan,
     Report,
 )
-from overlaptrace.profiling.nsight_launch import NsysLaunch
-from overlaptrace.profiling.profilers import PROFILER_VARIABLE
+from overlaptrace.profiling.in_job.profilers.base import PROFILER_VARIABLE
+from overlaptrace.profiling.nsight_session import NsysLaunch
 from overlaptrace.profiling.signals import STOP_SIGNALS, handling_signals
 from overlaptrace.runs.folder import write_json
 from overlaptrace.support.errors import InputError
@@ -33,7 +33,7 @@ _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 
 
 @dataclass(frozen=True)
-class Ending:
+class JobResult:
     exit_code: int
     interrupted: bool
     reports: list[Report]
@@ -49,7 +49,7 @@ def check_command(command: Sequence[str]) -> None:
 
 def run_job(
     command: Sequence[str], plan: CapturePlan, on_reports: Callable[[list[Report]], None]
-) -> Ending:
+) -> JobResult:
     signals: list[int] = []
     with (
         handling_signals(signals.append, _FORWARDED),
@@ -68,7 +68,7 @@ def run_job(
         if isinstance(job, NsysLaunch) and (failure := job.failure_to_start()):
             raise InputError(failure)
         unattached = scratch / "unattached"
-        return Ending(
+        return JobResult(
             exit_code=exit_code,
             interrupted=any(number in STOP_SIGNALS for number in signals),
             reports=reports.refresh(),
@@ -79,7 +79,7 @@ def run_job(
 def _start(
     command: Sequence[str], plan: CapturePlan, scratch: Path
 ) -> "subprocess.Popen[bytes] | NsysLaunch":
-    search_path = [str(Path(__file__).parent / "startup"), os.environ.get("PYTHONPATH")]
+    search_path = [str(Path(__file__).parent / "in_job" / "startup"), os.environ.get("PYTHONPATH")]
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
         RECORD_VARIABLE: str(scratch),

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from overlaptrace.profiling.capture_plan import CapturePlan, Outcome, Report, why_nothing_came
-from overlaptrace.profiling.failures import describe_exit
-from overlaptrace.profiling.job import Ending, run_job
+from overlaptrace.profiling.in_job.plan import CapturePlan, Outcome, Report, why_nothing_came
+from overlaptrace.profiling.job import JobResult, run_job
 from overlaptrace.profiling.shared_folder import SharedFolder, job_identity
+from overlaptrace.profiling.workloads.failures import describe_exit
 from overlaptrace.runs import folder as folders
 from overlaptrace.support.errors import InputError, JobError
 
@@ -71,7 +71,7 @@ def _news(reports: list[Report], plan: CapturePlan) -> list[str]:
     return lines
 
 
-def _judge(ending: Ending, plan: CapturePlan, folder: SharedFolder) -> bool:
+def _judge(ending: JobResult, plan: CapturePlan, folder: SharedFolder) -> bool:
     """Whether this node shows the figures."""
     saved = [report for report in ending.reports if report.outcome is Outcome.SAVED]
     kept = bool(saved and folder.trace_files())
@@ -94,7 +94,7 @@ def _judge(ending: Ending, plan: CapturePlan, folder: SharedFolder) -> bool:
     return True
 
 
-def _why(ending: Ending, plan: CapturePlan) -> str:
+def _why(ending: JobResult, plan: CapturePlan) -> str:
     if absent := next(filter(None, map(plan.absent_ranks, ending.reports)), None):
         return absent
     if any(report.outcome is Outcome.CAPTURING for report in ending.reports):

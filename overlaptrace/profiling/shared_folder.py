@@ -15,8 +15,8 @@ from typing import Any
 import msgspec
 
 from overlaptrace.model.results import Overhead
-from overlaptrace.profiling.capture_plan import CapturePlan, Steps
-from overlaptrace.profiling.profilers import Subject
+from overlaptrace.profiling.in_job.plan import CapturePlan, Steps
+from overlaptrace.profiling.in_job.profilers.base import RankInfo
 from overlaptrace.profiling.signals import is_another_process
 from overlaptrace.runs import folder as folders
 from overlaptrace.runs.folder import MANIFEST_NAME, UNFINISHED_MARKER, Manifest, read_manifest
@@ -62,7 +62,7 @@ class SharedFolder:
         if (jobs or self._holds_a_run()) and (None in jobs or jobs != {job_identity()}):
             raise folders.occupied(self.path)
 
-    def claim(self, plan: CapturePlan, subject: Subject) -> bool:
+    def claim(self, plan: CapturePlan, subject: RankInfo) -> bool:
         """False if another process under the same `record` has this rank."""
         rival = self.claims().get(subject.rank)
         if rival is not None and rival.owner is not None and rival.owner == plan.owner:
@@ -86,7 +86,7 @@ class SharedFolder:
         folders.make_folder(self.traces)
         return True
 
-    def publish(self, plan: CapturePlan, subject: Subject, own: Claim) -> None:
+    def publish(self, plan: CapturePlan, subject: RankInfo, own: Claim) -> None:
         folders.write_json(self._claims / str(subject.rank), own)
         written = None
         # Another rank may publish meanwhile, and its manifest must not be replaced by an older.
@@ -125,7 +125,7 @@ class SharedFolder:
     def _holds_a_run(self) -> bool:
         return (self.path / MANIFEST_NAME).exists() or any(self.path.glob("launch-*/*"))
 
-    def _manifest(self, plan: CapturePlan, subject: Subject) -> Manifest:
+    def _manifest(self, plan: CapturePlan, subject: RankInfo) -> Manifest:
         self._provenance = self._provenance or (
             folders.versions(),
             folders.git_commit(),

@@ -13,15 +13,15 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import Any
 
 import msgspec
-
-from overlaptrace.support.errors import InputError
-from typing import Any
 from msgspec import Struct
+
 from overlaptrace.model.results import Link, Overhead
 from overlaptrace.parsers.content import read_text
 from overlaptrace.runs.stored import check_version, decode_stored
+from overlaptrace.support.errors import InputError
 from overlaptrace.support.files import replacing
 
 FORMAT_VERSION = 1

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import overlaptrace
-from overlaptrace.profiling.torch_profiler import TorchProfiler
+from overlaptrace.profiling.in_job.profilers.torch_profiler import TorchProfiler
 from tests.conftest import ROOT
 from tests.profiling import commands
 from tests.profiling.commands import manifest, named, steps_in, trace_names, wait_until
@@ -36,7 +36,9 @@ def test_exactly_the_chosen_steps_are_captured(tmp_path, caplog, skip, steps):
 
 def test_overhead_compares_captured_steps_with_those_after(tmp_path, monkeypatch):
     now = [0]
-    monkeypatch.setattr("overlaptrace.profiling.step_clock.time.perf_counter_ns", lambda: now[0])
+    monkeypatch.setattr(
+        "overlaptrace.profiling.in_job.step_timer.time.perf_counter_ns", lambda: now[0]
+    )
     with overlaptrace.capture(tmp_path, skip=3, steps=3) as capture:
         # Warm-up, the capture, a step that waits for its peers to save, and the rest.
         for nanoseconds in (900, 800, 700, 13, 12, 14, 5000, 10, 9, 11):
@@ -134,7 +136,7 @@ def test_a_time_window_needs_no_steps_and_sees_every_thread(tmp_path):
 
 
 def test_a_time_window_holds_whole_steps_where_there_are_steps(tmp_path, monkeypatch):
-    monkeypatch.setattr("overlaptrace.profiling.recorder._STEP_GRACE_S", commands.PATIENCE_S)
+    monkeypatch.setattr("overlaptrace.profiling.in_job.recorder._STEP_GRACE_S", commands.PATIENCE_S)
 
     def serve():
         torch.mm(MATRIX, MATRIX)

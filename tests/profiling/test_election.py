@@ -1,4 +1,4 @@
-from overlaptrace.profiling.election import Candidate, wins
+from overlaptrace.profiling.in_job.election import Candidate, wins
 
 
 def winners(**candidates):

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from overlaptrace.profiling.optimizer_steps import IterationEnds
+from overlaptrace.profiling.in_job.iterations import IterationEnds
 
 
 class Optimizer:

@@ -149,9 +149,9 @@ def test_list_shows_variants_and_settings(cli):
 
 def test_a_broken_workload_hides_no_other(cli, monkeypatch):
     installed = {"broken": "no_such_module:X", "toy": TOY}
-    for module in ("catalogue", "workloads"):
+    for module in ("catalogue", "workload"):
         monkeypatch.setattr(
-            f"overlaptrace.profiling.{module}.installed_workloads", lambda: installed
+            f"overlaptrace.profiling.workloads.{module}.installed_workloads", lambda: installed
         )
     code, out, err = cli("list")
     assert code == 0

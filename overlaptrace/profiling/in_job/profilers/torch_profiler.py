@@ -11,7 +11,7 @@ from weakref import WeakSet
 import torch
 from torch.profiler import ProfilerActivity, record_function
 
-from overlaptrace.profiling.profilers import Subject, step_name
+from overlaptrace.profiling.in_job.profilers.base import RankInfo, step_name
 from overlaptrace.runs.folder import move_into_place
 
 _LOG_LEVEL = "KINETO_LOG_LEVEL"
@@ -19,7 +19,7 @@ _NO_LOG = "6"
 
 
 class TorchProfiler:
-    def __init__(self, subject: Subject, folder: Path) -> None:
+    def __init__(self, subject: RankInfo, folder: Path) -> None:
         self._target = folder / f"rank-{subject.rank}.json"
         self._step: record_function | None = None
         self._prepared = self._running = False

@@ -1,4 +1,4 @@
-"""One rank of one launch: `python -m overlaptrace.profiling.rank SCRATCH RANK`."""
+"""One rank of one launch: `python -m overlaptrace.profiling.workloads.rank SCRATCH RANK`."""
 
 import faulthandler
 import os
@@ -16,14 +16,14 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from overlaptrace.profiling.orders import Order, RankFiles, Status, lifeline
-from overlaptrace.profiling.profilers import Profiler, Subject, make_profiler
-from overlaptrace.profiling.workloads import Workload
+from overlaptrace.profiling.in_job.profilers.base import Profiler, RankInfo, make_profiler
+from overlaptrace.profiling.workloads.orders import Order, RankFiles, Status, lifeline
+from overlaptrace.profiling.workloads.workload import Workload
 
 if TYPE_CHECKING:
     import torch
 
-    from overlaptrace.profiling.other_profiler import OtherProfiler
+    from overlaptrace.profiling.in_job.other_profiler import OtherProfiler
 
 # The runner judges a hang, and can say more about it than a timeout inside a collective.
 _GROUP_TIMEOUT = timedelta(days=1)
@@ -100,7 +100,7 @@ def _run(order: Order, scratch: Path, reporter: _Reporter) -> None:
     reporter.phase("importing the workload")
     import torch.distributed as dist
 
-    from overlaptrace.profiling.other_profiler import OtherProfiler
+    from overlaptrace.profiling.in_job.other_profiler import OtherProfiler
 
     other = OtherProfiler(_refuse_other_profiler)
     other.watch()
@@ -163,7 +163,7 @@ def _join(order: Order, scratch: Path) -> "torch.device":
 def _make_profiler(order: Order, workload: Workload) -> Profiler:
     experiment = order.experiment
     cuda = experiment.device == "cuda"
-    subject = Subject(
+    subject = RankInfo(
         order.rank,
         experiment.world_size,
         "nccl" if cuda else "gloo",
@@ -187,12 +187,12 @@ def _profile(
     for phase in warmup[:-1]:
         reporter.step(phase, step)
     reporter.phase("starting the profiler")
-    with other.overlooking():
+    with other.own_calls():
         profiler.prepare()
     for phase in warmup[-1:]:
         reporter.step(phase, step)
     _meet(device)
-    with other.overlooking():
+    with other.own_calls():
         profiler.start()
     for number in range(experiment.steps):
         profiler.open_step(experiment.warmup + number)

@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 import torch
 
-from overlaptrace.profiling.identity import identify, in_process_group, launcher_rank
+from overlaptrace.profiling.in_job.identity import identify, in_process_group, launcher_rank
 from overlaptrace.runs.folder import write_json
 
 _ROUND_S = 0.3

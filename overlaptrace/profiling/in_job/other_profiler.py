@@ -38,7 +38,7 @@ class OtherProfiler:
             setattr(torch.autograd.profiler, *self._wrapped.popitem())
 
     @contextmanager
-    def overlooking(self) -> Iterator[None]:
+    def own_calls(self) -> Iterator[None]:
         """What this thread does inside is the recorder's own doing."""
         before = getattr(self._thread, "ours", False)
         self._thread.ours = True

@@ -6,11 +6,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from overlaptrace.model.results import Link
-from overlaptrace.profiling.cluster import OneNode
-from overlaptrace.profiling.launch import Observer, launch
-from overlaptrace.profiling.orders import Order
-from overlaptrace.profiling.plan import RunPlan
 from overlaptrace.profiling.signals import handling_signals
+from overlaptrace.profiling.workloads.cluster import OneNode
+from overlaptrace.profiling.workloads.launch import Observer, launch
+from overlaptrace.profiling.workloads.orders import Order
+from overlaptrace.profiling.workloads.plan import RunPlan
 from overlaptrace.runs import folder as folders
 from overlaptrace.runs.folder import MANIFEST_NAME, UNFINISHED_MARKER, Manifest
 

@@ -5,7 +5,7 @@ import os
 import torch
 import torch.distributed as dist
 
-from overlaptrace.profiling.profilers import Subject
+from overlaptrace.profiling.in_job.profilers.base import RankInfo
 
 # A variable that shows the launcher to be in charge, then its rank and its world size.
 # Slurm also sets the last two in a batch script, which is no task of an srun.
@@ -30,12 +30,12 @@ def launcher_rank() -> tuple[int, int] | None:
     return None
 
 
-def identify() -> Subject:
+def identify() -> RankInfo:
     cuda = torch.cuda.is_initialized()
     if in_process_group():
         backend = "".join(str(dist.get_backend()).split())
-        return Subject(dist.get_rank(), dist.get_world_size(), backend, cuda or backend == "nccl")
-    return Subject(*(launcher_rank() or (0, 1)), None, cuda)
+        return RankInfo(dist.get_rank(), dist.get_world_size(), backend, cuda or backend == "nccl")
+    return RankInfo(*(launcher_rank() or (0, 1)), None, cuda)
 
 
 def adopt_the_jobs_device() -> None:

@@ -6,7 +6,7 @@ from typing import Self
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from overlaptrace.output.terminal import console
-from overlaptrace.profiling.plan import RunPlan
+from overlaptrace.profiling.workloads.plan import RunPlan
 from overlaptrace.support.text import count_of, printable
 
 

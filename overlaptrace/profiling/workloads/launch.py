@@ -8,10 +8,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Protocol
 
-from overlaptrace.profiling import failures
-from overlaptrace.profiling.orders import Order, lifeline
-from overlaptrace.profiling.processes import RankProcess
 from overlaptrace.profiling.signals import deferred_interrupts
+from overlaptrace.profiling.workloads import failures
+from overlaptrace.profiling.workloads.orders import Order, lifeline
+from overlaptrace.profiling.workloads.processes import RankProcess
 
 _POLL_S = 0.1
 # Long enough for the rank that failed first to be seen too, and for stacks to be written.

@@ -11,7 +11,7 @@ PROFILER_VARIABLE = "OVERLAPTRACE_PROFILER"
 
 
 @dataclass(frozen=True)
-class Subject:
+class RankInfo:
     """The process that is profiled."""
 
     rank: int
@@ -43,13 +43,15 @@ class Profiler(Protocol):
         """Ends the capture, at any point, without a file."""
 
 
-def make_profiler(name: ProfilerName, subject: Subject, folder: Path, nsys: str | None) -> Profiler:
+def make_profiler(
+    name: ProfilerName, subject: RankInfo, folder: Path, nsys: str | None
+) -> Profiler:
     """A profiler that writes its trace into `folder`."""
     if name == "nsight":
-        from overlaptrace.profiling.nsight_profiler import NsightProfiler
+        from overlaptrace.profiling.in_job.profilers.nsight_profiler import NsightProfiler
 
         return NsightProfiler(subject, folder, nsys)
-    from overlaptrace.profiling.torch_profiler import TorchProfiler
+    from overlaptrace.profiling.in_job.profilers.torch_profiler import TorchProfiler
 
     return TorchProfiler(subject, folder)
 

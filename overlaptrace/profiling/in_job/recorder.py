@@ -11,12 +11,12 @@ from typing import Any
 
 import msgspec
 
-from overlaptrace.profiling.capture_plan import CapturePlan, Outcome, Report, Steps, Window
-from overlaptrace.profiling.identity import adopt_the_jobs_device, identify
-from overlaptrace.profiling.other_profiler import OtherProfiler
-from overlaptrace.profiling.profilers import Profiler, Subject, make_profiler
+from overlaptrace.profiling.in_job.identity import adopt_the_jobs_device, identify
+from overlaptrace.profiling.in_job.other_profiler import OtherProfiler
+from overlaptrace.profiling.in_job.plan import CapturePlan, Outcome, Report, Steps, Window
+from overlaptrace.profiling.in_job.profilers.base import Profiler, RankInfo, make_profiler
+from overlaptrace.profiling.in_job.step_timer import StepTimer
 from overlaptrace.profiling.shared_folder import SharedFolder, own_claim
-from overlaptrace.profiling.step_clock import StepClock
 from overlaptrace.support.errors import InputError, OverlaptraceError
 
 _PROFILES_ITSELF = (
@@ -59,10 +59,10 @@ class Recorder:
         self._changed = threading.Condition()
         self._state = _State.WAITING
         self._other = OtherProfiler(lambda: self._safely(self._give_way))
-        self._clock = StepClock()
+        self._clock = StepTimer()
         self._steps_seen = self._steps_recorded = 0
         self._window_is_open = False
-        self._claimed: Subject | None = None
+        self._claimed: RankInfo | None = None
         self._profiler: Profiler | None = None
         self._notes: list[str] = []
 
@@ -73,7 +73,7 @@ class Recorder:
         span = self.plan.span
         if isinstance(span, Window):
             threading.Thread(
-                target=self._keep_time, args=(span, is_elected), name="overlaptrace", daemon=True
+                target=self._run_window, args=(span, is_elected), name="overlaptrace", daemon=True
             ).start()
         elif at_step_start and span.skip == 0:
             self._safely(self._begin_step)
@@ -96,7 +96,7 @@ class Recorder:
     def _safely(self, action: Callable[[], None]) -> None:
         if os.getpid() != self._pid:  # A forked child, such as a data loader's worker.
             return
-        with self._changed, self._other.overlooking():
+        with self._changed, self._other.own_calls():
             try:
                 action()
             except OverlaptraceError as error:
@@ -181,7 +181,7 @@ class Recorder:
     def _start(self) -> None:
         if self._state is _State.PREPARED and self._profiler is not None:
             self._profiler.start()
-            self._clock.spoil()
+            self._clock.discard_step()
             self._state = _State.RECORDING
 
     def _save(self) -> None:
@@ -193,7 +193,7 @@ class Recorder:
                 self._notes.append(_BEFORE_CUDA)
             self._profiler.save()
             self._profiler, self._state = None, _State.TIMING
-            self._clock.spoil()
+            self._clock.discard_step()
             self._publish()
             self._say(outcome=Outcome.SAVED)
 
@@ -245,7 +245,7 @@ class Recorder:
                 claimed, self._claimed = self._claimed, None
                 self._folder.release(claimed.rank)
 
-    def _keep_time(self, window: Window, is_elected: Callable[[], bool]) -> None:
+    def _run_window(self, window: Window, is_elected: Callable[[], bool]) -> None:
         """Opens and shuts the window: at the end of a step if steps come, else by itself."""
         if self._wait_while(_State.WAITING, window.opens_at - time.time()):
             if not is_elected():

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def _attach(scratch: str) -> None:
     try:
-        from overlaptrace.profiling.attached import attach
+        from overlaptrace.profiling.in_job.attach import attach
 
         attach(scratch)
     except Exception as error:  # noqa: BLE001 - the job goes on, and `record` tells the user

@@ -12,7 +12,7 @@ _SAMPLE = 20
 _ENOUGH = 3
 
 
-class StepClock:
+class StepTimer:
     def __init__(self) -> None:
         self._began: int | None = None
         self.before: deque[int] = deque(maxlen=_SAMPLE)
@@ -23,7 +23,7 @@ class StepClock:
     def restart(self) -> None:
         self._began = time.perf_counter_ns()
 
-    def spoil(self) -> None:
+    def discard_step(self) -> None:
         """The step under way says nothing about the job, such as one that waits for an export."""
         self._began = None
 

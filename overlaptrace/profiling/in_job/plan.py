@@ -7,7 +7,7 @@ from typing import get_args
 
 from msgspec import Struct
 
-from overlaptrace.profiling.profilers import ProfilerName
+from overlaptrace.profiling.in_job.profilers.base import ProfilerName
 from overlaptrace.support.errors import InputError, unknown_name
 from overlaptrace.support.text import count_of
 

@@ -19,8 +19,8 @@ import nvtx
 import torch
 
 from overlaptrace.parsers.nsight.binary import find_nsys
-from overlaptrace.profiling.nsight_launch import SESSION_VARIABLE
-from overlaptrace.profiling.profilers import Subject, step_name
+from overlaptrace.profiling.in_job.profilers.base import RankInfo, step_name
+from overlaptrace.profiling.nsight_session import SESSION_VARIABLE
 from overlaptrace.profiling.signals import is_another_process
 from overlaptrace.runs.folder import move_into_place
 from overlaptrace.support.errors import InputError
@@ -36,7 +36,7 @@ class _Collection(msgspec.Struct):
 
 
 class NsightProfiler:
-    def __init__(self, subject: Subject, folder: Path, nsys: str | None) -> None:
+    def __init__(self, subject: RankInfo, folder: Path, nsys: str | None) -> None:
         self._subject = subject
         self._folder = folder
         self._nsys = find_nsys(nsys, "the nsight profiler")

@@ -14,11 +14,11 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from overlaptrace.profiling.capture_plan import PLAN_FILE, REPORT_SUFFIX, CapturePlan, Report
-from overlaptrace.profiling.election import is_elected
-from overlaptrace.profiling.identity import in_process_group
-from overlaptrace.profiling.optimizer_steps import IterationEnds
-from overlaptrace.profiling.recorder import Recorder
+from overlaptrace.profiling.in_job.election import is_elected
+from overlaptrace.profiling.in_job.identity import in_process_group
+from overlaptrace.profiling.in_job.iterations import IterationEnds
+from overlaptrace.profiling.in_job.plan import PLAN_FILE, REPORT_SUFFIX, CapturePlan, Report
+from overlaptrace.profiling.in_job.recorder import Recorder
 from overlaptrace.runs.folder import write_json
 
 _HANDED_OVER = (

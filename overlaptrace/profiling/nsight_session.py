@@ -28,7 +28,12 @@ class NsysLaunch:
         self._folder.mkdir()
         # Without `node`, a CUDA graph is one opaque span in which overlap cannot be seen.
         options = ["--trace=cuda,nvtx", "--cuda-graph-trace=node", "--wait=primary"]
-        wrapper = [sys.executable, "-I", "-S", Path(__file__).parent / "startup" / "under_nsys.py"]
+        wrapper = [
+            sys.executable,
+            "-I",
+            "-S",
+            Path(__file__).parent / "in_job" / "startup" / "under_nsys.py",
+        ]
         with ExitStack() as stack:
             log = stack.enter_context((self._folder / "log").open("wb"))
             copies = [os.dup(stream) for stream in streams]

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import msgspec
 
-from overlaptrace.profiling.nsight_launch import NsysLaunch
-from overlaptrace.profiling.orders import Order, RankFiles, Status
-from overlaptrace.profiling.profilers import PROFILER_VARIABLE
+from overlaptrace.profiling.in_job.profilers.base import PROFILER_VARIABLE
+from overlaptrace.profiling.nsight_session import NsysLaunch
+from overlaptrace.profiling.workloads.orders import Order, RankFiles, Status
 
 # nsys clears up its helper processes itself, if it is given the time.
 _NSYS_GRACE_S = 10

@@ -5,7 +5,7 @@ import signal
 import textwrap
 from collections.abc import Sequence
 
-from overlaptrace.profiling.processes import RankProcess
+from overlaptrace.profiling.workloads.processes import RankProcess
 from overlaptrace.support.errors import JobError
 
 # What a rank is told when it is another that failed.
@@ -13,7 +13,7 @@ _LOST_PEER = re.compile(
     r"Connection (reset|closed) by (remote )?peer|Broken pipe|Socket closed|ncclRemoteError"
     r"|remote process exited|NCCL communicator was aborted"
 )
-_PLUMBING = re.compile(r"/threading\.py|<frozen |/overlaptrace/profiling/rank\.py")
+_PLUMBING = re.compile(r"/threading\.py|<frozen |/overlaptrace/profiling/workloads/rank\.py")
 _FRAMES_SHOWN = 6
 _STACKS_SHOWN = 4
 
@@ -23,7 +23,7 @@ class LostPeerError(JobError):
 
 
 def crash(ranks: Sequence[RankProcess]) -> JobError:
-    culprit = min((rank for rank in ranks if rank.failed), key=_innocence)
+    culprit = min((rank for rank in ranks if rank.failed), key=_blame_order)
     who = f"rank {culprit.rank}"
     if culprit.failure_to_start is not None:
         return JobError(f"{who}: {culprit.failure_to_start}")
@@ -45,7 +45,7 @@ def _lost_peer(rank: RankProcess) -> bool:
     return rank.error is not None and _LOST_PEER.search(rank.error.error or "") is not None
 
 
-def _innocence(rank: RankProcess) -> tuple[bool, int]:
+def _blame_order(rank: RankProcess) -> tuple[bool, int]:
     """A rank that died without a word comes first, then the earliest error of a rank's own."""
     return _lost_peer(rank), rank.error.time_ns if rank.error else 0
 

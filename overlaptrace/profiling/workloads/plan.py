@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from overlaptrace.profiling.profilers import ProfilerName
-from overlaptrace.profiling.values import apply_assignments, read_rate
-from overlaptrace.profiling.workloads import Workload
+from overlaptrace.profiling.in_job.profilers.base import ProfilerName
+from overlaptrace.profiling.workloads.values import apply_assignments, read_rate
+from overlaptrace.profiling.workloads.workload import Workload
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import count_of
 

@@ -8,15 +8,15 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
-from overlaptrace.profiling.failures import LostPeerError
-from overlaptrace.profiling.orders import StoreAddress
-from overlaptrace.profiling.plan import DEFAULT_RANKS
+from overlaptrace.profiling.workloads.failures import LostPeerError
+from overlaptrace.profiling.workloads.orders import StoreAddress
+from overlaptrace.profiling.workloads.plan import DEFAULT_RANKS
 from overlaptrace.support.errors import InputError, JobError, OverlaptraceError
 
 _TORCHRUN_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _POLL_S = 0.1
 # How long a rank that lost its peer waits to hear why.
-_HEARSAY_S = 3
+_PEER_ERROR_WAIT_S = 3
 
 
 class OneNode:
@@ -100,7 +100,7 @@ class Torchrun(OneNode):
             yield
         except LostPeerError:
             with suppress(LostPeerError):
-                for _ in range(round(_HEARSAY_S / _POLL_S)):
+                for _ in range(round(_PEER_ERROR_WAIT_S / _POLL_S)):
                     self.check()
                     time.sleep(_POLL_S)
             raise

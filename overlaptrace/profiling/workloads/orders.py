@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from overlaptrace.profiling.plan import Experiment
+from overlaptrace.profiling.workloads.plan import Experiment
 
 
 class StoreAddress(Struct, frozen=True):

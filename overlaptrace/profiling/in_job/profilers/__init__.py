@@ -1,0 +1,1 @@
+"""torch.profiler and Nsight Systems behind one interface."""
