@@ -9,8 +9,9 @@ Points = Annotated[float, Meta(ge=0, le=100)]
 Percent = Annotated[float, Meta(ge=0, le=1e6)]
 Mismatch = Literal["device", "world-size", "ranks", "link", "steps"]
 
-_NS_PER_UNIT = {"ns": 1, "us": 1e3, "µs": 1e3, "μs": 1e3, "ms": 1e6, "s": 1e9}
-_TIME = re.compile(rf"(\d{{1,15}}(?:\.\d*)?|\.\d+)\s*({'|'.join(_NS_PER_UNIT)})")
+# A µ or a no-break space that was saved in a code page is read as U+FFFD.
+_NS_PER_UNIT = {"ns": 1, "us": 1e3, "µs": 1e3, "μs": 1e3, "\ufffds": 1e3, "ms": 1e6, "s": 1e9}
+_TIME = re.compile(rf"(\d{{1,15}}(?:\.\d*)?|\.\d+)[\s\ufffd]*?({'|'.join(_NS_PER_UNIT)})")
 
 
 def time_ns(text: str | float) -> float:

@@ -26,6 +26,7 @@ class Code(StrEnum):
     EMPTY_STEPS = "empty_steps"
     UNEVEN_STEPS = "uneven_steps"
     FILE_PASSED_OVER = "file_passed_over"
+    DIFFERENT_COMMITS = "different_commits"
     STEPS_RENUMBERED = "steps_renumbered"
     NO_STEPS_MATCHED = "no_steps_matched"
     NO_COMMUNICATION = "no_communication"
