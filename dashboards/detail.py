@@ -56,7 +56,7 @@ def typical(figures: Sequence[_F]) -> _F:
 
 def keep_detail(run: Run, places: Sequence[Place], most_bytes: int) -> Detail:
     """Packs the worst and typical ranks, those that `places` point at, and others that fit."""
-    if run.study is None:
+    if run.job is None:
         return Detail({}, {}, None)
     entries = {Owner.of(entry): entry for entry in run.analysis.ranks}
     roles = _roles(run.analysis.ranks, run.analysis.summary.worst_rank)

@@ -97,7 +97,7 @@ class _Loaded(NamedTuple):
 
 def find_moves(runs: Sequence[Run], comparison: Comparison, skip_steps: int) -> list[Move]:
     """The page opens on the first."""
-    traced = [side for side, run in enumerate(runs) if run.study]
+    traced = [side for side, run in enumerate(runs) if run.job]
     if not traced:
         return []
     changes = ranked_changes([run.analysis for run in runs], comparison)[:_MOST_MOVES]

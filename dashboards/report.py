@@ -1,6 +1,7 @@
 """From paths to the page of one run, or of a comparison."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from dashboards.detail import keep_detail
@@ -34,7 +35,13 @@ def write_report(
     """
     if not sides or (gate is not None and len(sides) != 2):
         raise InputError("a report needs at least one side, and a gate's report exactly two.")
-    runs = [read_run(paths, settings) for paths in sides]
+    with ExitStack() as stack:
+        return _write([read_run(paths, settings, stack) for paths in sides], output, settings, gate)
+
+
+def _write(
+    runs: list[Run], output: Path, settings: Settings, gate: GateResult | None
+) -> list[TraceWarning]:
     refuse_to_overwrite(output, (file for run in runs for file in run.files))
     comparison = _compare(runs, settings, gate)
     moves = find_moves(runs, comparison, settings.gate.skip_steps) if comparison else []

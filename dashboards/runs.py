@@ -1,21 +1,22 @@
 """One side of a report: its results, and the way back to its rows."""
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
+from overlaptrace.analysis.explain import explain_job
 from overlaptrace.analysis.overlap.timeline import Timeline, timelines
 from overlaptrace.model.explanation import Explanation, Location
+from overlaptrace.model.job import Job
 from overlaptrace.model.results import Analysis, RankFigures
 from overlaptrace.model.settings import Settings
 from overlaptrace.runs.discovery import is_saved_result
 from overlaptrace.runs.folder import MANIFEST_NAME
 from overlaptrace.runs.saved_result import read_result
-
-if TYPE_CHECKING:
-    from overlaptrace.analysis.study import Study
+from overlaptrace.tables.job import open_job
 
 
 class Owner(NamedTuple):
@@ -45,18 +46,18 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Run:
-    """A saved result has neither an explanation nor a study."""
+    """A saved result has neither an explanation nor a job."""
 
     analysis: Analysis
     files: list[Path]
     explanation: Explanation | None = None
-    study: "Study | None" = None
+    job: Job | None = None
 
     def timelines(self, owners: Collection[Owner]) -> Iterator[tuple[Timeline, dict[int, str]]]:
         """Each owner's timeline and the names of its streams, one rank in memory at a time."""
-        if self.study is None:
+        if self.job is None:
             return
-        for trace in self.study.ranks({(owner.launch, owner.rank) for owner in owners}):
+        for trace in self.job.ranks({(owner.launch, owner.rank) for owner in owners}):
             names = dict(trace.streams.select("stream", "name").iter_rows())
             yield from ((each, names) for each in timelines(trace) if Owner.of(each) in owners)
 
@@ -74,11 +75,11 @@ class Run:
         return [Place.of(moment) for moments in in_turn for moment in moments if moment]
 
 
-def read_run(paths: Sequence[Path], settings: Settings) -> Run:
+def read_run(paths: Sequence[Path], settings: Settings, stack: ExitStack) -> Run:
+    """The run's rows can be read until `stack` is closed."""
     if len(paths) == 1 and is_saved_result(paths[0]):
         return Run(read_result(paths[0]), list(paths))
-    from overlaptrace.analysis.study import explained_study
-
-    study = explained_study(paths, settings)
+    job = stack.enter_context(open_job(paths, settings))
+    analysis, explanation = explain_job(job)
     manifests = [path / MANIFEST_NAME for path in paths]
-    return Run(study.analysis, [*study.files, *manifests], study.explanation, study)
+    return Run(analysis, [*job.files, *manifests], explanation, job)

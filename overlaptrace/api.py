@@ -2,26 +2,30 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+from overlaptrace.analysis.explain import explain_job
+from overlaptrace.analysis.overlap.summary import analyze_job
+from overlaptrace.model.comparison import Comparison, GateResult
+from overlaptrace.model.explanation import Explanation
+from overlaptrace.model.job import Job, LoadedJob
 from overlaptrace.model.results import Analysis
 from overlaptrace.model.settings import Settings
+from overlaptrace.model.trace import Trace
 from overlaptrace.runs.discovery import is_saved_result, split_variants
 from overlaptrace.runs.saved_result import read_result
 from overlaptrace.settings import load_settings, override, parse_settings
 from overlaptrace.support.errors import InputError
+from overlaptrace.tables.job import open_job
 
 if TYPE_CHECKING:
     from distributed import Client
 
-    from overlaptrace.model.comparison import Comparison, GateResult
-    from overlaptrace.model.explanation import Explanation
-    from overlaptrace.model.trace import Trace
-
 PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Iterable[PathLike]
-Side: TypeAlias = "Paths | Trace | Analysis"
+Side: TypeAlias = Paths | Trace | Analysis
 SettingsLike: TypeAlias = Settings | Mapping[str, object] | PathLike | None
 
 
@@ -30,11 +34,10 @@ def load(
     step_marker: str | None = None,
     settings: SettingsLike = None,
     client: "Client | None" = None,
-) -> "Trace":
-    """The stream-interval table of every rank, in memory."""
-    from overlaptrace.analysis.study import load_trace
-
-    return load_trace(_paths(paths), _settings(settings, step_marker), client)
+) -> Trace:
+    """The tables of every rank, in memory."""
+    with open_job(_paths(paths), _settings(settings, step_marker), client) as job:
+        return job.load()
 
 
 def analyze(
@@ -46,32 +49,23 @@ def analyze(
     """Overlap and exposed communication for each step, for each rank and overall."""
     if len(sources) == 1 and isinstance(sources[0], Analysis):
         return sources[0]
-    if (trace := _loaded(sources, step_marker)) is not None:
-        from overlaptrace.analysis.overlap.summary import analyze_trace
-
-        return analyze_trace(trace)
-    paths = _paths(sources)
-    if len(paths) == 1 and is_saved_result(paths[0]):
-        return read_result(paths[0])
-    from overlaptrace.analysis.study import study
-
-    return study(paths, _settings(settings, step_marker), client).analysis
+    if _loaded(sources, step_marker) is None:
+        sources = tuple(paths := _paths(sources))
+        if len(paths) == 1 and is_saved_result(paths[0]):
+            return read_result(paths[0])
+    with _job(sources, step_marker, settings, client) as job:
+        return analyze_job(job)
 
 
 def explain(
-    *sources: "Paths | Trace",
+    *sources: Paths | Trace,
     step_marker: str | None = None,
     settings: SettingsLike = None,
     client: "Client | None" = None,
-) -> "Explanation":
+) -> Explanation:
     """Where and why communication is exposed, and what to change."""
-    if (trace := _loaded(sources, step_marker)) is not None:
-        from overlaptrace.analysis.explain import explain_trace
-
-        return explain_trace(trace)
-    from overlaptrace.analysis.study import explained_study
-
-    return explained_study(_paths(sources), _settings(settings, step_marker), client).explanation
+    with _job(sources, step_marker, settings, client) as job:
+        return explain_job(job)[1]
 
 
 def compare(
@@ -81,7 +75,7 @@ def compare(
     settings: SettingsLike = None,
     client: "Client | None" = None,
     **gate_settings: object,
-) -> "Comparison":
+) -> Comparison:
     """Each candidate beside the base. A folder of variants may be given alone."""
     from overlaptrace.regression.compare import compare_results
 
@@ -104,7 +98,7 @@ def gate(
     settings: SettingsLike = None,
     client: "Client | None" = None,
     **gate_settings: object,
-) -> "GateResult":
+) -> GateResult:
     """The verdict on a candidate. Raises InputError for sides that cannot be judged."""
     from overlaptrace.regression.gate import gate_results
 
@@ -125,12 +119,19 @@ def _settings(settings: SettingsLike, step_marker: str | None) -> Settings:
     return override(settings, step_marker=step_marker)
 
 
-def _loaded(sources: Sequence[object], step_marker: str | None) -> "Trace | None":
-    if len(sources) != 1 or isinstance(sources[0], os.PathLike | Iterable):
-        return None
-    from overlaptrace.model.trace import Trace
+def _job(
+    sources: Sequence[object],
+    step_marker: str | None,
+    settings: SettingsLike,
+    client: "Client | None",
+) -> AbstractContextManager[Job]:
+    if (trace := _loaded(sources, step_marker)) is not None:
+        return nullcontext(LoadedJob(trace))
+    return open_job(_paths(sources), _settings(settings, step_marker), client)
 
-    if not isinstance(sources[0], Trace):
+
+def _loaded(sources: Sequence[object], step_marker: str | None) -> Trace | None:
+    if len(sources) != 1 or not isinstance(sources[0], Trace):
         return None
     if step_marker is not None:
         raise InputError("a loaded trace already has its steps. Pass step_marker to load().")

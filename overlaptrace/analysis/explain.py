@@ -1,11 +1,9 @@
 """Puts an explanation together: each rank is digested alone, then the digests are compared."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import polars as pl
-from msgspec.structs import replace
 
 from overlaptrace.analysis.causes import explain_stretches
 from overlaptrace.analysis.findings.catalogue import Lead, find_leads, findings_from
@@ -13,17 +11,17 @@ from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.straggler import less_waiting, straggler_findings
 from overlaptrace.analysis.overlap.cost import kernel_costs, kernel_samples
 from overlaptrace.analysis.overlap.exposure import exposures
-from overlaptrace.analysis.overlap.figures import placed, timeline_figures
+from overlaptrace.analysis.overlap.figures import timeline_figures
 from overlaptrace.analysis.overlap.summary import analysis_of
 from overlaptrace.analysis.overlap.timeline import timelines
 from overlaptrace.analysis.ranks.collective_stats import collective_stats
 from overlaptrace.analysis.ranks.matching import match_calls, unmatched_warnings
 from overlaptrace.analysis.schedule import Schedule
-from overlaptrace.model.explanation import Explanation, Exposure, Location
+from overlaptrace.model.explanation import Explanation, Exposure
+from overlaptrace.model.job import Job
 from overlaptrace.model.results import Analysis, RankFigures, working_steps
-from overlaptrace.model.trace import Trace, split_ranks
+from overlaptrace.model.trace import Trace
 from overlaptrace.model.warnings import Code, TraceWarning
-from overlaptrace.support.grouping import grouped
 from overlaptrace.support.text import percent
 
 _NOTABLE_SHARE = 0.05
@@ -42,26 +40,6 @@ class Digest:
     calls: pl.DataFrame
     kernel_samples: pl.DataFrame
     leads: list[Lead]
-
-    def placed(self, launch: int, rank: int, step_shift: int) -> "Digest":
-        def moved(moment: Location) -> Location:
-            step = None if moment.step is None else moment.step + step_shift
-            return replace(moment, launch=launch, rank=rank, step=step)
-
-        return Digest(
-            placed(self.figures, launch, rank, step_shift),
-            [
-                replace(row, launch=launch, rank=rank, longest=moved(row.longest))
-                for row in self.exposures
-            ],
-            self.calls.with_columns(
-                launch=pl.lit(launch, pl.Int64),
-                rank=pl.lit(rank, pl.Int64),
-                step=pl.col("step") + step_shift,
-            ),
-            self.kernel_samples,
-            [dataclasses.replace(lead, evidence=moved(lead.evidence)) for lead in self.leads],
-        )
 
 
 def digest_rank(trace: Trace) -> list[Digest]:
@@ -82,13 +60,14 @@ def digest_rank(trace: Trace) -> list[Digest]:
     return digests
 
 
-def explain_trace(trace: Trace) -> Explanation:
-    digests = [digest for own in split_ranks(trace) for digest in digest_rank(own)]
-    ranks = [digest.figures for digest in digests]
-    return explain_digests(analysis_of(ranks, trace.source, trace.warnings), digests)
+def explain_job(job: Job) -> tuple[Analysis, Explanation]:
+    reduced = job.reduce(digest_rank)
+    digests = [digest for own in reduced.results for digest in own]
+    analysis = analysis_of([each.figures for each in digests], reduced.source, reduced.warnings)
+    return analysis, _explanation(analysis, digests)
 
 
-def explain_digests(analysis: Analysis, digests: Sequence[Digest]) -> Explanation:
+def _explanation(analysis: Analysis, digests: Sequence[Digest]) -> Explanation:
     owners = {(entry.launch, entry.rank, entry.device): entry for entry in analysis.ranks}
     calls = match_calls(pl.concat([digest.calls for digest in digests], rechunk=True), analysis)
     leads = [lead for digest in digests for lead in digest.leads]
@@ -119,21 +98,8 @@ def _outside_steps(analysis: Analysis) -> list[TraceWarning]:
 
 
 def _ranked(rows: list[Exposure]) -> list[Exposure]:
-    """A rank's consecutive captures give rows with the same key, which become one."""
+    def order(row: Exposure) -> tuple[int, int, int, str]:
+        where = repr((row.device, row.collective, row.label, row.group, row.cause))
+        return -row.exposed_ns, row.launch, row.rank, where
 
-    def key(row: Exposure) -> tuple[int, int, str]:
-        return (
-            row.launch,
-            row.rank,
-            repr((row.device, row.collective, row.label, row.group, row.cause)),
-        )
-
-    joined = [
-        replace(
-            max(own, key=lambda row: row.longest.end_ns - row.longest.start_ns),
-            exposed_ns=sum(row.exposed_ns for row in own),
-            gain_bound_ns=sum(row.gain_bound_ns for row in own),
-        )
-        for own in grouped(rows, key).values()
-    ]
-    return sorted(joined, key=lambda row: (-row.exposed_ns, key(row)))
+    return sorted(rows, key=order)

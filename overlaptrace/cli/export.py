@@ -21,29 +21,33 @@ if TYPE_CHECKING:
 )
 @reading_options
 def command(paths: tuple[Path, ...], out: Path, output_format: str, settings: "Settings") -> None:
-    """Writes the stream-interval table, and prints the paths of the files.
+    """Writes the tables, and prints the paths of the files.
 
-    Parquet and CSV give one file for the intervals and one for each small table.
+    Parquet and CSV give one file for each table.
     Perfetto gives one slim trace of all ranks, with a track for exposed communication.
     """
-    from overlaptrace.analysis.study import study
+    from overlaptrace.analysis.overlap.summary import analyze_job
     from overlaptrace.output import export, perfetto
     from overlaptrace.output.files import refuse_to_overwrite
     from overlaptrace.output.terminal import print_warnings
     from overlaptrace.support.text import printable
+    from overlaptrace.tables.job import open_job
 
-    found = study(paths, settings)
-    print_warnings(found.analysis.warnings)
     if output_format == "perfetto":
         written = [out / perfetto.FILE_NAME]
     else:
         written = list(export.table_paths(out, output_format).values())
     for path in written:
-        refuse_to_overwrite(path, found.files)
-    if output_format == "perfetto":
-        perfetto.write_perfetto(found.ranks(), found.analysis, found.launch_starts, written[0])
-    else:
-        write = export.write_parquet if output_format == "parquet" else export.write_csv
-        write(found.ranks(), found.analysis.source, out)
+        refuse_to_overwrite(path, paths)
+    with open_job(paths, settings) as job:
+        for path in written:
+            refuse_to_overwrite(path, job.files)
+        analysis = analyze_job(job)
+        print_warnings(analysis.warnings)
+        if output_format == "perfetto":
+            perfetto.write_perfetto(job.ranks(), analysis, job.launch_starts, written[0])
+        else:
+            write = export.write_parquet if output_format == "parquet" else export.write_csv
+            write(job.ranks(host=True), analysis.source, out)
     for path in written:
         click.echo(printable(str(path)))

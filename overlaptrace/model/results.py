@@ -137,6 +137,8 @@ class Source(Struct, frozen=True, kw_only=True):
     world_size: int | None = None
     step_marker: str | None = None
     """The pattern that found the steps; null if none was found, and the trace is one step."""
+    steps_from: str | None = None
+    """`marker`, `profiler`, `ranges`, `optimizer` or `graphs`: how the steps were found."""
     link: Link | None = None
     overhead: Overhead | None = None
     git_commit: str | None = None

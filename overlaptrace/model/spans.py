@@ -1,6 +1,7 @@
 """The interval algebra: sets of half-open stretches of integer nanoseconds."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -90,6 +91,20 @@ def one_after_another(starts: Ints, ends: Ints) -> tuple[Ints, Ints]:
         return starts, ends
     reach = np.maximum.accumulate(ends)
     return np.maximum(starts, np.append(starts[0], reach[:-1])), reach
+
+
+def nesting_depths(threads: Ints, starts: Ints, ends: Ints) -> Ints:
+    """For stretches sorted by thread, start and falling end: how many are open as each begins."""
+    depths = np.zeros(len(starts), np.int64)
+    changes = np.flatnonzero(threads[1:] != threads[:-1]) + 1
+    for first, stop in pairwise([0, *changes, len(starts)]):
+        own_starts = starts[first:stop]
+        # An empty stretch counts as one nanosecond, or it would have ended before it began.
+        own_ends = np.sort(np.maximum(ends[first:stop], own_starts + 1))
+        depths[first:stop] = np.arange(stop - first) - np.searchsorted(
+            own_ends, own_starts, "right"
+        )
+    return depths
 
 
 def innermost(starts: Ints, ends: Ints, times: Ints) -> Ints:

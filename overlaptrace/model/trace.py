@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Self
 
 import polars as pl
@@ -41,13 +42,15 @@ INTERVALS: Schema = {
     "peer": pl.Int64,
     "category": pl.String,
 }
-# `marked` is false for the one step that stands in when a trace marks none.
+# `marked` is false for the one step that stands in when a trace marks none. `capture` numbers
+# the files of a rank that was captured several times; what ran between two of them is unknown.
 STEPS: Schema = {
     **_OWNER,
     "step": pl.Int64,
     "start_ns": pl.Int64,
     "end_ns": pl.Int64,
     "marked": pl.Boolean,
+    "capture": pl.Int64,
 }
 # From `correlation` on, `stream` waits for the work on `on_stream` up to `on_correlation`. Those
 # two are null where the source was not recorded. The host asked for the wait at `launch_ns`.
@@ -134,19 +137,33 @@ BUS_FACTOR = (
 )
 
 
-def conform(frame: pl.DataFrame, schema: Schema) -> pl.DataFrame:
-    """Exactly the schema's columns and types; those that the frame lacks are null."""
-    present = frame.schema
-    return pl.DataFrame(
-        frame[name].cast(dtype)
-        if name in present
-        else pl.Series(name, dtype=dtype).extend_constant(None, frame.height)
-        for name, dtype in schema.items()
-    )
+def conform(frame: pl.DataFrame, schema: Schema, **constants: object) -> pl.DataFrame:
+    """Exactly the schema's columns and types. Those in neither `frame` nor `constants` are null."""
+    if frame.is_empty():
+        return empty(schema)
+    present = dict(zip(frame.columns, frame.get_columns(), strict=True))
+
+    def column(name: str, dtype: type[pl.DataType] | pl.DataType) -> pl.Series:
+        if name in present and name not in constants:
+            return present[name] if present[name].dtype == dtype else present[name].cast(dtype)
+        return _one_value(name, constants.get(name), dtype).new_from_index(0, frame.height)
+
+    return pl.DataFrame([column(name, dtype) for name, dtype in schema.items()])
 
 
 def empty(schema: Schema) -> pl.DataFrame:
-    return pl.DataFrame(schema=dict(schema))
+    return _empty(tuple(schema.items())).clone()
+
+
+# With thousands of small ranks, making these again and again is much of the time.
+@lru_cache(maxsize=256, typed=True)
+def _one_value(name: str, value: object, dtype: type[pl.DataType] | pl.DataType) -> pl.Series:
+    return pl.Series(name, [value], dtype)
+
+
+@lru_cache(maxsize=64)
+def _empty(columns: tuple[tuple[str, type[pl.DataType] | pl.DataType], ...]) -> pl.DataFrame:
+    return pl.DataFrame(schema=dict(columns))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -192,21 +209,10 @@ def tables_of(trace: Trace) -> dict[str, pl.DataFrame]:
 
 def concat_traces(traces: Sequence[Trace]) -> Trace:
     """All rows of `traces`, with the source and warnings of the first."""
-    return traces[0]._with_tables(
-        {name: pl.concat([getattr(trace, name) for trace in traces]) for name in TABLES}
-    )
-
-
-def relabel(trace: Trace, launch: int, rank: int, step_shift: int = 0) -> Trace:
-    """One process's trace, placed in a launch and a rank."""
-    owner = [pl.lit(launch, pl.Int64).alias("launch"), pl.lit(rank, pl.Int64).alias("rank")]
-    shift = [pl.col("step") + step_shift]
-    return trace._with_tables(
-        {
-            name: frame.with_columns(*owner, *(shift if "step" in TABLES[name] else ()))
-            for name, frame in tables_of(trace).items()
-        }
-    )
+    tables = {name: pl.concat([getattr(trace, name) for trace in traces]) for name in TABLES}
+    for name in ("devices", "streams", "groups"):  # Each capture of a rank lists them again.
+        tables[name] = tables[name].unique(maintain_order=True)
+    return traces[0]._with_tables(tables)
 
 
 def split_ranks(trace: Trace) -> Iterator[Trace]:

@@ -1,8 +1,12 @@
 """Warnings travel with results as data, so that every output format can show them."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 
 from msgspec import Struct
+
+from overlaptrace.support.grouping import grouped
+from overlaptrace.support.text import count_of
 
 
 class Code(StrEnum):
@@ -15,6 +19,7 @@ class Code(StrEnum):
     DAMAGED_METADATA = "damaged_metadata"
     ROUNDED_TIMES = "rounded_times"
     OVERLONG_ROW = "overlong_row"
+    MERGED_STREAMS = "merged_streams"
     GLOO_POINT_TO_POINT = "gloo_point_to_point"
     OPAQUE_GRAPHS = "opaque_graphs"
     RANK_GUESSED = "rank_guessed"
@@ -25,6 +30,7 @@ class Code(StrEnum):
     LAUNCHES_MISSING = "launches_missing"
     EMPTY_STEPS = "empty_steps"
     UNEVEN_STEPS = "uneven_steps"
+    FILES_POOLED = "files_pooled"
     FILE_PASSED_OVER = "file_passed_over"
     DIFFERENT_COMMITS = "different_commits"
     STEPS_RENUMBERED = "steps_renumbered"
@@ -44,7 +50,7 @@ class Code(StrEnum):
     WORKLOAD_UNAVAILABLE = "workload_unavailable"
 
 
-class TraceWarning(Struct, frozen=True):
+class TraceWarning(Struct, frozen=True, omit_defaults=True):
     """Something that limits how far the figures can be trusted.
 
     `code` is plain text, so that a result saved by a later release still opens.
@@ -52,3 +58,24 @@ class TraceWarning(Struct, frozen=True):
 
     code: str
     message: str
+    files: tuple[str, ...] = ()
+    """The trace files that it is about, if it is about single files."""
+
+
+def one_of_each_kind(warnings: Iterable[TraceWarning]) -> list[TraceWarning]:
+    """For people to read: of each kind, one file's warning and a count of the other files.
+
+    Warnings of one kind that are about no file are joined.
+    """
+    shown = []
+    for code, own in grouped(warnings, lambda warning: warning.code).items():
+        about_files = [warning for warning in own if warning.files]
+        sentences = [warning.message for warning in own if not warning.files]
+        if about_files:
+            first = about_files[0]
+            same = [warning for warning in about_files if warning.files == first.files]
+            others = {file for warning in about_files for file in warning.files} - {*first.files}
+            count = f"Likewise in {count_of(len(others), 'more file')}; --format json has each."
+            sentences[:0] = [*(warning.message for warning in same), *([count] if others else [])]
+        shown.append(TraceWarning(code, " ".join(dict.fromkeys(sentences))))
+    return shown

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from overlaptrace.model.warnings import TraceWarning
+from overlaptrace.model.warnings import TraceWarning, one_of_each_kind
 from overlaptrace.output.document import (
     Block,
     Bullets,
@@ -32,7 +32,8 @@ def to_markdown(document: Document, warnings: Sequence[TraceWarning] = ()) -> st
     """Warnings are included, since Markdown is read far from the standard error of its run."""
     blocks = list(document)
     if warnings:
-        blocks += [Heading("Warnings"), Bullets([warning.message for warning in warnings])]
+        messages = [warning.message for warning in one_of_each_kind(warnings)]
+        blocks += [Heading("Warnings"), Bullets(messages)]
     return "\n\n".join(map(_block, blocks)) + "\n"
 
 

@@ -24,20 +24,25 @@ def write_perfetto(
     traces: Iterable[Trace], analysis: Analysis, origins: Mapping[int, int], path: Path
 ) -> None:
     """`origins` gives each launch's time 0, so that launches lie one above the other."""
+    origins = dict(origins)
+    for entry in analysis.ranks:  # A step can begin before its first work.
+        origins[entry.launch] = min(origins[entry.launch], entry.steps[0].start_ns or 0)
     about = {"source": source_line(analysis), "warnings": [w.message for w in analysis.warnings]}
     with writing(path) as temporary, temporary.open("w", encoding="utf-8") as file:
         file.write(f'{{"{PERFETTO_KEY}": {json.dumps(about)}, "traceEvents": [')
         separator = "\n"
         devices = ((trace, timeline) for trace in traces for timeline in timelines(trace))
         for number, (trace, timeline) in enumerate(devices, 1):
-            for lines in _events(trace, timeline, number, origins[timeline.launch]):
+            for lines in _events(trace, timeline, number, origins[timeline.launch], analysis):
                 if lines:
                     file.write(separator + ",\n".join(lines))
                     separator = ",\n"
         file.write("\n]}\n")
 
 
-def _events(trace: Trace, timeline: Timeline, pid: int, origin: int) -> Iterator[list[str]]:
+def _events(
+    trace: Trace, timeline: Timeline, pid: int, origin: int, analysis: Analysis
+) -> Iterator[list[str]]:
     first = pid * _TRACKS_PER_PROCESS
     streams = timeline.rows["stream"].unique().sort()
     tracks = {stream: first + at for at, stream in enumerate(streams, _FIRST_STREAM_TRACK)}
@@ -48,7 +53,7 @@ def _events(trace: Trace, timeline: Timeline, pid: int, origin: int) -> Iterator
         **{tracks[stream]: stream_names.get(stream, f"stream {stream}") for stream in streams},
     }
     yield [
-        _metadata("process_name", pid, 0, name=_process_name(trace, timeline)),
+        _metadata("process_name", pid, 0, name=_process_name(analysis, timeline)),
         _metadata("process_sort_index", pid, 0, sort_index=pid),
         *(_metadata("thread_name", pid, tid, name=name) for tid, name in track_names.items()),
         *(_metadata("thread_sort_index", pid, tid, sort_index=tid) for tid in track_names),
@@ -66,9 +71,9 @@ def _events(trace: Trace, timeline: Timeline, pid: int, origin: int) -> Iterator
         yield _slices(rows, pid, pl.col("stream").replace_strict(tracks), origin, "label", "bytes")
 
 
-def _process_name(trace: Trace, timeline: Timeline) -> str:
+def _process_name(analysis: Analysis, timeline: Timeline) -> str:
     device = "" if timeline.device is None else f", GPU {timeline.device}"
-    link = " (emulated link)" if trace.source.link else ""
+    link = " (emulated link)" if analysis.source.link else ""
     return f"launch {timeline.launch}, rank {timeline.rank}{device}{link}"
 
 

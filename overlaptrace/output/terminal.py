@@ -9,7 +9,7 @@ import rich.text
 from rich import box
 from rich.console import Console
 
-from overlaptrace.model.warnings import TraceWarning
+from overlaptrace.model.warnings import TraceWarning, one_of_each_kind
 from overlaptrace.output.document import (
     Bullets,
     Document,
@@ -69,7 +69,7 @@ def print_document(document: Document) -> None:
 
 
 def print_warnings(warnings: Iterable[TraceWarning]) -> None:
-    for warning in warnings:
+    for warning in one_of_each_kind(warnings):
         line = _styled(Text("warning: ", "caution")) + _styled(warning.message)
         console(stderr=True).print(line, soft_wrap=True)
 

@@ -5,8 +5,6 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from overlaptrace.model.warnings import TraceWarning
-
 _NUMBER = r"[-_ =.\[(]?([0-9]{1,7})(?![0-9])"
 _RANK_IN_NAME = re.compile(rf"(?<![a-z])rank{_NUMBER}", re.IGNORECASE)
 # In the middle of a name, `worker-0` is a host: Kubernetes names its pods so.
@@ -40,17 +38,10 @@ class Identity(Struct, frozen=True, kw_only=True):
     only_group_size: int | None = None
     """The world size, if the process has no group but the default one."""
     device: str | None = None
-    """The GPU model, or "cpu"."""
+    """The GPU model, or "cpu". This and the rest are filled in from the events, not by readers."""
+    has_work: bool = False
     start_ns: int = 0
     end_ns: int = 0
-    first_step: int = 0
-    last_step: int = 0
-    marks_steps: bool = False
-    has_communication: bool = False
-    device_count: int = 1
-    suspects: tuple[str, ...] = ()
-    """Where no communication was recognised: the kernels most likely to be some."""
-    warnings: tuple[TraceWarning, ...] = ()
 
 
 def rank_in_name(path: Path) -> int | None:

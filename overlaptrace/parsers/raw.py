@@ -51,6 +51,8 @@ RANGES: Schema = {
     "library": pl.Boolean,
     "unfinished": pl.Boolean,
 }
+# Host ops that describe the collective which is launched inside them.
+MESSAGES: Schema = {"start_ns": pl.Int64, "end_ns": pl.Int64, "thread": pl.Int64, **MESSAGE}
 # `python` marks a Python function, as opposed to one of PyTorch's operators.
 OPS: Schema = {**_TIMED, "thread": pl.Int64, "python": pl.Boolean}
 
@@ -68,8 +70,9 @@ class RawProcess:
     calls: pl.DataFrame = field(default_factory=lambda: empty(CALLS))
     syncs: pl.DataFrame = field(default_factory=lambda: empty(SYNCS))
     ranges: pl.DataFrame = field(default_factory=lambda: empty(RANGES))
+    messages: pl.DataFrame = field(default_factory=lambda: empty(MESSAGES))
     ops: pl.DataFrame | None = None
-    """Host ops, from a profiler that records them."""
+    """Host ops; None from a profiler that records none."""
     warnings: list[TraceWarning] = field(default_factory=list)
     dropped: dict[str, dict[str, int]] = field(default_factory=dict)
     """For each reason, how many events of each name had to be left out."""

@@ -6,13 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from overlaptrace.support.errors import InputError
-from overlaptrace.runs.folder import UNFINISHED_MARKER
-from overlaptrace.runs.folder import Manifest
+from overlaptrace.model.settings import Limits
 from overlaptrace.parsers.content import read_head, unreadable
 from overlaptrace.parsers.formats import TRACE_FORMATS, Format, TraceFile, sniff
-from overlaptrace.model.settings import Limits
-from overlaptrace.runs.folder import read_manifest
+from overlaptrace.runs.folder import UNFINISHED_MARKER, Manifest, read_manifest
+from overlaptrace.support.errors import InputError
 
 _DEEPEST = 6
 _LAUNCH_FOLDER = re.compile(r"launch-\d+")

@@ -2,45 +2,140 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain, count
 from pathlib import Path
 
+from overlaptrace.model.warnings import Code, TraceWarning
+from overlaptrace.parsers.formats import TraceFile
+from overlaptrace.parsers.identity import Identity, rank_in_name
+from overlaptrace.runs.discovery import Inputs
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.grouping import grouped
-from overlaptrace.parsers.identity import Identity, rank_in_name
+from overlaptrace.support.text import shorten
+
 
 @dataclass(eq=False)
 class Capture:
-    """One process in one file. `place` fills in where it belongs."""
+    """One process in one file. `place_files` fills in where it belongs."""
 
-    path: Path
+    file: TraceFile
     identity: Identity
     position: int = 0
     """Which of the file's processes it is."""
     shares_file: bool = False
+    is_idle: bool = False
+    """It has neither work nor steps."""
+    notes: list[str] = field(default_factory=list)
+    """For one without work: what went wrong in reading it."""
+    communicates: bool = True
+    """Looked into only where it decides whether the process is a rank."""
     launch: int = 0
     rank: int = 0
-    step_shift: int = 0
-    """Added to its step numbers, where they would repeat those of an earlier capture."""
     rank_guessed: bool = False
+
+    @property
+    def path(self) -> Path:
+        return self.file.shown
+
+    @property
+    def claimed_rank(self) -> int | None:
+        if self.identity.rank is not None:
+            return self.identity.rank
+        return None if self.shares_file else rank_in_name(self.path)
 
 
 Launch = dict[int, list[Capture]]
+"""Each rank's captures, in order."""
 
 
-def place(folders: Sequence[tuple[Path | None, list[Capture]]]) -> list[Launch]:
-    """Each folder comes with the `launch-N` folder that it lies in, if any."""
+def place_files(
+    inputs: Inputs, captures: Mapping[TraceFile, list[Capture]]
+) -> tuple[list[Launch], list[TraceWarning]]:
+    """The launches that the files make up, and what was passed over or pooled on the way."""
     launches: list[Launch] = []
-    for own in grouped(folders, lambda folder: folder[0]).values():
-        launches += _joined(launch for _, captures in own for launch in _launches_in(captures))
+    warnings: list[TraceWarning] = []
+    for folder, own in grouped(inputs.folders, lambda folder: folder.launch).items():
+        found = [[capture for file in each.files for capture in captures[file]] for each in own]
+        _require_work(found, is_needed=folder is not None or len(own) == len(inputs.folders))
+        ranks = filter(None, map(_without_helpers, found))
+        placed = _joined(launch for each in ranks for launch in _launches_in(each))
+        warnings += _pooled(placed)
+        launches += placed
     for number, launch in enumerate(launches):
-        for rank, captures in launch.items():
-            _number_steps(captures)
-            for capture in captures:
+        for rank, own_captures in launch.items():
+            for capture in own_captures:
                 capture.launch, capture.rank = number, rank
-    return [dict(sorted(launch.items())) for launch in launches]
+    _refuse_mixed_jobs(every_capture(launches))
+    warnings += _passed_over(captures, set(every_capture(launches)))
+    return [dict(sorted(launch.items())) for launch in launches], warnings
+
+
+def every_capture(launches: Sequence[Launch]) -> list[Capture]:
+    return [capture for launch in launches for own in launch.values() for capture in own]
+
+
+def _require_work(folders: list[list[Capture]], is_needed: bool) -> None:
+    """An idle process is an error if it is a rank or is damaged, or if all beside it are idle."""
+    captures = [capture for folder in folders for capture in folder]
+    idle = [capture for capture in captures if capture.is_idle]
+    faulty = [
+        each
+        for each in idle
+        if each.claimed_rank is not None or (each.notes and not each.shares_file)
+    ]
+    if faulty or (is_needed and len(idle) == len(captures)):
+        first = (faulty or idle)[0]
+        raise InputError(
+            f"{first.path}: it holds no kernels, ops or comm:* and compute:* ranges. Check that "
+            "the capture covered the work, and record it again."
+            + "".join(f" Note: {note}" for note in first.notes)
+        )
+
+
+def _pooled(launches: list[Launch]) -> list[TraceWarning]:
+    """Outside a run folder, nothing shows that two launches ran the same code."""
+    rank = (
+        next((rank for rank in launches[0] if rank in launches[1]), None) if launches[1:] else None
+    )
+    if rank is None:
+        return []
+    message = (
+        f"{launches[0][rank][0].path} and {launches[1][rank][0].path} both claim rank {rank}, so "
+        f"the files are pooled as {len(launches)} launches of one job. If they are from different "
+        "commits or settings, use `overlaptrace compare`."
+    )
+    return [TraceWarning(Code.FILES_POOLED, message)]
+
+
+def _passed_over(
+    captures: Mapping[TraceFile, list[Capture]], placed: set[Capture]
+) -> list[TraceWarning]:
+    names = []
+    for file, own in captures.items():
+        left = [capture for capture in own if capture not in placed]
+        if len(left) == len(own):
+            names.append(file.shown.name)
+        else:
+            names += [
+                f"process {each.identity.pid} of {file.shown.name}"
+                for each in left
+                if not each.is_idle
+            ]
+    message = f"passed over {shorten(', '.join(names), 200)}: no rank and no communication."
+    return [TraceWarning(Code.FILE_PASSED_OVER, message)] if names else []
+
+
+def _refuse_mixed_jobs(captures: list[Capture]) -> None:
+    sized = [capture for capture in captures if capture.identity.world_size]
+    for capture in sized:
+        if capture.identity.world_size != sized[0].identity.world_size:
+            raise InputError(
+                f"{sized[0].path} is from a job of {sized[0].identity.world_size} ranks, and "
+                f"{capture.path} from one of {capture.identity.world_size}. Different jobs are "
+                "never pooled: give one of them, or use `overlaptrace compare`."
+            )
 
 
 def _joined(found: Iterable[Launch]) -> list[Launch]:
@@ -55,22 +150,23 @@ def _joined(found: Iterable[Launch]) -> list[Launch]:
     return launches
 
 
-def without_helpers(captures: list[Capture]) -> list[Capture]:
+def _without_helpers(captures: list[Capture]) -> list[Capture]:
     """A process with no rank and no communication may be a front end, a loader or a helper.
 
     It is one if it has no GPU beside ranks that do, or lies in one file with all ranks of its job.
     """
+    captures = [capture for capture in captures if not capture.is_idle]
     has_gpus = any(capture.identity.device != "cpu" for capture in captures)
-    ranks = {_claimed_rank(capture) for capture in captures} - {None}
+    ranks = {capture.claimed_rank for capture in captures} - {None}
     is_complete = any(capture.identity.world_size == len(ranks) for capture in captures)
 
-    def is_bystander(capture: Capture) -> bool:
-        if capture.identity.has_communication or _claimed_rank(capture) is not None:
+    def is_helper(capture: Capture) -> bool:
+        if capture.communicates or capture.claimed_rank is not None:
             return False
         on_host = has_gpus and capture.identity.device == "cpu"
         return on_host or (is_complete and capture.shares_file)
 
-    return [capture for capture in captures if not is_bystander(capture)]
+    return [capture for capture in captures if not is_helper(capture)]
 
 
 def _start(capture: Capture) -> int:
@@ -89,18 +185,12 @@ def _process(capture: Capture) -> tuple[str | None, int] | None:
     return None if identity.pid is None else (identity.host, identity.pid)
 
 
-def _claimed_rank(capture: Capture) -> int | None:
-    if capture.identity.rank is not None:
-        return capture.identity.rank
-    return None if capture.shares_file else rank_in_name(capture.path)
-
-
 def _launches_in(captures: list[Capture]) -> list[Launch]:
     """One launch, unless a job was run again into the same folder."""
     by_rank: defaultdict[int, list[Capture]] = defaultdict(list)
     unranked = []
     for capture in captures:
-        rank = _claimed_rank(capture)
+        rank = capture.claimed_rank
         if rank is None:
             unranked.append(capture)
         else:
@@ -143,7 +233,7 @@ def _rank_by_order(unranked: list[Capture], by_rank: defaultdict[int, list[Captu
 
 def _refuse_copies(unranked: list[Capture]) -> None:
     def origin(capture: Capture) -> object:
-        stem = capture.path.name.lower().removesuffix(".gz")
+        stem = re.sub(r"\.(gz|zst|xz|bz2)$", "", capture.path.name.lower())
         source = _process(capture) if capture.identity.host else (stem, capture.position)
         return source, capture.identity.start_ns
 
@@ -186,11 +276,3 @@ def _same_job(one: Launch, other: Launch) -> bool:
     sizes = {capture.identity.world_size for capture in (first[0], second[0])}
     at_once = any(_overlap(capture, second[0]) for capture in first)
     return len(sizes) == 1 and at_once
-
-
-def _number_steps(captures: list[Capture]) -> None:
-    used: int | None = None
-    for capture in captures:
-        if used is not None and capture.identity.first_step <= used:
-            capture.step_shift = used + 1 - capture.identity.first_step
-        used = capture.identity.last_step + capture.step_shift

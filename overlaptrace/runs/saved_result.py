@@ -1,15 +1,13 @@
 """Reads a result that was saved with `analyze --format json`."""
 
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
-from overlaptrace.support.errors import InputError
-from overlaptrace.runs.stored import check_version, decode_stored
 from overlaptrace.model.results import SCHEMA_VERSION, Analysis, Figures
 from overlaptrace.parsers.content import read_text
-
+from overlaptrace.runs.stored import check_version, decode_stored
+from overlaptrace.support.errors import InputError
 
 
 class _Envelope(msgspec.Struct):
@@ -52,5 +50,3 @@ def _fault_in(result: Analysis) -> str | None:
         ):
             return f"the figures of rank {entry.rank} contradict each other"
     return None
-
-

@@ -4,27 +4,38 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
-from overlaptrace.support.errors import InputError
-from overlaptrace.runs.folder import Manifest
 from overlaptrace.model.results import Source
-from overlaptrace.model.settings import PROFILER_STEP
-from overlaptrace.support.text import count_of, number_ranges, rate, shorten
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.runs.discovery import Inputs
-from overlaptrace.runs.placement import Capture, Launch
+from overlaptrace.runs.folder import Manifest
+from overlaptrace.runs.placement import Capture, Launch, every_capture
+from overlaptrace.support.text import count_of, number_ranges, rate, shorten
 
 _FILES_NAMED = 3
 
 
+@dataclass(frozen=True, kw_only=True)
+class CaptureFacts:
+    """What was learnt of one capture in building its tables."""
+
+    warnings: list[TraceWarning]
+    steps_from: str | None
+    step_marker: str | None
+    has_communication: bool
+    device_count: int
+    suspects: tuple[str, ...]
+    """Where no communication was recognised: the kernels most likely to be some."""
+
+
 def describe(
-    inputs: Inputs, launches: Sequence[Launch], step_marker: str | None
+    inputs: Inputs, launches: Sequence[Launch], by_rank: Sequence[list[CaptureFacts]]
 ) -> tuple[Source, list[TraceWarning]]:
-    captures = [capture for launch in launches for own in launch.values() for capture in own]
-    _refuse_mixed_jobs(captures)
+    """`by_rank` is in the order of `launches`."""
+    captures, facts = every_capture(launches), [each for own in by_rank for each in own]
     manifest = inputs.manifest or Manifest()
     identities = [capture.identity for capture in captures]
-    marks_steps = any(identity.marks_steps for identity in identities)
     source = Source(
         name=manifest.variant or inputs.name,
         workload=manifest.workload,
@@ -32,16 +43,17 @@ def describe(
         profiler=_joined(identity.profiler for identity in identities),
         device=_joined(identity.device for identity in identities),
         world_size=max(identity.world_size or 0 for identity in identities) or manifest.world_size,
-        step_marker=(step_marker or PROFILER_STEP) if marks_steps else None,
+        step_marker=next((each.step_marker for each in facts if each.step_marker), None),
+        steps_from=_joined(each.steps_from for each in facts),
         link=manifest.link,
         overhead=manifest.overhead,
         git_commit=manifest.git_commit,
         created=manifest.created,
     )
     return source, [
-        *_file_warnings(captures),
+        *_file_warnings(captures, facts),
         *_rank_warnings(launches, captures, source.world_size),
-        *_no_communication(captures, launches, source.world_size),
+        *_no_communication(facts, launches, source.world_size),
         *_run_warnings(manifest, source),
     ]
 
@@ -50,38 +62,21 @@ def _joined(values: Iterable[str | None]) -> str | None:
     return ", ".join(sorted({value for value in values if value})) or None
 
 
-def _refuse_mixed_jobs(captures: list[Capture]) -> None:
-    sized = [capture for capture in captures if capture.identity.world_size]
-    for capture in sized:
-        if capture.identity.world_size != sized[0].identity.world_size:
-            raise InputError(
-                f"{sized[0].path} is from a job of {sized[0].identity.world_size} ranks, and "
-                f"{capture.path} from one of {capture.identity.world_size}. Different jobs are "
-                "never pooled: give one of them, or use `overlaptrace compare`."
-            )
-
-
-def _file_warnings(captures: list[Capture]) -> list[TraceWarning]:
-    """Each names its file; past a few files with the same trouble, the rest are counted."""
+def _file_warnings(captures: list[Capture], facts: list[CaptureFacts]) -> list[TraceWarning]:
+    """Each message once, with the files that it is about."""
     repeated = Counter(path.name for path in {capture.path for capture in captures})
-    by_code: defaultdict[str, defaultdict[str, dict[str, None]]] = defaultdict(
-        lambda: defaultdict(dict)
-    )
-    for capture in captures:
+    by_warning = defaultdict[TraceWarning, dict[str, Capture]](dict)
+    for capture, found in zip(captures, facts, strict=True):
         path = capture.path
         name = path.name if repeated[path.name] == 1 else f"{path.parent.name}/{path.name}"
-        for warning in capture.identity.warnings:
+        for warning in found.warnings:
             where = f"{name} (rank {capture.rank})" if capture.shares_file else name
-            by_code[warning.code][warning.message][where] = None
+            by_warning[warning][where] = capture
     warnings = []
-    for code, by_message in by_code.items():
-        entries = [(message, list(files)) for message, files in by_message.items()]
-        for message, files in entries[:_FILES_NAMED]:
-            others = f" and {count_of(len(files) - 1, 'other')}" if len(files) > 1 else ""
-            warnings.append(TraceWarning(code, f"{files[0]}{others}: {message}"))
-        if rest := [file for _, files in entries[_FILES_NAMED:] for file in files]:
-            message = f"the same kind of warning applies to {count_of(len(rest), 'more file')}: "
-            warnings.append(TraceWarning(code, message + shorten(", ".join(rest), 200)))
+    for warning, files in by_warning.items():
+        others = f" and {count_of(len(files) - 1, 'other')}" if len(files) > 1 else ""
+        message = f"{next(iter(files))}{others}: {warning.message}"
+        warnings.append(TraceWarning(warning.code, message, tuple(files)))
     return warnings
 
 
@@ -95,7 +90,7 @@ def _rank_warnings(
             f"{each.path.name} is rank {each.rank}" for each in guessed[:_FILES_NAMED]
         )
         if guessed[0].shares_file:
-            shown = f"the processes of {guessed[0].path.name} are numbered by GPU"
+            shown = f"the processes of {guessed[0].path.name} are numbered by GPU and process id"
         more = ", and so on" if len(guessed) > _FILES_NAMED and not guessed[0].shares_file else ""
         message = f"no rank is recorded, so ranks are guessed from order: {shown}{more}."
         warnings.append(TraceWarning(Code.RANK_GUESSED, message))
@@ -112,29 +107,24 @@ def _rank_warnings(
             "the figures say nothing about the others."
         )
         warnings.append(TraceWarning(Code.MISSING_RANKS, message))
-    if any(capture.step_shift and capture.identity.marks_steps for capture in captures):
-        message = "consecutive captures repeat step numbers, so the later ones were renumbered."
-        warnings.append(TraceWarning(Code.STEPS_RENUMBERED, message))
     return warnings
 
 
 def _no_communication(
-    captures: list[Capture], launches: Sequence[Launch], world_size: int | None
+    facts: list[CaptureFacts], launches: Sequence[Launch], world_size: int | None
 ) -> list[TraceWarning]:
-    if any(capture.identity.has_communication for capture in captures):
+    if any(each.has_communication for each in facts):
         return []
     parties = max(
         world_size or 1,
         *(len(launch) for launch in launches),
-        *(capture.identity.device_count for capture in captures),
+        *(each.device_count for each in facts),
     )
     if parties == 1:
         message = "no communication was recorded, so there is no overlap to give."
         return [TraceWarning(Code.NO_COMMUNICATION, message)]
     message = f"no communication was recognised, although the job has {parties:,} ranks or GPUs."
-    if suspects := next(
-        (each.identity.suspects for each in captures if each.identity.suspects), ()
-    ):
+    if suspects := next((each.suspects for each in facts if each.suspects), ()):
         pattern = json.dumps(re.escape(suspects[0][:200]), ensure_ascii=False)
         message += (
             f" The likeliest kernels are {', '.join(shorten(name, 80) for name in suspects)}. If "

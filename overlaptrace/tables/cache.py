@@ -4,56 +4,56 @@ import hashlib
 import os
 import re
 import shutil
-import sys
 import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from overlaptrace.model.settings import Settings
+from platformdirs import user_cache_path
+
+from overlaptrace.model.settings import Limits
 from overlaptrace.parsers.content import unreadable
+from overlaptrace.parsers.formats import TraceFile
 
 _SAMPLE_BYTES = 64 << 10
-_ENTRY = re.compile(r"[0-9a-f]{40}\.parquet")
-_LEFTOVER = re.compile(r"([0-9a-f]{40}|export)-\w+\.tmp")
+# The first release kept an entry as one file.
+_ENTRY = re.compile(r"[0-9a-f]{40}(\.parquet)?")
+_LEFTOVER = re.compile(r"(\.[0-9a-f]{16}|([0-9a-f]{40}|export)-\w+)\.tmp")
 _ABANDONED_SECONDS = 6 * 3600
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("OVERLAPTRACE_CACHE_DIR"):
-        return Path(chosen).absolute()
-    base = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA")
-    default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    return Path(base or os.path.expanduser(default)) / "overlaptrace"  # noqa: PTH111 - never raises
+    chosen = os.environ.get("OVERLAPTRACE_CACHE_DIR")
+    return Path(chosen).absolute() if chosen else user_cache_path("overlaptrace", appauthor=False)
 
 
-def entry_path(trace: Path, settings: Settings) -> Path:
-    """Named for the file, the reader and every setting that changes what is read."""
+def entry_name(file: TraceFile, limits: Limits) -> str:
+    """A digest of the file's state and the readers' source. Rules and steps play no part."""
+    path = file.archive or file.path
     try:
-        with trace.open("rb") as file:
-            stat = os.fstat(file.fileno())
+        with path.open("rb") as handle:
+            stat = os.fstat(handle.fileno())
             # File times can be coarser than two writes, so both ends are sampled too.
-            sample = file.read(_SAMPLE_BYTES)
-            file.seek(max(0, stat.st_size - _SAMPLE_BYTES))
-            sample += file.read(_SAMPLE_BYTES)
+            sample = handle.read(_SAMPLE_BYTES)
+            handle.seek(max(0, stat.st_size - _SAMPLE_BYTES))
+            sample += handle.read(_SAMPLE_BYTES)
     except OSError as error:
-        raise unreadable(trace, error) from None
-    stamp = (trace.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    choices = (settings.rules, settings.step_marker, settings.limits)
-    key = hashlib.sha256(ascii((stamp, choices)).encode() + _reader_version() + sample)
-    return cache_folder() / f"{key.hexdigest()[:40]}.parquet"
+        raise unreadable(path, error) from None
+    stamp = (path.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    # A reader may take a rank from the name, which differs for a link or a member of an archive.
+    name = file.shown.absolute()
+    key = hashlib.sha256(ascii((stamp, name, limits)).encode() + _reader_version() + sample)
+    return key.hexdigest()[:40]
 
 
 @cache
 def _reader_version() -> bytes:
-    """A digest of the reader's own source, which nobody can forget to raise."""
+    """A digest of the readers' own source, which nobody can forget to raise."""
     package = Path(__file__).parent.parent
     sources = [
-        path
-        for part in ("model", "parsers", "tables")
-        for path in sorted((package / part).rglob("*"))
-        if path.suffix in (".py", ".toml")
+        path for part in ("model", "parsers") for path in sorted((package / part).rglob("*.py"))
     ]
+    sources.append(package / "tables" / "store.py")
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).digest()
 
 
@@ -62,15 +62,19 @@ def trim(folder: Path, max_bytes: int) -> None:
     entries = []
     for path in folder.iterdir():
         with suppress(FileNotFoundError):  # Another command may be trimming too.
-            stat = path.stat()
+            used = path.stat().st_mtime
             if _ENTRY.fullmatch(path.name):
-                entries.append((stat.st_mtime_ns, stat.st_size, path))
-            elif (
-                _LEFTOVER.fullmatch(path.name) and time.time() - stat.st_mtime > _ABANDONED_SECONDS
-            ):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+                files = os.scandir(path) if path.is_dir() else [path]
+                entries.append((used, sum(file.stat().st_size for file in files), path))
+            elif _LEFTOVER.fullmatch(path.name) and time.time() - used > _ABANDONED_SECONDS:
+                _remove(path)
     held = 0
     for _, size, path in sorted(entries, reverse=True):
         held += size
         if held > max_bytes:
-            path.unlink(missing_ok=True)
+            _remove(path)
+
+
+def _remove(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()

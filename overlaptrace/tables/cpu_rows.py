@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.model.spans import Spans
-from overlaptrace.model.trace import INTERVALS, Schema, conform
+from overlaptrace.model.trace import CALLS, INTERVALS, IS_COMPUTE, conform
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.parsers.host_ranges import (
     IS_COMM_RANGE,
@@ -20,10 +20,12 @@ from overlaptrace.parsers.host_ranges import (
 from overlaptrace.parsers.raw import RawProcess
 from overlaptrace.support.lookup import take
 from overlaptrace.support.text import count_of
+from overlaptrace.tables.classifier import categories_of
 
-_ROWS: Schema = {**INTERVALS, "thread": pl.Int64}
 _WITHOUT_FIELDS = NAME.str.replace_all(r" \w+=\S*", "")
 _IS_POINT_TO_POINT = NAME.str.contains(r"^gloo:(send|recv)")
+# The op that first uses a functional collective's result blocks inside itself.
+_WAITS_FOR_RESULT = NAME.str.ends_with("c10d_functional::wait_tensor")
 
 
 def cpu_rows(process: RawProcess) -> pl.DataFrame:
@@ -39,8 +41,7 @@ def cpu_rows(process: RawProcess) -> pl.DataFrame:
         spans = _outside(every_span, marked)
         collectives = spans.filter(~_IS_POINT_TO_POINT)
         copying = every_span.filter(~_IS_POINT_TO_POINT)
-        # The op that first uses a functional collective's result blocks inside itself.
-        waiting = process.ops.filter(NAME.str.ends_with("c10d_functional::wait_tensor"))
+        waiting = process.ops.filter(_WAITS_FOR_RESULT)
         busy = pl.concat(
             [each.select("thread", "start_ns", "end_ns") for each in (marked, copying, waiting)]
         )
@@ -57,17 +58,51 @@ def cpu_rows(process: RawProcess) -> pl.DataFrame:
         _as_rows(_with_task_fields(marked), "comm"),
         *(_as_rows(part.with_columns(role=role), "comm") for part in gloo),
     ]
-    return _with_launches(pl.concat(parts), ranges).sort("stream", "start_ns", "end_ns", "name")
+    rows = _with_launches(pl.concat(parts), ranges).sort("stream", "start_ns", "end_ns", "name")
+    return rows.with_columns(category=pl.when(IS_COMPUTE).then(categories_of(rows["name"])))
 
 
 def cpu_waits(ranges: pl.DataFrame) -> pl.DataFrame:
-    entries = _stream_entries(ranges).select(on_stream="thread", on_correlation=number_field("id"))
     waits = ranges.filter(NAME.str.starts_with("stream:wait ")).select(
         stream="thread", correlation=number_field("id"), on_correlation=number_field("on")
     )
-    return waits.drop_nulls("correlation").join(
-        entries.unique("on_correlation"), on="on_correlation", how="left", maintain_order="left"
+    marks = _launch_marks(ranges).select("correlation", launch_ns="mark_ns")
+    return (
+        waits.drop_nulls("correlation")
+        .join(_entry_streams(ranges), on="on_correlation", how="left", maintain_order="left")
+        .join(marks, on="correlation", how="left", maintain_order="left")
     )
+
+
+def cpu_calls(process: RawProcess) -> pl.DataFrame:
+    """The host's calls in order: enqueuing a task or a wait, posting to gloo, and waiting."""
+    ranges = process.ranges
+    waits = cpu_waits(ranges).select("correlation", "on_stream", "on_correlation", is_wait=True)
+    streams = _entry_streams(ranges).rename(
+        {"on_stream": "stream", "on_correlation": "correlation"}
+    )
+    enqueued = (
+        ranges.filter(NAME.str.starts_with("stream:launch "))
+        .with_columns(correlation=number_field("id"))
+        .join(streams, on="correlation", how="left")
+        .join(waits.unique("correlation"), on="correlation", how="left")
+        .with_columns(kind=pl.when("is_wait").then(pl.lit("wait")).otherwise(pl.lit("launch")))
+    )
+    awaited = (
+        ranges.filter(NAME.str.starts_with("stream:sync "))
+        .with_columns(on_correlation=number_field("on"))
+        .join(_entry_streams(ranges), on="on_correlation", how="left")
+    )
+    parts = [conform(enqueued, CALLS), conform(awaited, CALLS, kind="event_sync")]
+    if process.ops is not None:
+        # Inside a task, these belong to the task's own row.
+        ops = process.ops.filter(
+            surrounding(_stream_entries(ranges), *process.ops["thread", "start_ns"]) < 0
+        )
+        posts = outermost(ops.filter(NAME.str.starts_with("c10d::")))
+        parts.append(conform(posts, CALLS, kind="launch"))
+        parts.append(conform(ops.filter(_WAITS_FOR_RESULT), CALLS, kind="event_sync"))
+    return pl.concat(parts).with_columns(name=_WITHOUT_FIELDS).sort("start_ns", "correlation")
 
 
 def cpu_streams(ranges: pl.DataFrame) -> pl.DataFrame:
@@ -77,7 +112,7 @@ def cpu_streams(ranges: pl.DataFrame) -> pl.DataFrame:
 
 def cpu_tasks(ranges: pl.DataFrame) -> pl.DataFrame:
     tasks = _with_task_fields(ranges.filter(IS_COMPUTE_RANGE)).drop_nulls("correlation")
-    return tasks.select("correlation", NAME.str.strip_prefix("compute:"))
+    return tasks.with_columns(NAME.str.strip_prefix("compute:"), stream="thread")
 
 
 def cpu_devices(ranges: pl.DataFrame) -> pl.DataFrame:
@@ -90,6 +125,18 @@ def _stream_entries(ranges: pl.DataFrame) -> pl.DataFrame:
     return ranges.filter(IS_COMM_RANGE | IS_COMPUTE_RANGE | NAME.str.starts_with("stream:wait "))
 
 
+def _entry_streams(ranges: pl.DataFrame) -> pl.DataFrame:
+    entries = _stream_entries(ranges).select(on_stream="thread", on_correlation=number_field("id"))
+    return entries.unique("on_correlation")
+
+
+def _launch_marks(ranges: pl.DataFrame) -> pl.DataFrame:
+    marks = ranges.filter(NAME.str.starts_with("stream:launch ")).select(
+        correlation=number_field("id"), mark_ns="start_ns", mark_thread="thread"
+    )
+    return marks.unique("correlation")
+
+
 def _with_task_fields(tasks: pl.DataFrame) -> pl.DataFrame:
     return tasks.with_columns(
         correlation=number_field("id"), grid=number_field("grid"), name=_WITHOUT_FIELDS
@@ -99,17 +146,15 @@ def _with_task_fields(tasks: pl.DataFrame) -> pl.DataFrame:
 def _as_rows(frame: pl.DataFrame, kind: str) -> pl.DataFrame:
     if "stream" not in frame.columns:
         frame = frame.with_columns(stream="thread")
-    rows = conform(frame.with_columns(kind=pl.lit(kind)), _ROWS)
+    rows = conform(frame.with_columns(kind=pl.lit(kind)), INTERVALS)
     return rows.with_columns(pl.col("role").fill_null("transfer")) if kind == "comm" else rows
 
 
 def _with_launches(rows: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
     """An enqueued task was launched at its mark. Other work is launched by running it."""
-    marks = ranges.filter(NAME.str.starts_with("stream:launch ")).select(
-        correlation=number_field("id"), mark_ns="start_ns", mark_thread="thread"
-    )
+    marks = _launch_marks(ranges)
     unmarked = pl.when(pl.col("correlation").is_null() | marks.is_empty()).then("start_ns")
-    return rows.join(marks.unique("correlation"), on="correlation", how="left").with_columns(
+    return rows.join(marks, on="correlation", how="left").with_columns(
         launch_ns=pl.coalesce("mark_ns", "launch_ns", unmarked),
         thread=pl.coalesce("mark_thread", "thread"),
     )

@@ -2,17 +2,23 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import polars as pl
+from msgspec.structs import astuple
+from numpy.typing import NDArray
 
 from overlaptrace.model.settings import Rule
-from overlaptrace.model.trace import DURATION, IS_COMM
+from overlaptrace.model.spans import Ints
+from overlaptrace.model.trace import DEVICES, DURATION, IS_COMM, IS_COMPUTE, conform
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.parsers.host_ranges import (
+    IS_COMM_RANGE,
     NAME,
     comm_ranges,
     library_collectives,
     surrounding,
 )
+from overlaptrace.parsers.identity import Device
 from overlaptrace.parsers.raw import MESSAGE, RawProcess
 from overlaptrace.support.lookup import look_up, positions, take
 from overlaptrace.support.text import count_of, percent
@@ -26,21 +32,56 @@ _LOST_SHARE_THAT_SPOILS_FIGURES = 0.05
 def device_rows(process: RawProcess, rules: Sequence[Rule]) -> pl.DataFrame:
     """Sorted by device, stream and start, with the launching `thread`."""
     rows = process.work.sort("device", "stream", "start_ns", "end_ns", maintain_order=True)
-    rows = classify_work(
-        rows.hstack(
-            look_up(
-                process.calls.select("correlation", "thread", launch_ns="start_ns"),
-                rows["correlation"],
-            )
-        ),
-        rules,
-    )
+    calls = process.calls.select("correlation", "thread", launch_ns="start_ns")
+    rows = classify_work(rows.hstack(look_up(calls, rows["correlation"])), rules)
     process.warnings += _untimed_transfer_warnings(rows)
-    rows = _apply_nccl_ranges(rows, process)
-    rows = _apply_comm_ranges(rows, comm_ranges(process.ranges))
+    rows = _apply_nccl_ranges(_apply_messages(rows, process.messages), process)
+    if (marked := process.ranges.filter(IS_COMM_RANGE)).height:
+        marked = comm_ranges(marked)
+        rows = _as_communication(
+            rows, marked, surrounding(marked, rows["thread"], rows["launch_ns"])
+        )
     process.warnings += _lost_kernel_warnings(process)
     return rows.with_columns(
-        pl.when(IS_COMM).then(column).alias(column) for column in ("role", *MESSAGE)
+        *(pl.when(IS_COMM).then(column).alias(column) for column in ("role", *MESSAGE)),
+        category=pl.when(IS_COMPUTE).then("category"),
+    )
+
+
+def device_waits(process: RawProcess) -> pl.DataFrame:
+    """The streams that were told to wait, whether or not the trace says for what."""
+    if process.syncs.is_empty():
+        return process.syncs
+    waits = process.syncs.filter(pl.col("stream").is_not_null(), kind="wait")
+    calls = look_up(process.calls.select("correlation", "start_ns"), waits["correlation"])
+    return waits.with_columns(launch_ns=pl.coalesce(calls["start_ns"], "start_ns"))
+
+
+def used_devices(process: RawProcess, rows: pl.DataFrame) -> pl.DataFrame:
+    used = set(rows["device"].unique())
+    devices = {each.device: each for each in process.identity.devices[::-1] if each.device in used}
+    return pl.DataFrame(
+        [astuple(devices[device]) for device in sorted(devices)],
+        {name: DEVICES[name] for name in Device.__struct_fields__},
+        orient="row",
+    )
+
+
+def _apply_messages(rows: pl.DataFrame, messages: pl.DataFrame) -> pl.DataFrame:
+    """Rows without arguments of their own take those of the op that launched them.
+
+    Copies never have any, and torch 2.11 sometimes leaves them off one rank's kernels.
+    """
+    if messages.is_empty():
+        return rows
+    found = surrounding(messages, rows["thread"], rows["launch_ns"])
+    found[rows["group_size"].is_not_null().to_numpy()] = -1
+    if (found < 0).all():
+        return rows
+    around = take(messages.select(*MESSAGE), found)
+    return rows.with_columns(
+        *(pl.coalesce(around[key], key).alias(key) for key in MESSAGE if key != "bytes"),
+        bytes=pl.coalesce("bytes", around["bytes"]),
     )
 
 
@@ -52,18 +93,31 @@ def _apply_nccl_ranges(rows: pl.DataFrame, process: RawProcess) -> pl.DataFrame:
     ranges = library_collectives(process.ranges, "nccl:", process.identity.only_group_size)
     found = surrounding(ranges, rows["thread"], rows["launch_ns"])
     around = take(ranges.select("collective", "bytes", "group_size"), found)
-    return rows.with_columns(
+    rows = rows.with_columns(
         collective=pl.coalesce("collective", around["collective"], "named_collective"),
         bytes=pl.coalesce("bytes", around["bytes"]),
         group_size=pl.coalesce("group_size", around["group_size"]),
     )
+    carries = _copies_that_carry_a_call(rows, found)
+    return _as_communication(rows, ranges, np.where(carries, found, -1)) if carries.any() else rows
 
 
-def _apply_comm_ranges(rows: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
-    if ranges.is_empty():
-        return rows
-    found = surrounding(ranges, rows["thread"], rows["launch_ns"])
-    around = take(ranges.select("role", *MESSAGE), found)
+def _copies_that_carry_a_call(rows: pl.DataFrame, nccl_range: Ints) -> NDArray[np.bool]:
+    """NCCL can move a collective with the copy engines, and then launches no kernel that does.
+
+    Beside such a kernel, a copy only packs or unpacks. A group of one rank moves nothing.
+    """
+    carries: NDArray[np.bool] = rows["between_devices"].to_numpy() & (nccl_range >= 0)
+    if carries.any():
+        moves = rows.select(IS_COMM & (pl.col("activity") == "kernel") & (pl.col("role") != "wait"))
+        carries &= ~np.isin(nccl_range, nccl_range[moves.to_series().fill_null(False).to_numpy()])
+        carries &= rows["group_size"].ne_missing(1).to_numpy()
+    return carries
+
+
+def _as_communication(rows: pl.DataFrame, ranges: pl.DataFrame, found: Ints) -> pl.DataFrame:
+    """Makes each row that has a range in `found` a part of that range's operation."""
+    around = take(conform(ranges, {"role": pl.String, **MESSAGE}), found)
     rows = rows.with_columns(comm_range=pl.Series(found), range_bytes=around["bytes"])
     # A range's size is counted once, on its longest row that does more than wait.
     weight = pl.when(pl.col("role") == "wait").then(-1).otherwise(DURATION)
@@ -92,6 +146,8 @@ def _lost_kernel_warnings(process: RawProcess) -> list[TraceWarning]:
     kernel_names = names.filter(names.str.contains(r"Launch(Cooperative)?Kernel|GraphLaunch"))
     launches = process.calls.filter(NAME.is_in(kernel_names.implode()))
     lost = launches.filter(positions(process.work["correlation"], launches["correlation"]) < 0)
+    if lost.is_empty():
+        return []
     # A launch after the last recorded kernel began was merely outrun by the end of the capture.
     graphs = lost.filter(
         NAME.str.contains("GraphLaunch") & (pl.col("start_ns") < process.work["start_ns"].max())

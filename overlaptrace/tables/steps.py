@@ -2,54 +2,135 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 import polars as pl
 
 from overlaptrace.model.settings import PROFILER_STEP
-from overlaptrace.model.spans import innermost
-from overlaptrace.model.trace import DURATION, IS_COMM
+from overlaptrace.model.spans import Spans, innermost
+from overlaptrace.model.trace import DURATION, IS_COMM, conform
 from overlaptrace.model.warnings import Code, TraceWarning
-from overlaptrace.parsers.host_ranges import NAME, outermost, user_labels
+from overlaptrace.parsers.host_ranges import CAPTURE_RANGE, NAME, user_labels
+from overlaptrace.parsers.raw import RANGES, RawProcess
 from overlaptrace.support.lookup import take
 from overlaptrace.support.text import count_of, duration, number_ranges
+from overlaptrace.tables import step_search
 
 _LOST_SHARE = 0.01
 
 
-def find_steps(
-    ranges: pl.DataFrame, marker: str | None, warnings: list[TraceWarning]
-) -> pl.DataFrame:
-    """The step ranges in order, with their numbers in `step`."""
-    matched = ranges.filter(is_step(ranges, marker))
-    if not (written_by_user := matched.filter(~pl.col("library"))).is_empty() and marker:
-        matched = written_by_user
-    if matched.is_empty() and marker is not None:
-        warnings.append(_nothing_matched(ranges, marker))
-    # Steps belong to the process, so one inside another is the same step on whichever thread.
-    steps = outermost(matched.with_columns(own_thread="thread", thread=pl.lit(0)))
-    if inner := matched.height - steps.height:
-        message = f"passed over {count_of(inner, 'step range')} that lay inside another step."
+@dataclass(frozen=True)
+class Steps:
+    ranges: pl.DataFrame
+    """`step`, `start_ns`, `end_ns` and `marked`, in order."""
+    source: str | None = None
+    """How they were found, in the words of `Source.steps_from`."""
+    pattern: str | None = None
+    names: list[str] = field(default_factory=list)
+    """The names of the ranges that are steps, and so no labels."""
+    thread: int | None = None
+
+    def after(self, last_step: int | None, warnings: list[TraceWarning]) -> Self:
+        """Numbered so as to follow the last step of an earlier capture."""
+        first = int(self.ranges["step"].to_numpy().min())
+        if last_step is None or first > last_step:
+            return self
+        message = (
+            "it claims the same rank and process as an earlier file, so it counts as a later "
+            "capture of that rank, and its steps were renumbered."
+        )
         warnings.append(TraceWarning(Code.STEPS_RENUMBERED, message))
-    if steps["unfinished"].any():
-        message = "cut off: the capture ended inside a step, whose figures are partial."
-        warnings.append(TraceWarning(Code.CUT_OFF, message))
-    numbers = [_number(name, marker) for name in steps["name"]]
-    if None in numbers or len(set(numbers)) < len(numbers):
-        if marker is None:
-            message = "step numbers repeat, so the steps are numbered in order from 0."
-            warnings.append(TraceWarning(Code.STEPS_RENUMBERED, message))
-        numbers = list(range(len(numbers)))
-    return steps.select(
-        "name", "start_ns", "end_ns", thread="own_thread", step=pl.Series(numbers, dtype=pl.Int64)
+        return replace(
+            self, ranges=self.ranges.with_columns(pl.col("step") + last_step + 1 - first)
+        )
+
+
+def find_steps(process: RawProcess, rows: pl.DataFrame, marker: str | None) -> Steps:
+    """The marker's ranges, or the profiler's, or else whatever repeats; at worst one step."""
+    marked = marked_steps(process, marker)
+    if not marked.is_empty():
+        return _from_marker(marked, marker, process.warnings)
+    if marker is not None:
+        process.warnings.append(_nothing_matched(process.ranges, marker))
+    elif (found := _search(process, rows)) is not None:
+        return found
+    return Steps(
+        rows.select(pl.col("start_ns").min(), pl.col("end_ns").max(), step=0, marked=False)
     )
 
 
-def is_step(ranges: pl.DataFrame, marker: str | None) -> pl.Expr:
+def marked_steps(process: RawProcess, marker: str | None) -> pl.DataFrame:
+    """The ranges that match the marker. Those of libraries, ops and functions come second."""
+    ranges = _in_capture(process.ranges)
     if marker is None:
-        return NAME.str.contains(PROFILER_STEP)
+        return ranges.filter(NAME.str.contains(PROFILER_STEP))
+    matched = _matching(ranges, marker)
+    if not (written_by_user := matched.filter(~pl.col("library"))).is_empty():
+        return written_by_user
+    if matched.is_empty() and process.ops is not None:
+        return conform(_matching(process.ops, marker), RANGES, library=True)
+    return matched
+
+
+def _matching(ranges: pl.DataFrame, marker: str) -> pl.DataFrame:
     names = [name for name in ranges["name"].unique() if re.search(marker, name)]
-    return NAME.is_in(pl.Series(names, dtype=pl.String).implode())
+    return ranges.filter(NAME.is_in(pl.Series(names, dtype=pl.String).implode()))
+
+
+def _in_capture(ranges: pl.DataFrame) -> pl.DataFrame:
+    """Nsight records a node's ranks from the first one's start, so each marks its own window."""
+    is_window = ranges["name"].str.starts_with(CAPTURE_RANGE)
+    if not is_window.any():
+        return ranges
+    starts = ranges["start_ns"].to_numpy()
+    return ranges.filter(Spans.of_rows(ranges.filter(is_window)).covered(starts, starts + 1) > 0)
+
+
+def _from_marker(matched: pl.DataFrame, marker: str | None, warnings: list[TraceWarning]) -> Steps:
+    ranges = step_search.across_threads(matched)
+    if inner := matched.height - ranges.height:
+        message = f"passed over {count_of(inner, 'step range')} that lay inside another step."
+        warnings.append(TraceWarning(Code.STEPS_RENUMBERED, message))
+    if ranges["unfinished"].any():
+        message = "cut off: the capture ended inside a step, whose figures are partial."
+        warnings.append(TraceWarning(Code.CUT_OFF, message))
+    numbers = _distinct_numbers(ranges, marker)
+    if numbers is None and marker is None:
+        message = "step numbers repeat, so the steps are numbered in order from 0."
+        warnings.append(TraceWarning(Code.STEPS_RENUMBERED, message))
+    return _steps(ranges, numbers, "marker" if marker else "profiler", marker or PROFILER_STEP)
+
+
+def _search(process: RawProcess, rows: pl.DataFrame) -> Steps | None:
+    launches = np.sort(rows["launch_ns"].drop_nulls().to_numpy())
+    if not len(launches):
+        return None
+    ranges = _in_capture(process.ranges)
+    repeating = step_search.repeating_ranges(ranges, launches)
+    if repeating is not None and repeating[0].height > 1:
+        found, pattern = repeating
+        return _steps(found, _distinct_numbers(found, pattern), "ranges", pattern)
+    if (stretches := step_search.optimizer_steps(ranges, rows, launches)) is not None:
+        return _steps(stretches, None, "optimizer", step_search.OPTIMIZER_STEP)
+    if (stretches := step_search.graph_launches(process.calls, rows, launches)) is not None:
+        return _steps(stretches, None, "graphs", step_search.GRAPH_LAUNCH)
+    return None
+
+
+def _steps(ranges: pl.DataFrame, numbers: list[int] | None, source: str, pattern: str) -> Steps:
+    step = pl.Series("step", range(ranges.height) if numbers is None else numbers, pl.Int64)
+    marked = pl.Series("marked", [True] * ranges.height)
+    table = pl.DataFrame([step, ranges["start_ns"], ranges["end_ns"], marked])
+    if "name" not in ranges.columns:
+        return Steps(table, source, pattern)
+    return Steps(table, source, pattern, ranges["name"].unique().to_list(), ranges["thread"][0])
+
+
+def _distinct_numbers(ranges: pl.DataFrame, marker: str | None) -> list[int] | None:
+    numbers = [each for name in ranges["name"] if (each := _number(name, marker)) is not None]
+    return numbers if len(set(numbers)) == ranges.height else None
 
 
 def _number(name: str, marker: str | None) -> int | None:
@@ -72,28 +153,28 @@ def _nothing_matched(ranges: pl.DataFrame, marker: str) -> TraceWarning:
 
 def assign_steps(
     rows: pl.DataFrame, steps: pl.DataFrame, warnings: list[TraceWarning]
-) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The rows with their `step`, and the table of steps."""
-    if steps.is_empty():
-        whole = rows.select(pl.col("start_ns").min(), pl.col("end_ns").max(), step=0, marked=False)
-        return rows.with_columns(step=0), whole
+) -> pl.DataFrame:
+    """The rows with their `step`."""
+    if not steps["marked"][0]:
+        return rows.with_columns(step=steps["step"][0])
     has_launches = rows["launch_ns"].null_count() < rows.height
     times = rows["launch_ns" if has_launches else "start_ns"].fill_null(np.iinfo(np.int64).min)
     found = innermost(steps["start_ns"].to_numpy(), steps["end_ns"].to_numpy(), times.to_numpy())
-    rows = rows.with_columns(take(steps.select("step"), found))
+    rows = rows.with_columns(take(steps["step"].to_frame(), found))
     warnings += _coverage_warnings(rows, steps)
-    return rows, steps.with_columns(marked=True)
+    return rows
 
 
 def _coverage_warnings(rows: pl.DataFrame, steps: pl.DataFrame) -> Iterator[TraceWarning]:
-    stepped = rows.select("step", "start_ns", "correlation").drop_nulls("step")
-    empty = set(steps["step"]) - set(stepped["step"].unique())
+    empty = set(steps["step"]) - set(rows["step"].unique())
     if empty and not rows.is_empty():
-        message = f"step {number_ranges(empty)} holds no work, and is left out of the median step."
+        message = f"step {number_ranges(empty)} holds no work, and is left out of the typical step."
         yield TraceWarning(Code.EMPTY_STEPS, message)
-    outside = rows.filter(pl.col("step").is_null() & IS_COMM)
-    if outside.is_empty():
+    is_outside = rows["step"].is_null() & (rows["kind"] == "comm")
+    if not is_outside.any():
         return
+    outside = rows.filter(is_outside)
+    stepped = rows.select("step", "start_ns", "correlation").drop_nulls("step")
     yield TraceWarning(
         Code.WORK_OUTSIDE_STEPS,
         f"{count_of(outside.height, 'communication row')} ({duration(_time_in(outside))}) had no "

@@ -1,86 +1,133 @@
-"""One cache entry: a file's tables as one Parquet file.
+"""The Parquet store: each file's raw events, parsed once.
 
-An entry appears by an atomic rename and carries a checksum, so that readers need no lock, and a
-kill or a bad disk costs only a second read of the trace.
+An entry is a folder with an index, and a Parquet file for each table of each process. It appears
+by a rename, so readers need no lock. One that is missing or damaged only costs another parse.
 """
 
-import io
 import os
+import shutil
 import zlib
+from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import dataclass, replace
+from io import BytesIO
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import polars as pl
 
-from overlaptrace.model.trace import TABLES, from_tables, tables_of
+from overlaptrace.model.trace import empty
+from overlaptrace.model.warnings import TraceWarning
+from overlaptrace.parsers.formats import TraceFile
 from overlaptrace.parsers.identity import Identity
-from overlaptrace.tables.build import Recording
+from overlaptrace.parsers.raw import OPS, RawProcess
+from overlaptrace.parsers.reader import ReadOptions
+from overlaptrace.parsers.reading import read_file
+from overlaptrace.support.files import replacing
+from overlaptrace.tables.cache import entry_name
+from overlaptrace.tables.extent import with_extent
 
-_CHECKSUM_TAG = b"overlaptrace-crc32:"
-_NO_CHECKSUM = b"00000000"
+TABLES = ("work", "calls", "syncs", "ranges", "messages", "ops")
+_INDEX = "index.json"
 
 
 class _Process(msgspec.Struct):
-    """In the Parquet footer: whose rows come next, and how many of each table."""
-
     identity: Identity
-    heights: dict[str, int]
+    warnings: list[TraceWarning]
+    dropped: dict[str, dict[str, int]]
+    has_ops: bool
+    checksums: dict[str, int]
+    """For each table that has rows."""
 
 
-def fetch(entry: Path) -> list[Recording] | None:
-    """None for an entry that is missing or damaged."""
-    try:
-        content = entry.read_bytes()
-    except OSError:
+@dataclass(frozen=True)
+class Store:
+    folder: Path | None
+    """With none, every read parses the file."""
+
+    def add(self, file: TraceFile, options: ReadOptions) -> tuple[list[Identity], str | None]:
+        """The file's processes, and why they could not be stored, if so."""
+        entry = self._entry(file, options)
+        if entry is not None and (index := _read_index(entry)) is not None:
+            with suppress(OSError):  # A read-only cache still serves; it just cannot note the use.
+                os.utime(entry)
+            return [process.identity for process in index], None
+        processes, trouble = self._parse(file, options, entry)
+        return [process.identity for process in processes], trouble
+
+    def read(
+        self, file: TraceFile, options: ReadOptions, position: int, tables: Collection[str]
+    ) -> RawProcess:
+        """One of the file's processes, with at least the given tables."""
+        entry = self._entry(file, options)
+        if entry is not None and (process := _read_process(entry, position, tables)) is not None:
+            return process
+        return self._parse(file, options, entry)[0][position]
+
+    def _entry(self, file: TraceFile, options: ReadOptions) -> Path | None:
+        return None if self.folder is None else self.folder / entry_name(file, options.limits)
+
+    def _parse(
+        self, file: TraceFile, options: ReadOptions, entry: Path | None
+    ) -> tuple[list[RawProcess], str | None]:
+        scratch = self.folder if self.folder and os.access(self.folder, os.W_OK) else None
+        processes = list(map(with_extent, read_file(file, replace(options, scratch=scratch))))
+        try:
+            if entry is not None:
+                _write(entry, processes)
+        except OSError as error:
+            if entry is None or _read_index(entry) is None:  # Else another command was faster.
+                return processes, str(error)
+        return processes, None
+
+
+def _write(entry: Path, processes: list[RawProcess]) -> None:
+    entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    shutil.rmtree(entry, ignore_errors=True)  # It is damaged, if it is there.
+    with replacing(entry) as folder:
+        folder.mkdir()
+        index = []
+        for position, process in enumerate(processes):
+            checksums = {}
+            for name in TABLES:
+                if (table := getattr(process, name)) is not None and table.height:
+                    content = BytesIO()
+                    table.write_parquet(content, compression="lz4", statistics=False)
+                    (folder / f"{position}-{name}.parquet").write_bytes(content.getbuffer())
+                    checksums[name] = zlib.crc32(content.getbuffer())
+            has_ops = process.ops is not None
+            index.append(
+                _Process(process.identity, process.warnings, process.dropped, has_ops, checksums)
+            )
+        text = msgspec.json.encode(index)
+        (folder / _INDEX).write_bytes(b"[%d,%b]" % (zlib.crc32(text), text))
+
+
+def _read_index(entry: Path) -> list[_Process] | None:
+    with suppress(OSError, ValueError):
+        content = (entry / _INDEX).read_bytes()
+        checksum, text = msgspec.json.decode(content, type=tuple[int, msgspec.Raw])
+        if checksum == zlib.crc32(text):
+            return msgspec.json.decode(text, type=list[_Process])
+    return None
+
+
+def _read_process(entry: Path, position: int, tables: Collection[str]) -> RawProcess | None:
+    if (index := _read_index(entry)) is None:
         return None
-    at = content.rfind(_CHECKSUM_TAG) + len(_CHECKSUM_TAG)
-    if content[at : at + len(_NO_CHECKSUM)] != _checksum(content, at):
-        return None
-    with suppress(OSError):  # A read-only cache still serves; it just cannot note the use.
-        os.utime(entry)
-    footer = pl.read_parquet_metadata(io.BytesIO(content))["processes"]
-    rows = pl.read_parquet(io.BytesIO(content))
-    recordings, first = [], 0
-    for process in msgspec.json.decode(footer, type=list[_Process]):
-        tables = {}
-        for name, height in process.heights.items():
-            tables[name] = rows.select(*TABLES[name]).slice(first, height)
-            first += height
-        recordings.append(Recording(process.identity, from_tables(tables)))
-    return recordings
-
-
-def store(entry: Path, recordings: list[Recording]) -> int:
-    """Returns the entry's size. Raises OSError where the cache cannot be written."""
-    tables = [tables_of(recording.trace) for recording in recordings]
-    processes = [
-        _Process(recording.identity, {name: table.height for name, table in own.items()})
-        for recording, own in zip(recordings, tables, strict=True)
-    ]
-    buffer = io.BytesIO()
-    pl.concat([table for own in tables for table in own.values()], how="diagonal").write_parquet(
-        buffer,
-        compression="lz4",
-        statistics=False,
-        metadata={
-            "processes": msgspec.json.encode(processes).decode(),
-            "checksum": (_CHECKSUM_TAG + _NO_CHECKSUM).decode(),
-        },
+    stored = index[position]
+    frames: dict[str, Any] = {}
+    for name in stored.checksums.keys() & tables:
+        try:
+            content = (entry / f"{position}-{name}.parquet").read_bytes()
+        except OSError:
+            return None
+        if zlib.crc32(content) != stored.checksums[name]:
+            return None
+        frames[name] = pl.read_parquet(content)
+    if stored.has_ops:
+        frames.setdefault("ops", empty(OPS))
+    return RawProcess(
+        identity=stored.identity, warnings=stored.warnings, dropped=stored.dropped, **frames
     )
-    content = bytearray(buffer.getbuffer())
-    at = content.rfind(_CHECKSUM_TAG) + len(_CHECKSUM_TAG)
-    content[at : at + len(_NO_CHECKSUM)] = _checksum(content, at)
-    temporary = entry.with_name(f"{entry.stem}-{os.urandom(8).hex()}.tmp")
-    try:
-        temporary.write_bytes(content)
-        temporary.replace(entry)
-    finally:
-        temporary.unlink(missing_ok=True)
-    return len(content)
-
-
-def _checksum(content: bytes | bytearray, at: int) -> bytes:
-    """Of everything but the place where it stands."""
-    view = memoryview(content)
-    return b"%08x" % zlib.crc32(view[at + len(_NO_CHECKSUM) :], zlib.crc32(view[:at]))

@@ -1,5 +1,6 @@
 """What a page keeps when it cannot keep everything."""
 
+from contextlib import ExitStack
 from hashlib import sha256
 
 import pytest
@@ -33,10 +34,11 @@ def busy_step(exposed, kernels=200, name=lambda position: GEMM):
 
 
 def detail_of(path, most_bytes):
-    run = read_run([path], Settings())
-    places = run.evidence(100)
-    assert places
-    return keep_detail(run, places, most_bytes), places
+    with ExitStack() as stack:
+        run = read_run([path], Settings(), stack)
+        places = run.evidence(100)
+        assert places
+        return keep_detail(run, places, most_bytes), places
 
 
 def test_the_worst_and_the_typical_step_are_kept_whole(tmp_path):

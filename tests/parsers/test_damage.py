@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 import overlaptrace
 from overlaptrace.model.settings import Limits, Settings
 from overlaptrace.parsers.chrome import repair, scanner, segments
-from overlaptrace.parsers.kineto import passes
+from overlaptrace.parsers.chrome.file import scan_file
+from overlaptrace.parsers.kineto.columns import Columns
+from overlaptrace.parsers.reader import ReadOptions
 from tests.traces import ALL_REDUCE, GEMM, LAYOUTS, Builder, codes, simple
 
 UNCACHED = Settings(cache=False)
@@ -109,10 +111,10 @@ def test_segments_read_apart_give_the_same_columns(tmp_path, monkeypatch, layout
     path.write_bytes(put(builder.text(layout).encode(), b"@", names))
     monkeypatch.setattr(segments, "SEGMENT_BYTES", size)
 
-    def read(spread):
-        parts = passes.scan_file(path, UNCACHED, None, spread, lambda done: None).parts
-        times = [time for part in parts for time in part.columns.work["kernel"].ts]
-        return times, sum(part.repaired for part in parts), parts[-1].tail
+    def read(segment_map):
+        options = ReadOptions(shown=path, limits=Limits(), segment_map=segment_map)
+        file = scan_file(path, options, Columns, lambda columns: columns.tables["kernel"].ts)
+        return [time for part in file.parts for time in part], file.repaired, file.tail
 
     assert read(map) == read(None)
 

@@ -7,7 +7,7 @@ import pytest
 import overlaptrace
 from overlaptrace.model.settings import Rule, Settings
 from overlaptrace.model.trace import tables_of
-from overlaptrace.tables import cache, per_file
+from overlaptrace.tables import cache, store
 from tests.traces import cli, codes, simple
 
 
@@ -20,9 +20,9 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def reads(monkeypatch):
     """The files that were really parsed."""
-    seen, read_file = [], per_file.read_file
+    seen, read_file = [], store.read_file
     monkeypatch.setattr(
-        per_file, "read_file", lambda f, *a, **k: seen.append(f) or read_file(f, *a, **k)
+        store, "read_file", lambda f, *a, **k: seen.append(f) or read_file(f, *a, **k)
     )
     return seen
 
@@ -36,25 +36,40 @@ def test_a_second_read_comes_from_the_cache_unchanged(tmp_path, folder, reads):
     assert all(table.equals(tables_of(second)[name]) for name, table in tables_of(first).items())
 
 
-def test_the_key_covers_file_rules_and_reader(tmp_path, folder, reads, monkeypatch):
+def test_the_key_covers_file_and_reader(tmp_path, folder, reads, monkeypatch):
     path = simple(hidden=10).write(tmp_path / "t.json")
     overlaptrace.analyze(path)
     before = path.stat()
     simple(hidden=20).write(path)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert overlaptrace.analyze(path).summary.hidden_ns == 20_000
-    ruled = Settings(rules=(Rule(pattern="nccl", kind="compute"),))
-    assert overlaptrace.analyze(path, settings=ruled).summary.comm_ns == 0
     monkeypatch.setattr(cache, "_reader_version", lambda: b"next")
     overlaptrace.analyze(path)
-    assert len(reads) == 4
+    assert len(reads) == 3
+
+
+@pytest.mark.parametrize("category", ["user_annotation", "cpu_op", "python_function"])
+def test_other_rules_and_steps_parse_nothing_again(tmp_path, folder, reads, category):
+    builder = simple().event(category, "app::turn 4", -11, -8).event(category, "app::turn 9", -8, 0)
+    path = builder.write(tmp_path / "t.json")
+    assert overlaptrace.analyze(path).summary.comm_ns == 100_000
+    ruled = Settings(rules=(Rule(pattern="nccl", kind="compute"),))
+    assert overlaptrace.analyze(path, settings=ruled).summary.comm_ns == 0
+    assert overlaptrace.load(path, step_marker="turn").intervals["step"].to_list() == [4, 9]
+    assert len(reads) == 1
+
+
+def test_without_the_cache_a_file_is_still_parsed_once(tmp_path, folder, reads):
+    overlaptrace.explain(simple().write(tmp_path / "t.json"), settings=Settings(cache=False))
+    assert len(reads) == 1
 
 
 @pytest.mark.parametrize("place", [0, 0.1, 0.5, 0.99])
-def test_a_damaged_entry_is_rebuilt(tmp_path, folder, reads, place):
+@pytest.mark.parametrize("name", ["index.json", "0-work.parquet"])
+def test_a_damaged_entry_is_rebuilt(tmp_path, folder, reads, place, name):
     path = simple().write(tmp_path / "t.json")
     expected = overlaptrace.analyze(path)
-    (entry,) = folder.iterdir()
+    (entry,) = folder.glob(f"*/{name}")
     content = entry.read_bytes()
     at = int(place * len(content))
     for damaged in (content[:at], content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]):
@@ -66,18 +81,22 @@ def test_a_damaged_entry_is_rebuilt(tmp_path, folder, reads, place):
 
 def test_the_least_recently_used_entries_go_first(tmp_path, folder, reads):
     paths = [simple().write(tmp_path / f"{name}.json") for name in "abc"]
+    entries = []
     for age, path in enumerate(paths[:2]):
         overlaptrace.analyze(path)
-        os.utime(cache.entry_path(path, Settings()), (age, age))
-    bound = int(2.5 * next(folder.iterdir()).stat().st_size)
+        (entry,) = set(folder.iterdir()) - set(entries)
+        entries.append(entry)
+        os.utime(entry, (age, age))
+    bound = int(2.5 * sum(file.stat().st_size for file in entries[0].iterdir()))
     (folder / "notes.txt").write_text("not ours")
-    abandoned = folder / f"{'0' * 40}-abc.tmp"
-    abandoned.touch()
+    abandoned = folder / f".{'0' * 16}.tmp"
+    abandoned.mkdir()
     os.utime(abandoned, (0, 0))
     for path in (paths[0], paths[2]):
         overlaptrace.analyze(path, settings=Settings(max_cache_bytes=bound))
-    kept = {cache.entry_path(path, Settings()) for path in (paths[0], paths[2])}
-    assert set(folder.iterdir()) == {*kept, folder / "notes.txt"}
+    (newest,) = set(folder.iterdir()) - {*entries, folder / "notes.txt"}
+    assert set(folder.iterdir()) == {entries[0], newest, folder / "notes.txt"}
+    assert newest != abandoned
 
 
 def test_no_cache_and_a_cache_that_cannot_be_written(tmp_path, folder):
@@ -103,4 +122,4 @@ def test_concurrent_commands_and_a_kill_in_mid_write(tmp_path, folder):
     running = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(4)]
     outputs = {process.communicate()[0] for process in running}
     assert outputs == {cli("analyze", path, "--format", "json", "--no-cache").stdout}
-    assert len(list(folder.glob("*.parquet"))) == 1
+    assert len(list(folder.glob("[0-9a-f]*"))) == 1

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,8 +14,8 @@ from distributed import Client, LocalCluster
 import overlaptrace
 from overlaptrace.model.settings import Settings
 from overlaptrace.parsers.chrome import segments
-from overlaptrace.tables import survey
-from overlaptrace.tables.parallel import map_in_processes
+from overlaptrace.tables import job as route
+from overlaptrace.tables.parallel import ProcessPool
 from tests.traces import GEMM, cli, simple
 
 ALONE = Settings(cache=False, jobs=1)
@@ -35,11 +37,27 @@ def client():
         yield connected
 
 
-def test_processes(job):
+def workers():
+    """This process's children, less the resource trackers that end with it."""
     children = psutil.Process().children()
+    return [child for child in children if "resource_tracker" not in " ".join(child.cmdline())]
+
+
+def test_a_script_needs_no_main_guard(job, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import overlaptrace\n"
+        f"print(overlaptrace.analyze({str(job)!r}, settings={{'jobs': 2}}).summary.ranks)"
+    )
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
+    assert (done.stdout, done.stderr) == (f"{RANKS}\n", "")
+
+
+def test_processes(job):
+    children = workers()
     shared = overlaptrace.explain(job, settings=Settings(cache=False, jobs=2))
     assert shared == overlaptrace.explain(job, settings=ALONE)
-    assert psutil.Process().children() == children
+    assert workers() == children
 
 
 def test_one_file_split_among_processes(tmp_path, monkeypatch):
@@ -47,7 +65,7 @@ def test_one_file_split_among_processes(tmp_path, monkeypatch):
     for start in range(1000, 200_000, 100):
         builder.kernel(GEMM, start, start + 50, launch=start - 9)
     path = builder.write(tmp_path / "t.json")
-    monkeypatch.setattr(survey, "_WORTH_SPLITTING_BYTES", 0)
+    monkeypatch.setattr(route, "_WORTH_SPLITTING_BYTES", 0)
     monkeypatch.setattr(segments, "SEGMENT_BYTES", 20_000)
     split = overlaptrace.load(path, settings=Settings(cache=False, jobs=2))
     assert split.intervals.equals(overlaptrace.load(path, settings=ALONE).intervals)
@@ -58,8 +76,8 @@ def test_a_workers_error_and_its_death_reach_the_caller(tmp_path):
     (tmp_path / "rank1.json").write_text('{"traceEvents": []}')
     with pytest.raises(overlaptrace.InputError, match=r"rank1\.json"):
         overlaptrace.analyze(tmp_path, settings=Settings(jobs=2))
-    with pytest.raises(overlaptrace.InputError, match="ended with code 7"):
-        list(map_in_processes(2, os._exit, [7, 7]))
+    with pytest.raises(overlaptrace.InputError, match="ended unexpectedly"), ProcessPool(2) as pool:
+        list(pool.map(os._exit, [7, 7]))
 
 
 def test_dask_by_client_and_by_address(job, client):

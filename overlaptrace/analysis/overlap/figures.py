@@ -1,18 +1,15 @@
 """Overlap and exposed communication for one rank, and for each of its steps."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
-from msgspec.structs import replace
 
 from overlaptrace.analysis.overlap.timeline import Timeline, timelines
 from overlaptrace.model.results import (
     Operation,
     RankFigures,
     StepFigures,
-    add_figures,
     figure_fields,
 )
 from overlaptrace.model.spans import Spans
@@ -117,42 +114,4 @@ def _operations(timeline: Timeline, steps: list[int]) -> list[Operation]:
 def _ranked(operations: list[Operation]) -> list[Operation]:
     return sorted(
         operations, key=lambda each: (-each.exposed_ns, each.collective or "", each.label or "")
-    )
-
-
-def placed(entry: RankFigures, launch: int, rank: int, step_shift: int) -> RankFigures:
-    steps = [replace(step, step=step.step + step_shift) for step in entry.steps]
-    return replace(entry, launch=launch, rank=rank, steps=steps)
-
-
-def join_captures(entries: Sequence[RankFigures]) -> list[RankFigures]:
-    """Makes one entry of each device's consecutive captures, which are given in order."""
-    by_device = defaultdict[tuple[int, int, int | None], list[RankFigures]](list)
-    for entry in entries:
-        by_device[entry.launch, entry.rank, entry.device].append(entry)
-    return [parts[0] if len(parts) == 1 else _joined(parts) for parts in by_device.values()]
-
-
-def _joined(parts: list[RankFigures]) -> RankFigures:
-    keyed = [{(each.collective, each.label): each for each in part.operations} for part in parts]
-    operations = [
-        Operation(
-            collective=key[0],
-            label=key[1],
-            exposed_ns=sum(own[key].exposed_ns for own in keyed if key in own),
-            step_exposed_ns=[
-                time
-                for part, own in zip(parts, keyed, strict=True)
-                for time in (own[key].step_exposed_ns if key in own else [0] * len(part.steps))
-            ],
-        )
-        for key in {key for own in keyed for key in own}
-    ]
-    return replace(
-        parts[0],
-        **add_figures(parts),
-        wait_ns=sum(part.wait_ns for part in parts),
-        fused_ns=sum(part.fused_ns for part in parts),
-        steps=[step for part in parts for step in part.steps],
-        operations=_ranked(operations),
     )

@@ -5,6 +5,7 @@ from statistics import fmean, median
 
 from overlaptrace.analysis.overlap.figures import rank_figures
 from overlaptrace.analysis.overlap.sampling import Sample, samples_of, step_count
+from overlaptrace.model.job import Job
 from overlaptrace.model.results import (
     Analysis,
     RankFigures,
@@ -13,7 +14,6 @@ from overlaptrace.model.results import (
     Summary,
     add_figures,
 )
-from overlaptrace.model.trace import Trace, split_ranks
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.support.grouping import grouped
 from overlaptrace.support.text import number_ranges
@@ -56,9 +56,10 @@ def summarise(ranks: Sequence[RankFigures]) -> Summary:
     )
 
 
-def analyze_trace(trace: Trace) -> Analysis:
-    ranks = [entry for own in split_ranks(trace) for entry in rank_figures(own)]
-    return analysis_of(ranks, trace.source, trace.warnings)
+def analyze_job(job: Job) -> Analysis:
+    reduced = job.reduce(rank_figures)
+    ranks = [entry for own in reduced.results for entry in own]
+    return analysis_of(ranks, reduced.source, reduced.warnings)
 
 
 def analysis_of(

@@ -58,6 +58,10 @@ class Timeline:
         """Each step as the device lived it: `start_ns` to `end_ns`, and the range's `host_ns`."""
         last_rows = self.rows.group_by("step").agg(last_ns=pl.col("end_ns").max())
         steps = self.host_steps.join(last_rows, on="step", how="left").sort("start_ns", "step")
+        captures = [steps] if steps["capture"].n_unique() == 1 else steps.partition_by("capture")
+        return pl.concat(map(self._lived, captures))
+
+    def _lived(self, steps: pl.DataFrame) -> pl.DataFrame:
         earlier_work = self._end_of_work_before(steps)
         ends = pl.max_horizontal("end_ns", "last_ns", pl.lit(earlier_work, pl.Int64)).cum_max()
         return steps.select(
@@ -68,9 +72,12 @@ class Timeline:
         )
 
     def _end_of_work_before(self, steps: pl.DataFrame) -> int:
-        first_start = steps["start_ns"][0]
+        first_start: int = steps["start_ns"][0]
+        if not self.rows["step"].has_nulls():
+            return first_start
         outside = self.rows.filter(pl.col("step").is_null())
-        stepped = self.rows.select(pl.col("correlation").filter(pl.col("step").is_not_null()).min())
+        is_theirs = pl.col("step").is_in(steps["step"].implode())
+        stepped = self.rows.select(pl.col("correlation").filter(is_theirs).min())
         # Work launched before the capture has no launch time, but its id still shows its order.
         earlier = pl.coalesce(
             pl.col("launch_ns") < first_start,

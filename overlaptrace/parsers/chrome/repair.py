@@ -2,11 +2,12 @@
 
 import json
 import re
+from functools import cache
 from typing import Any, NamedTuple
 
 import msgspec
 
-from overlaptrace.parsers.kineto.events import ABSENT, WORK_CATEGORIES, Args, Event
+from overlaptrace.parsers.chrome.events import ABSENT, Event
 
 _KEYS = rb"(?:ph|cat|name|pid|tid|ts|dur|args|id|bp|s)"
 EVENT_OPENING = rb'\{\s*+"' + _KEYS + rb'"\s*+:'
@@ -48,7 +49,7 @@ def read_event(data: bytes, start: int, at_end: bool, model: type[Event]) -> Rea
     valid = _valid_json(data, start)
     if valid is not None and isinstance(valid[0], dict):
         event, whole = _convert(valid[0], model)
-        return Reading(valid[1], event, not whole and event.cat in WORK_CATEGORIES)
+        return Reading(valid[1], event, not whole and event.is_work)
     end = _damaged_end(data, start, at_end)
     if end is None:
         return None
@@ -152,22 +153,21 @@ def _value(text: str) -> Any:
 def _convert(fields: dict[str, Any], model: type[Event]) -> tuple[Event, bool]:
     """The event, and whether every field had a usable type."""
     given = fields.get("args")
-    args, args_whole = _sound_fields(given if isinstance(given, dict) else {}, Args)
+    args_type = next(field.type for field in _fields(model) if field.name == "args")
+    args, args_whole = _sound_fields(given if isinstance(given, dict) else {}, args_type)
     own, whole = _sound_fields({key: fields[key] for key in fields if key != "args"}, model)
-    return model(**own, args=Args(**args)), whole and args_whole
+    return model(**own | {"args": args_type(**args)}), whole and args_whole
 
 
-_FIELDS: dict[type, tuple[msgspec.structs.FieldInfo, ...]] = {}
+_fields = cache(msgspec.structs.fields)
 
 
 def _sound_fields(
     given: dict[str, Any], model: type[msgspec.Struct]
 ) -> tuple[dict[str, Any], bool]:
-    if model not in _FIELDS:
-        _FIELDS[model] = msgspec.structs.fields(model)
     sound: dict[str, Any] = {}
     whole = True
-    for field in _FIELDS[model]:
+    for field in _fields(model):
         value = given.get(field.encode_name)
         if value is None:
             continue

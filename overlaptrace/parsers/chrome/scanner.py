@@ -13,13 +13,13 @@ from pathlib import Path
 import msgspec
 
 from overlaptrace.model.settings import Limits
+from overlaptrace.parsers.chrome.events import Event
 from overlaptrace.parsers.chrome.repair import (
     EVENT_OPENING,
     LIST_END,
     nests_deeper,
     read_event,
 )
-from overlaptrace.parsers.kineto.events import Event
 from overlaptrace.support.errors import InputError
 
 # Small enough that a chunk and its decoded events stay in the processor's cache.

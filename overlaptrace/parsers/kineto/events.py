@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Raw, Struct, field
 
-ABSENT = -1
+from overlaptrace.parsers.chrome.events import ABSENT, Event
+
 # Later times, added to a base time, would not fit 64 bits as nanoseconds.
 LATEST_MICROSECOND = 4 * 10**15
 
-Identifier = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Extent = Annotated[int, Meta(ge=0, le=2**31)]
 MinorExtent = Annotated[int, Meta(ge=0, le=2**16 - 1)]
 
@@ -22,10 +22,17 @@ WORK_CATEGORIES = {
     "gpu_memset": "memset",
     "Memset": "memset",
 }
-CALL_CATEGORIES = ("cuda_runtime", "cuda_driver", "Runtime")
+CALL_CATEGORIES = ("cuda_runtime", "cuda_driver", "xpu_runtime", "xpu_driver", "Runtime")
 OP_CATEGORIES = ("cpu_op", "Operator")
 ANNOTATION = "user_annotation"
 SYNC = "cuda_sync"
+SYNC_KINDS = {
+    "Stream Wait Event": "wait",
+    "Event Sync": "event_sync",
+    "Stream Sync": "stream_sync",
+    "Context Sync": "device_sync",
+}
+EVENT_RECORD = "cuda_event"
 PYTHON_FUNCTION = "python_function"
 
 
@@ -38,17 +45,23 @@ class Dimensions(Struct, array_like=True, frozen=True, gc=False):
 class Args(Struct, frozen=True, gc=False):
     """The rare fields are untyped: writers disagree on them, and they are checked on use."""
 
-    correlation: Identifier = ABSENT
-    device: Identifier = ABSENT
-    stream: Identifier = ABSENT
+    correlation: int = ABSENT
+    device: int = ABSENT
+    stream: int = ABSENT
     grid: Dimensions = Dimensions(0)
     block: Dimensions = Dimensions(0)
-    bytes: Identifier = ABSENT
+    bytes: int = ABSENT
+    rank: int | str | None = None
+    """Added by scripts that merge the traces of several ranks."""
     collective: Any = field(default=None, name="Collective name")
     elements_in: Any = field(default=None, name="In msg nelems")
     elements_out: Any = field(default=None, name="Out msg nelems")
     dtype: Any = None
     group: Any = field(default=None, name="Process Group Name")
+    group_description: Any = field(default=None, name="Process Group Description")
+    group_ranks: Any = field(default=None, name="Process Group Ranks")
+    source: Any = field(default=None, name="Src Rank")
+    destination: Any = field(default=None, name="Dst Rank")
     group_size: Any = field(default=None, name="Group size")
     seq: Any = field(default=None, name="Seq")
     on_stream: Any = field(default=None, name="wait_on_stream")
@@ -58,17 +71,15 @@ class Args(Struct, frozen=True, gc=False):
     input_types: Raw = field(default=Raw(), name="Input type")
 
 
-class Event(Struct, gc=False):
-    cat: str = ""
-    name: str = ""
-    pid: Identifier | str = ABSENT
-    tid: Identifier | str = ABSENT
-    ts: float = ABSENT
-    dur: float = ABSENT
+class KinetoEvent(Event, gc=False):
     args: Args = Args()
 
+    @property
+    def is_work(self) -> bool:
+        return self.cat in WORK_CATEGORIES
 
-class ExactEvent(Event, gc=False):
+
+class ExactEvent(KinetoEvent, gc=False):
     """For fractional microseconds since the epoch, which a float resolves only to 250 ns."""
 
     ts: Decimal = Decimal(ABSENT)  # type: ignore[assignment]

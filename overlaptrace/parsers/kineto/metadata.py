@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from overlaptrace.parsers.identity import Device, Group
 from overlaptrace.parsers.sizes import natural
 
 _KEYS = ("distributedInfo", "deviceProperties", "baseTimeNanoseconds", "host_name")
@@ -19,8 +20,8 @@ class Metadata:
     backend: str
     host: str | None
     base_ns: int
-    devices: list[tuple[int, str | None, int | None]]
-    """Each device's id, name and SM count."""
+    devices: tuple[Device, ...]
+    groups: tuple[Group, ...]
     group_count: int | None
     damaged: bool
 
@@ -37,19 +38,45 @@ def parse_metadata(header: bytes | None, tail: bytes | None) -> Metadata:
     except (ValueError, RecursionError):
         top, damaged = _salvage(text), True
     info = _mapping(_mapping(top).get("distributedInfo"))
+    world_size = _rank(info.get("world_size"))
     return Metadata(
         rank=_rank(info.get("rank")),
-        world_size=_rank(info.get("world_size")),
+        world_size=world_size,
         backend=_text(info.get("backend")) or "",
         host=_text(_mapping(top).get("host_name")),
         base_ns=natural(_mapping(top).get("baseTimeNanoseconds")) or 0,
-        devices=[
-            (index, _text(device.get("name")), natural(device.get("numSms")) or None)
+        devices=tuple(
+            Device(index, _text(device.get("name")), natural(device.get("numSms")) or None)
             for device in map(_mapping, _list(_mapping(top).get("deviceProperties")))
             if (index := natural(device.get("id"))) is not None
-        ],
+        ),
+        groups=tuple(
+            process_group(
+                name, each.get("pg_desc"), each.get("pg_size"), each.get("ranks"), world_size
+            )
+            for each in map(_mapping, _list(info.get("pg_config")))
+            if (name := _text(str(each.get("pg_name", "")))) is not None
+        ),
         group_count=natural(info.get("pg_count")),
         damaged=damaged,
+    )
+
+
+def process_group(
+    name: str, description: Any, size: Any, ranks: Any, world_size: int | None
+) -> Group:
+    """A group from torch's fields. Its `ranks` are a list, or that list as text."""
+    if isinstance(ranks, str):  # A long list is cut short with an ellipsis, and so has too few.
+        ranks = re.findall(r"[0-9]+", ranks)
+    members = tuple(rank for rank in map(_rank, _list(ranks)) if rank is not None)
+    size = _rank(size) or len(members) or None
+    if size is not None and size == world_size and len(members) != size:
+        members = tuple(range(size))
+    return Group(
+        name=name,
+        description=None if description == "undefined" else _text(description),
+        size=size,
+        ranks=members if len(members) == size else None,
     )
 
 

@@ -1,80 +1,95 @@
-"""One torch.profiler file in, its process's events out."""
+"""One torch.profiler file in, the events of its process, or of those merged in it, out."""
 
 from collections import Counter
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-import numpy as np
+from msgspec.structs import replace
 
-from overlaptrace.model.settings import Settings
 from overlaptrace.model.warnings import Code, TraceWarning
-from overlaptrace.parsers.kineto.events import (
-    ABSENT,
-    ANNOTATION,
-    LATEST_MICROSECOND,
-    WORK_CATEGORIES,
-)
-from overlaptrace.parsers.kineto.metadata import Metadata, parse_metadata
-from overlaptrace.parsers.kineto.passes import ScannedFile, scan_file
-from overlaptrace.parsers.kineto.tables import Tables
+from overlaptrace.parsers.chrome.file import ScannedFile, scan_file
+from overlaptrace.parsers.identity import Group, Identity
+from overlaptrace.parsers.kineto.columns import Columns
+from overlaptrace.parsers.kineto.events import ANNOTATION, WORK_CATEGORIES
+from overlaptrace.parsers.kineto.merged import is_merged, split_ranks
+from overlaptrace.parsers.kineto.metadata import Metadata, parse_metadata, process_group
+from overlaptrace.parsers.kineto.tables import Part, joined, raw_process, to_part
 from overlaptrace.parsers.raw import HOST_EVENT, NO_USABLE_TIME, RawProcess
 from overlaptrace.parsers.reader import ReadOptions
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import count_of
 
-# Past this many microseconds a float no longer holds every nanosecond.
-_EXACT_FLOAT_LIMIT = 2.0**43
-
 
 def read_kineto(path: Path, options: ReadOptions) -> list[RawProcess]:
-    settings = Settings(limits=options.limits, step_marker=".")
-    spread, advance = options.segment_map, options.advance
-    file = scan_file(path, settings, None, spread, advance)
-    has_work = any(columns.work for columns in file.columns)
-    wanted = file.columns[0].wanted
-    needed = wanted._replace(ops=wanted.ops or not has_work, exact_times=_needs_exact_times(file))
-    if needed != wanted:
-        file = scan_file(path, settings, needed, spread, advance)
-    _refuse_merged_processes(path, file, has_work)
-    metadata = parse_metadata(file.header, file.parts[-1].tail)
-    tables = Tables(file.columns, metadata)
-    process = tables.process()
-    process.warnings += _damage_warnings(path, file, metadata)
-    damaged = sum((part.dropped for part in file.parts), Counter[tuple[str, str]]())
-    names = Counter[str]()
-    for (category, name), count in damaged.items():
-        could_be_work = category in ("", ANNOTATION, *WORK_CATEGORIES)
-        names[name if could_be_work else HOST_EVENT] += count
-    process.dropped = {"damaged beyond repair": names, NO_USABLE_TIME: tables.untimed}
-    if process.work.is_empty():
-        _refuse_gpu_job(path, process, metadata)
-    return [process]
+    file = scan_file(path, options, Columns, to_part)
+    merged = is_merged([part.columns for part in file.parts])
+    exact_times = any(part.lost_precision for part in file.parts)
+    if merged or exact_times:
+        file.parts.clear()
+        file = scan_file(path, options, partial(Columns, exact_times, merged), to_part)
+    metadata = parse_metadata(file.header, file.tail)
+    warnings = _damage_warnings(options.shown, file, metadata)
+    dropped = _dropped(file)
+    identity = _identity(file, metadata)
+    if merged:
+        processes = list(_merged_processes(options.shown, file, metadata, identity))
+    else:
+        frames = joined([part.frames for part in file.parts], metadata.base_ns)
+        processes = [raw_process(frames, identity)]
+    for process in processes:
+        process.warnings, process.dropped = list(warnings), dropped
+        if process.work.is_empty():
+            _refuse_gpu_job(options.shown, process, metadata)
+    return processes
 
 
-def _refuse_merged_processes(path: Path, file: ScannedFile, on_gpu: bool) -> None:
-    """Kernels carry a device but no process, so one process's would hide another's."""
-    found = [columns.call_pids if on_gpu else columns.op_pids for columns in file.columns]
-    pids = {str(pid) for own in found for pid in own if pid != ABSENT}
-    if len(pids) > 1:
-        raise InputError(
-            f"{path}: it holds the work of {len(pids)} processes, as when ranks' traces are "
-            "merged for a viewer. Give each rank's own trace."
+def _identity(file: ScannedFile[Part], metadata: Metadata) -> Identity:
+    pids = (part.columns.pid for part in file.parts)
+    groups: dict[str, Group] = {}
+    for fields in sorted({each for part in file.parts for each in part.columns.groups}, key=repr):
+        groups.setdefault(fields[0], process_group(*fields, metadata.world_size))
+    groups |= {group.name: group for group in metadata.groups}
+    return Identity(
+        profiler="torch",
+        rank=metadata.rank,
+        world_size=metadata.world_size,
+        pid=next((pid for pid in pids if pid is not None and pid >= 0), None),
+        host=metadata.host,
+        devices=metadata.devices,
+        groups=tuple(groups.values()),
+        only_group_size=metadata.world_size if metadata.group_count == 1 else None,
+    )
+
+
+def _merged_processes(
+    path: Path, file: ScannedFile[Part], metadata: Metadata, first: Identity
+) -> Iterator[RawProcess]:
+    """The file's metadata is that of one of its ranks, so only what holds for all is kept."""
+    ranks = list(split_ranks(path, file.parts, metadata.base_ns))
+    world_size = first.world_size if (first.world_size or 0) >= len(ranks) else None
+    for frames, rank, pid in ranks:
+        groups = tuple(
+            group
+            for group in first.groups
+            if group.size == world_size or rank in (group.ranks or ())
+        )
+        yield raw_process(
+            frames, replace(first, rank=rank, world_size=world_size, pid=pid, groups=groups)
         )
 
 
-def _needs_exact_times(file: ScannedFile) -> bool:
-    for columns in file.columns:
-        for rows in (*columns.work.values(), columns.annotations, columns.ops):
-            times = np.frombuffer(rows.ts)
-            large = times[(times > _EXACT_FLOAT_LIMIT) & (times < LATEST_MICROSECOND)]
-            # Durations count too: a small fraction of such a time may have been rounded away.
-            durations = np.nan_to_num(np.frombuffer(rows.dur))
-            if len(large) and (np.modf(large)[0].any() or np.modf(durations)[0].any()):
-                return True
-    return False
+def _dropped(file: ScannedFile[Part]) -> dict[str, dict[str, int]]:
+    damaged = Counter[str]()
+    for (category, name), count in file.dropped.items():
+        could_be_work = category in ("", ANNOTATION, *WORK_CATEGORIES)
+        damaged[name if could_be_work else HOST_EVENT] += count
+    untimed = sum((part.untimed for part in file.parts), Counter[str]())
+    return {"damaged beyond repair": damaged, NO_USABLE_TIME: untimed}
 
 
-def _damage_warnings(path: Path, file: ScannedFile, metadata: Metadata) -> list[TraceWarning]:
-    tail = file.parts[-1].tail
+def _damage_warnings(path: Path, file: ScannedFile[Part], metadata: Metadata) -> list[TraceWarning]:
+    tail = file.tail
     if tail and (b'"traceEvents"' in tail or (metadata.damaged and b'"ph"' in tail)):
         raise InputError(
             f"{path}: more events follow the end of its event list, as when traces are joined "
@@ -89,8 +104,8 @@ def _damage_warnings(path: Path, file: ScannedFile, metadata: Metadata) -> list[
     elif metadata.damaged:
         message = "the metadata is not valid JSON; its readable parts were used."
         warnings.append(TraceWarning(Code.DAMAGED_METADATA, message))
-    if repaired := sum(part.repaired for part in file.parts):
-        message = f"repaired {count_of(repaired, 'malformed event')}."
+    if file.repaired:
+        message = f"repaired {count_of(file.repaired, 'malformed event')}."
         warnings.append(TraceWarning(Code.REPAIRED_EVENTS, message))
     return warnings
 

@@ -1,0 +1,183 @@
+"""The one route from paths to tables: find the files, store them, place the ranks, build each."""
+
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from overlaptrace.model.job import R, Reduced
+from overlaptrace.model.settings import Settings
+from overlaptrace.model.trace import Trace, concat_traces
+from overlaptrace.model.warnings import Code, TraceWarning
+from overlaptrace.parsers.formats import TraceFile
+from overlaptrace.runs.discovery import Inputs, discover
+from overlaptrace.runs.placement import Capture, Launch, place_files
+from overlaptrace.runs.source import describe
+from overlaptrace.support.progress import listener
+from overlaptrace.tables import cache, dask_map
+from overlaptrace.tables.parallel import ProcessPool, usable_cores
+from overlaptrace.tables.store import Store
+from overlaptrace.tables.tasks import StoredFile, reduce_rank, store_file
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+_T = TypeVar("_T")
+Map = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
+
+# Below these, starting processes costs more than it saves.
+_WORTH_SPLITTING_BYTES = 64 << 20
+_WORTH_SHARING_BYTES = 128 << 20
+_FIXED_COST_IN_BYTES = 6 << 20
+_TYPICAL_COMPRESSION = 15
+
+
+@dataclass(frozen=True)
+class StoredJob:
+    """A job whose ranks are placed, and whose events wait in the store."""
+
+    inputs: Inputs
+    launches: list[Launch]
+    _warnings: list[TraceWarning]
+    _store: Store
+    _settings: Settings
+    _map: Map
+
+    @property
+    def files(self) -> list[Path]:
+        return [file.archive or file.path for file in self.inputs.files]
+
+    @property
+    def launch_starts(self) -> dict[int, int]:
+        """The time of the first work in each launch."""
+        return {
+            number: min(captures[0].identity.start_ns for captures in launch.values())
+            for number, launch in enumerate(self.launches)
+        }
+
+    def reduce(self, function: Callable[[Trace], R], *, host: bool = False) -> Reduced[R]:
+        ranks = self._chosen(None)
+        work = partial(reduce_rank, self._store, self._settings, function, host)
+        done = list(_with_progress(self._map(work, ranks), [1] * len(ranks)))
+        source, warnings = describe(self.inputs, self.launches, [facts for facts, _ in done])
+        return Reduced(source, warnings + self._warnings, [result for _, result in done])
+
+    def ranks(
+        self, chosen: Collection[tuple[int, int]] | None = None, *, host: bool = False
+    ) -> Iterator[Trace]:
+        work = partial(reduce_rank, self._store, self._settings, _whole_trace, host)
+        return (trace for _, trace in self._map(work, self._chosen(chosen)))
+
+    def load(self) -> Trace:
+        """All ranks' tables in one trace."""
+        reduced = self.reduce(_whole_trace, host=True)
+        trace = concat_traces(reduced.results)
+        return replace(trace, source=reduced.source, warnings=reduced.warnings)
+
+    def _chosen(self, chosen: Collection[tuple[int, int]] | None) -> list[list[Capture]]:
+        return [
+            captures
+            for number, launch in enumerate(self.launches)
+            for rank, captures in launch.items()
+            if chosen is None or (number, rank) in chosen
+        ]
+
+
+def _whole_trace(trace: Trace) -> Trace:
+    return trace
+
+
+@contextmanager
+def open_job(
+    paths: Sequence[Path], settings: Settings, client: "Client | None" = None
+) -> Iterator[StoredJob]:
+    """Parses what the store lacks and places the ranks. Workers end with the block."""
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(TemporaryDirectory(prefix="overlaptrace-")))
+        inputs = discover(paths, settings.limits, scratch)
+        if client is None and settings.scheduler is not None:
+            client = stack.enter_context(dask_map.connect(settings.scheduler))
+        # Other machines see neither what was unpacked here nor a temporary store.
+        if any(file.archive for file in inputs.files):
+            client = None
+        store, trouble = _choose_store(settings, None if client else scratch / ".store")
+        files, jobs = inputs.files, settings.jobs or usable_cores()
+        mapping: Map = map
+        if client is not None:
+            mapping = partial(dask_map.map_on_cluster, client)
+            files = [replace(file, path=file.path.absolute()) for file in files]
+        elif min(jobs, len(files)) > 1 and (settings.jobs or _cost(files) >= _WORTH_SHARING_BYTES):
+            mapping = stack.enter_context(ProcessPool(min(jobs, len(files)))).map
+        if mapping is map:
+            stored = _store_here(store, settings, files, jobs)
+        else:
+            stored = mapping(partial(store_file, store, settings), files)
+        outcomes = list(_with_progress(stored, [file.size for file in files]))
+        if store.folder == cache.cache_folder():
+            stack.callback(_trim, store.folder, settings.max_cache_bytes)
+        trouble = trouble or next((each.trouble for each in outcomes if each.trouble), None)
+        captures = dict(zip(inputs.files, (each.captures for each in outcomes), strict=True))
+        launches, warnings = place_files(inputs, captures)
+        if trouble:
+            remedy = "Set OVERLAPTRACE_CACHE_DIR or --no-cache."
+            message = f"the cache cannot be written ({trouble}). {remedy}"
+            warnings.append(TraceWarning(Code.CACHE_UNAVAILABLE, message))
+        yield StoredJob(inputs, launches, warnings, store, settings, mapping)
+
+
+def _choose_store(settings: Settings, temporary: Path | None) -> tuple[Store, str | None]:
+    """The cache, or else a temporary store and, if the cache was wanted, what is wrong with it."""
+    if not settings.cache:
+        return Store(temporary), None
+    try:
+        cache.cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        return Store(temporary), str(error)
+    return Store(cache.cache_folder()), None
+
+
+def _store_here(
+    store: Store, settings: Settings, files: Sequence[TraceFile], jobs: int
+) -> Iterable[StoredFile]:
+    """One file after another, of which a large one is split among processes."""
+    report, total, done = listener.get(), sum(file.size for file in files) + 1, 0
+    for file in files:
+
+        def advance(read: int, before: int = done, size: int = file.size) -> None:
+            report(before + min(read, size), total)
+
+        with ProcessPool(jobs) as pool:
+            splits = jobs > 1 and file.size >= _WORTH_SPLITTING_BYTES
+            stored = store_file(store, settings, file, pool.map if splits else None, advance)
+        done += file.size
+        yield stored
+
+
+def _with_progress(results: Iterable[_T], weights: Sequence[int]) -> Iterator[_T]:
+    report, total, done = listener.get(), sum(weights) + 1, 0
+    try:
+        for weight, result in zip(weights, results, strict=True):
+            done += weight
+            report(done, total)
+            yield result
+    finally:
+        report(total, total)
+
+
+def _trim(folder: Path, max_bytes: int) -> None:
+    if os.access(folder, os.W_OK):
+        with suppress(OSError):  # The next command trims again, and no result depends on it.
+            cache.trim(folder, max_bytes)
+
+
+def _cost(files: Sequence[TraceFile]) -> int:
+    """Roughly the bytes of plain JSON that would take as long."""
+    return sum(
+        _FIXED_COST_IN_BYTES
+        + file.size * (_TYPICAL_COMPRESSION if file.path.suffix.lower() == ".gz" else 1)
+        for file in files
+    )

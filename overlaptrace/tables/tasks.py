@@ -1,0 +1,95 @@
+"""The two pieces of work that run in workers: storing one file, and reducing one placed rank."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from overlaptrace.model.job import R
+from overlaptrace.model.settings import Settings
+from overlaptrace.model.trace import Trace, concat_traces
+from overlaptrace.parsers.chrome.segments import SegmentMap
+from overlaptrace.parsers.formats import TraceFile
+from overlaptrace.parsers.identity import Identity
+from overlaptrace.parsers.reader import ReadOptions
+from overlaptrace.runs.placement import Capture
+from overlaptrace.runs.source import CaptureFacts
+from overlaptrace.tables.build import build_tables, communicates, tables_needed
+from overlaptrace.tables.steps import marked_steps
+from overlaptrace.tables.store import Store
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    captures: list[Capture]
+    trouble: str | None
+    """Why the store could not be written, if so."""
+
+
+def store_file(
+    store: Store,
+    settings: Settings,
+    file: TraceFile,
+    segment_map: SegmentMap | None = None,
+    advance: Callable[[int], None] = lambda done: None,
+) -> StoredFile:
+    """Parses the file unless it is stored, and describes its processes for placing."""
+    options = _options(file, settings, segment_map, advance)
+    identities, trouble = store.add(file, options)
+
+    def capture(position: int, identity: Identity) -> Capture:
+        # The members of the world group, for every rank, would grow with the square of the job.
+        found = Capture(file, replace(identity, groups=()), position, len(identities) > 1)
+        if not identity.has_work:
+            process = store.read(file, options, position, ("ranges", "ops"))
+            found.is_idle = marked_steps(process, settings.step_marker).is_empty()
+            found.notes = [warning.message for warning in process.warnings]
+            found.notes += [
+                f"events were dropped {why}." for why, n in process.dropped.items() if n
+            ]
+        elif found.claimed_rank is None and (identity.device == "cpu" or found.shares_file):
+            process = store.read(file, options, position, ("work", "ranges"))
+            found.communicates = communicates(process, settings.rules)
+        return found
+
+    return StoredFile([capture(*each) for each in enumerate(identities)], trouble)
+
+
+def reduce_rank(
+    store: Store,
+    settings: Settings,
+    function: Callable[[Trace], R],
+    host: bool,
+    captures: list[Capture],
+) -> tuple[list[CaptureFacts], R]:
+    """Builds the tables of one rank from its consecutive captures, and applies `function`."""
+    traces: list[Trace] = []
+    facts = []
+    for number, capture in enumerate(captures):
+        needed = tables_needed(capture.identity, settings, host)
+        last_step = int(traces[-1].steps["step"].to_numpy().max()) if traces else None
+        trace, found = build_tables(
+            store.read(capture.file, _options(capture.file, settings), capture.position, needed),
+            settings,
+            owner={"launch": capture.launch, "rank": capture.rank, "capture": number},
+            after_step=last_step,
+            host=host,
+        )
+        traces.append(trace)
+        facts.append(found)
+    return facts, function(traces[0] if len(traces) == 1 else concat_traces(traces))
+
+
+def _options(
+    file: TraceFile,
+    settings: Settings,
+    segment_map: SegmentMap | None = None,
+    advance: Callable[[int], None] = lambda done: None,
+) -> ReadOptions:
+    return ReadOptions(
+        shown=file.shown,
+        limits=settings.limits,
+        nsys=settings.nsys,
+        segment_map=segment_map,
+        advance=advance,
+    )
