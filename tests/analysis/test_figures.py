@@ -38,11 +38,20 @@ def test_figures_match_a_count_of_microseconds(tmp_path, rows):
     builder = Builder()
     held = {GEMM: set(), ALL_REDUCE: set()}
     busy = set()
+    # A collective wholly inside a GEMM shows that their stream id stands for several streams.
+    merged = {
+        stream
+        for name, stream, start, length in rows
+        for other, its_stream, its_start, its_length in rows
+        if (name, other, stream) == (ALL_REDUCE, GEMM, its_stream)
+        and its_start <= start <= its_start + its_length - length
+    }
     for name, stream, start, length in sorted(rows, key=lambda row: row[2]):
         builder.kernel(name, start, start + length, stream=stream, launch=start - 3)
-        own = {time for time in range(start, start + length) if (stream, time) not in busy}
+        lane = (stream, name if stream in merged else None)
+        own = {time for time in range(start, start + length) if (lane, time) not in busy}
         held[name] |= own
-        busy |= {(stream, time) for time in own}
+        busy |= {(lane, time) for time in own}
     path = builder.write(tmp_path / "t.json")
     (rank,) = overlaptrace.analyze(path).ranks
     exposed = 1000 * len(held[ALL_REDUCE] - held[GEMM])
