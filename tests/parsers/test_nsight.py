@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 import overlaptrace
 from overlaptrace import InputError
 from overlaptrace.model.settings import Settings
+from overlaptrace.parsers.nsight.sqlite_export import read_sqlite
+from overlaptrace.parsers.reader import ReadOptions
 from tests.traces import ALL_GATHER, GEMM, SEND_RECV, codes
 
 PLACE = "deviceId, streamId, correlationId, globalPid"
@@ -20,8 +22,11 @@ SCHEMA = f"""
     CREATE TABLE CUPTI_ACTIVITY_KIND_MEMCPY (start, end, {PLACE}, bytes, copyKind);
     CREATE TABLE CUPTI_ACTIVITY_KIND_RUNTIME (start, end, globalTid, correlationId, nameId);
     CREATE TABLE NVTX_EVENTS (start, end, eventType, text, textId, globalTid, domainId, jsonText);
+    CREATE TABLE CUPTI_ACTIVITY_KIND_SYNCHRONIZATION (start, end, {PLACE}, syncType, eventId);
+    CREATE TABLE CUPTI_ACTIVITY_KIND_CUDA_EVENT ({PLACE}, eventId);
     CREATE TABLE META_DATA_CAPTURE (name, value);
 """
+NO_ID = 2**32 - 1
 
 
 class Export:
@@ -35,17 +40,28 @@ class Export:
         marks = ",".join("?" * len(values))
         return self.database.execute(f"INSERT INTO {table} VALUES ({marks})", values).lastrowid
 
-    def kernel(self, name, start, end, launch, *, pid=100, device=0, stream=7):
+    def call(self, name, start, *, pid=100, thread=None):
+        """Adds a call that lasts 1 ns, and returns its correlation id and its process."""
         correlation = self.launched[pid] = self.launched.get(pid, 0) + 1
         process = (1 << 48) + (pid << 24)
-        name_id, call = (
-            self.add("StringIds", None, text) for text in (name, "cudaLaunchKernel_v7000")
-        )
-        place = (device, stream, correlation, process)
-        self.add("CUPTI_ACTIVITY_KIND_KERNEL", start, end, *place, name_id, call, 4, 2, 1, 32, 1, 1)
-        self.add(
-            "CUPTI_ACTIVITY_KIND_RUNTIME", launch, launch + 1, process + pid, correlation, call
-        )
+        row = (process + (thread or pid), correlation, self.add("StringIds", None, name))
+        self.add("CUPTI_ACTIVITY_KIND_RUNTIME", start, start + 1, *row)
+        return correlation, process
+
+    def kernel(self, name, start, end, launch, *, pid=100, device=0, stream=7):
+        place = (device, stream, *self.call("cudaLaunchKernel_v7000", launch, pid=pid))
+        names = (self.add("StringIds", None, text) for text in (name, "Kernel2"))
+        self.add("CUPTI_ACTIVITY_KIND_KERNEL", start, end, *place, *names, 4, 2, 1, 32, 1, 1)
+        return self
+
+    def record(self, start, stream, event, **caller):
+        call = self.call("cudaEventRecord_v3020", start, **caller)
+        self.add("CUPTI_ACTIVITY_KIND_CUDA_EVENT", 0, stream, *call, event)
+        return self
+
+    def sync(self, name, start, sync_type, stream=NO_ID, event=NO_ID, **caller):
+        place = (0, stream, *self.call(name, start, **caller))
+        self.add("CUPTI_ACTIVITY_KIND_SYNCHRONIZATION", start, start + 1, *place, sync_type, event)
         return self
 
     def range(self, name, start, end, payload=None, pid=100):
@@ -58,6 +74,13 @@ class Export:
         self.database.commit()
         self.database.close()
         return self.path
+
+    def read(self):
+        return read(self.save())
+
+
+def read(path):
+    return read_sqlite(path, ReadOptions(shown=path, limits=Settings().limits))
 
 
 @pytest.fixture

@@ -1,58 +1,71 @@
-"""Sizes and groups of NCCL kernels, from the payloads of NCCL's own NVTX ranges."""
+"""Sizes, groups and peers of NCCL kernels, from the payloads of NCCL's own NVTX ranges."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import polars as pl
 
 from overlaptrace.parsers.collectives import collective_of
 from overlaptrace.parsers.host_ranges import NAME, surrounding
+from overlaptrace.parsers.nsight.communicators import Communicator, Usage
+from overlaptrace.parsers.raw import MESSAGE
 from overlaptrace.parsers.sizes import natural
 from overlaptrace.support.lookup import look_up, take
 
-_OPERATION = (
+MOST_RANKS = 1 << 24
+_IS_OPERATION = NAME.str.contains(
     r"^nccl(AllReduce|AllGather|ReduceScatter|Broadcast|Bcast|Reduce|Send|Recv|All[tT]oAll)$"
 )
-_COMMUNICATOR = "NCCL communicator ID"
+_IS_SET_UP = NAME.str.starts_with("ncclComm")
 # For these NCCL gives one rank's share, where the table wants the whole.
 _PER_RANK_SIZE = ("all_gather", "reduce_scatter", "all_to_all")
+_DETAILS = {key: MESSAGE[key] for key in ("collective", "bytes", "group", "group_size", "peer")}
+UNNAMED = ""
+"""Stands for the communicator in an NCCL too old to name it."""
 
 
-def _payload(text: str | None) -> dict[str, Any]:
-    try:
-        fields = json.loads(text or "{}")
-    except (ValueError, RecursionError):
-        return {}
-    return fields if isinstance(fields, dict) else {}
-
-
-def communicators(ranges: pl.DataFrame) -> dict[str, tuple[int, set[int]]]:
-    """Each communicator's size, and this process's ranks in it, where its set-up was captured."""
-    found: dict[str, tuple[int, set[int]]] = {}
-    for text in ranges.filter(NAME.str.starts_with("ncclComm"))["payload"].drop_nulls():
+def communicator_usage(ranges: pl.DataFrame) -> dict[str, Usage]:
+    """How one process used each communicator."""
+    found: dict[str, Usage] = {}
+    calls = ranges.filter(_IS_OPERATION | _IS_SET_UP).select("name", "payload")
+    for name, text in calls.drop_nulls().unique(maintain_order=True).iter_rows():
         fields = _payload(text)
+        usage = found.setdefault(_communicator(fields) or UNNAMED, Usage())
         size, rank = natural(fields.get("No. of ranks")), natural(fields.get("Rank"))
-        if size and rank is not None and rank < size < 1 << 24:
-            found.setdefault(str(fields.get(_COMMUNICATOR)), (size, set()))[1].add(rank)
+        if size and rank is not None and rank < (usage.size or size) < MOST_RANKS:
+            usage.size = usage.size or size
+            usage.own_ranks.add(rank)
+        elif (peer := natural(fields.get("Peer rank"))) is not None:
+            usage.peers.add(peer)
+        elif collective_of(name) not in (None, "send", "recv"):
+            usage.has_collective = True
     return found
 
 
-def with_messages(work: pl.DataFrame, calls: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
-    """Adds `collective`, `bytes`, `group` and `group_size` to the NCCL kernels of one process.
+def with_messages(
+    work: pl.DataFrame,
+    calls: pl.DataFrame,
+    ranges: pl.DataFrame,
+    communicators: Mapping[str, Communicator],
+) -> pl.DataFrame:
+    """Adds `collective`, `bytes`, `group`, `group_size` and `peer` to one process's NCCL kernels.
 
     A kernel is launched inside its operation's range, or, for a group of operations, inside the
     ncclGroupEnd that follows them.
     """
-    operations = ranges.filter(NAME.str.contains(_OPERATION))
+    operations = ranges.filter(_IS_OPERATION)
     if operations.is_empty():
         return work
-    kernels = work.filter(NAME.str.starts_with("nccl")).select("correlation")
-    launches = calls.join(kernels, on="correlation", how="semi").sort("launch_ns")
+    kernels = work["correlation"].filter(work["name"].str.starts_with("nccl"))
+    launches = calls.select("thread", "correlation", launch_ns="start_ns").filter(
+        pl.col("correlation").is_in(kernels.implode())
+    )
     served = (
-        _operations(operations, communicators(ranges))
+        _operations(operations, communicators)
         .sort("start_ns")
         .join_asof(
-            launches.select("thread", "launch_ns", "correlation"),
+            launches.sort("launch_ns"),
             left_on="start_ns",
             right_on="launch_ns",
             by="thread",
@@ -70,28 +83,40 @@ def with_messages(work: pl.DataFrame, calls: pl.DataFrame, ranges: pl.DataFrame)
     return work.with_columns(*messages.drop("bytes"), bytes=pl.coalesce(messages["bytes"], "bytes"))
 
 
-def _operations(ranges: pl.DataFrame, known: dict[str, tuple[int, set[int]]]) -> pl.DataFrame:
+def _payload(text: str | None) -> dict[str, Any]:
+    try:
+        fields = json.loads(text or "{}")
+    except (ValueError, RecursionError):
+        return {}
+    return fields if isinstance(fields, dict) else {}
+
+
+def _communicator(fields: Mapping[str, Any]) -> str | None:
+    name = fields.get("NCCL communicator ID")
+    return str(name) if type(name) is int else None
+
+
+def _operations(ranges: pl.DataFrame, communicators: Mapping[str, Communicator]) -> pl.DataFrame:
     def describe(name: str, text: str | None) -> tuple[str | int | None, ...]:
         fields = _payload(text)
-        collective = collective_of(name)
-        group = str(fields[_COMMUNICATOR]) if type(fields.get(_COMMUNICATOR)) is int else None
-        group_size = known[group][0] if group in known else None
+        collective, group = collective_of(name), _communicator(fields)
+        known = communicators.get(group or UNNAMED, Communicator(UNNAMED, None, {}))
         size = natural(fields.get("Message size [bytes]"))
         if size is not None and collective in _PER_RANK_SIZE:
-            size = natural(size * group_size) if group_size else None
-        return collective, size, group, group_size
+            size = natural(size * known.size) if known.size else None
+        peer = natural(fields.get("Peer rank"))
+        job_peer = None if peer is None else known.job_ranks.get(peer)
+        return collective, size, group, known.size, job_peer
 
     distinct = ranges.select("name", "payload").unique()
-    details = pl.DataFrame(
-        [describe(*key) for key in distinct.iter_rows()],
-        {"collective": pl.String, "bytes": pl.Int64, "group": pl.String, "group_size": pl.Int64},
-        orient="row",
-    )
+    details = pl.DataFrame([describe(*key) for key in distinct.iter_rows()], _DETAILS, orient="row")
     timed = ranges.select("thread", "start_ns", "end_ns", "name", "payload")
     return timed.join(distinct.hstack(details), on=["name", "payload"], nulls_equal=True)
 
 
 def _messages(served: pl.DataFrame) -> pl.DataFrame:
+    """One row for each kernel, from the operations that it serves."""
+
     def agreed(column: str) -> pl.Expr:
         return pl.when(pl.col(column).n_unique() == 1).then(pl.col(column).first()).alias(column)
 
@@ -99,8 +124,6 @@ def _messages(served: pl.DataFrame) -> pl.DataFrame:
     receives = pl.col("collective") == "recv"
     counted = pl.col("bytes").filter(~receives | receives.all())
     return served.group_by("correlation").agg(
-        agreed("collective"),
-        agreed("group"),
-        agreed("group_size"),
+        *map(agreed, ("collective", "group", "group_size", "peer")),
         bytes=pl.when(counted.null_count() == 0).then(counted.sum()),
     )

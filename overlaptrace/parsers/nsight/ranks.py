@@ -1,17 +1,16 @@
 """The rank of a process in an export, which has no column for it."""
 
 import re
+from collections.abc import Mapping
 
 import polars as pl
 
 from overlaptrace.parsers.host_ranges import CAPTURE_RANGE, NAME, number_field
+from overlaptrace.parsers.identity import rank_in_name
+from overlaptrace.parsers.nsight.communicators import Rank, Usage
 from overlaptrace.parsers.nsight.database import Database
-from overlaptrace.parsers.nsight.nccl import communicators
+from overlaptrace.parsers.nsight.nccl import MOST_RANKS
 
-Rank = tuple[int, int | None]
-"""A rank and, if known, the world size."""
-
-_MOST_RANKS = 1 << 24
 _LAUNCHER_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -20,17 +19,29 @@ _LAUNCHER_VARIABLES = (
 )
 
 
-def recorded_rank(
-    database: Database, pid: int, nvtx: pl.DataFrame, *, alone: bool, trust_nccl: bool
-) -> Rank | None:
-    """`alone` says that the export holds no other working process."""
-    found = (
-        _from_capture_range(nvtx)
+def recorded_ranks(
+    database: Database,
+    nvtx: Mapping[int, pl.DataFrame],
+    usages: Mapping[int, Mapping[str, Usage]],
+) -> tuple[dict[int, Rank], bool]:
+    """The rank of each working process that has one, and whether they are the whole job."""
+    alone = len(nvtx) == 1
+    stated = {
+        pid: _from_capture_range(ranges)
         or (_from_environment(database) if alone else None)
-        or _from_mpi(database, pid, nvtx)
-        or (_from_nccl(nvtx) if trust_nccl else None)
-    )
-    return found if found and max(found[0], found[1] or 0) < _MOST_RANKS else None
+        or _from_mpi(database, pid, ranges)
+        for pid, ranges in nvtx.items()
+    }
+    # A communicator may be a subgroup, so a rank in the file's name is safer.
+    trust_nccl = not alone or rank_in_name(database.shown) is None
+    ranks = {}
+    for pid, rank in stated.items():
+        found = rank or (_from_nccl(usages[pid]) if trust_nccl else None)
+        if found and max(found[0], found[1] or 0) < MOST_RANKS:
+            ranks[pid] = found
+    if len({rank for rank, _ in ranks.values()}) < len(ranks):
+        return {}, False
+    return ranks, set(stated.values()) == {(rank, len(nvtx)) for rank in range(len(nvtx))}
 
 
 def host_name(database: Database) -> str | None:
@@ -69,9 +80,8 @@ def _from_mpi(database: Database, pid: int, nvtx: pl.DataFrame) -> Rank | None:
     return (ranks[0], None) if ranks else None
 
 
-def _from_nccl(nvtx: pl.DataFrame) -> Rank | None:
-    """The largest communicator is taken for the world."""
-    known = communicators(nvtx).values()
-    world_size = max((size for size, _ in known), default=0)
-    ranks = {rank for size, own in known if size == world_size for rank in own}
-    return (ranks.pop(), world_size) if len(ranks) == 1 else None
+def _from_nccl(usages: Mapping[str, Usage]) -> Rank | None:
+    """The rank in the largest communicator whose set-up was captured."""
+    size = max((usage.size or 0 for usage in usages.values()), default=0)
+    ranks = {rank for usage in usages.values() if usage.size == size for rank in usage.own_ranks}
+    return (ranks.pop(), size) if len(ranks) == 1 else None

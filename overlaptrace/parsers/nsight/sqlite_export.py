@@ -2,176 +2,201 @@
 
 import os
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import polars as pl
-from msgspec.structs import replace
 
+from overlaptrace.model.settings import PROFILER_STEP
 from overlaptrace.model.spans import Spans
 from overlaptrace.model.trace import DURATION, conform
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.parsers.content import too_large
 from overlaptrace.parsers.host_ranges import CAPTURE_RANGE, IS_COMM_RANGE, IS_COMPUTE_RANGE, NAME
-from overlaptrace.parsers.identity import Device, Identity, rank_in_name
+from overlaptrace.parsers.identity import Identity
+from overlaptrace.parsers.nsight.communicators import Communicator, resolve
 from overlaptrace.parsers.nsight.database import Database
-from overlaptrace.parsers.nsight.nccl import with_messages
-from overlaptrace.parsers.nsight.ranks import host_name, recorded_rank
-from overlaptrace.parsers.nsight.tables import THREAD_NAME_TYPE, Export
-from overlaptrace.parsers.raw import CALLS, NO_USABLE_TIME, RANGES, SYNCS, WORK, RawProcess
+from overlaptrace.parsers.nsight.nccl import UNNAMED, communicator_usage, with_messages
+from overlaptrace.parsers.nsight.ranks import host_name, recorded_ranks
+from overlaptrace.parsers.nsight.syncs import sync_rows
+from overlaptrace.parsers.nsight.tables import (
+    DOMAIN_TYPE,
+    THREAD_NAME_TYPE,
+    Export,
+    ProcessTables,
+)
+from overlaptrace.parsers.raw import CALLS, NO_USABLE_TIME, RANGES, WORK, RawProcess
 from overlaptrace.parsers.reader import ReadOptions
 from overlaptrace.support.errors import InputError
+from overlaptrace.support.lookup import look_up
 from overlaptrace.support.text import count_of, duration
 
-_FARTHEST_NS = 4 * 10**18
-_IS_TIMED = (
-    pl.col("start_ns").is_between(-_FARTHEST_NS, _FARTHEST_NS)
-    & pl.col("end_ns").is_between(pl.col("start_ns"), _FARTHEST_NS)
-    & (DURATION < 10**16)
-).fill_null(False)
+_MOST_THREADS = 16
+_LIBRARY_DOMAINS = r"(?i)^(nccl|cublas|cudnn|cccl|mpi|nvshmem|ucx|opengl|tensorrt$)"
+_IS_TIMED = DURATION.is_between(0, 10**16, closed="left").fill_null(False)
+_IS_RANGE = ~pl.col("type").is_in([THREAD_NAME_TYPE, DOMAIN_TYPE])
 _IS_WINDOW = NAME.str.starts_with(CAPTURE_RANGE)
 _IS_TASK = IS_COMM_RANGE | IS_COMPUTE_RANGE
 
 
 def read_sqlite(path: Path, options: ReadOptions) -> list[RawProcess]:
-    shown = options.shown
     if path.stat().st_size > options.limits.max_trace_bytes:
-        raise too_large(shown, options.limits.max_trace_bytes)
-    export = Export(Database(path, shown))
-    tables = _read_tables(export)
-    pids = _working_processes(export, tables)
-    unseen = tables["graphs"].filter(_IS_TIMED & ~pl.col("pid").is_in(pids))
-    is_complete = unseen.is_empty() or not tables["nvtx"].filter(_IS_WINDOW).is_empty()
-    # Each table is let go as soon as it has been shared out.
-    shares = {name: _by_process(tables.pop(name), pids) for name in list(tables)}
-    session_start, alone = export.session_start_ns(), len(pids) == 1
-    # A communicator's rank may be a subgroup's, so a rank in the file's name is safer.
-    trust_nccl = not alone or rank_in_name(shown) is None
+        raise too_large(options.shown, options.limits.max_trace_bytes)
+    export = Export(Database(path, options.shown))
+    threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+    try:
+        return _read_processes(export, threads)
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
+def _read_processes(export: Export, threads: Executor) -> list[RawProcess]:
+    database, tables = export.database, export.read(threads)
+    pids = _working_processes(database, tables)
+    warnings = _warnings_about_the_others(tables, pids)
+    usages = {pid: communicator_usage(tables[pid].nvtx) for pid in pids}
+    ranks, whole_job = recorded_ranks(database, {pid: tables[pid].nvtx for pid in pids}, usages)
+    communicators = resolve(usages, ranks, whole_job=whole_job)
+    communicators.pop(UNNAMED, None)
+    host = host_name(database)
 
     def read_process(pid: int) -> RawProcess:
-        own = {name: share.pop(pid) for name, share in shares.items()}
-        process = _process(export, pid, own)
-        rank = recorded_rank(export.database, pid, own["nvtx"], alone=alone, trust_nccl=trust_nccl)
-        if rank is not None:
-            process.identity = replace(process.identity, rank=rank[0], world_size=rank[1])
-        _shift(process, session_start)
-        return process
+        rank, world_size = ranks.get(pid, (None, None))
+        identity = Identity(
+            profiler="nsight",
+            rank=rank,
+            world_size=world_size,
+            pid=pid,
+            host=host,
+            devices=export.devices(pid),
+            groups=tuple(communicators[name].group() for name in usages[pid] if name != UNNAMED),
+        )
+        return _process(database, identity, tables.pop(pid), communicators)
 
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
-        processes = list(threads.map(read_process, pids))
-    if not is_complete:
-        processes[0].warnings.append(_opaque_graphs(unseen))
-    claimed = Counter(process.identity.rank for process in processes)
-    if any(count > 1 for rank, count in claimed.items() if rank is not None):
-        for process in processes:
-            process.identity = replace(process.identity, rank=None, world_size=None)
+    processes = list(threads.map(read_process, pids))
+    processes[0].warnings += warnings
     return processes
 
 
-def _read_tables(export: Export) -> dict[str, pl.DataFrame]:
-    readers = (export.nvtx, export.work, export.calls, export.waits, export.graphs)
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
-        reading = {reader.__name__: threads.submit(reader) for reader in readers}
-    return {name: table.result() for name, table in reading.items()}
-
-
-def _by_process(table: pl.DataFrame, pids: list[int]) -> dict[int, pl.DataFrame]:
-    return {pid: table.drop("pid").filter(table["pid"] == pid) for pid in pids}
-
-
-def _working_processes(export: Export, tables: dict[str, pl.DataFrame]) -> list[int]:
-    """In order of GPU, which is the best guess at rank. Launchers and data loaders are left out."""
-    work, nvtx, graphs = tables["work"], tables["nvtx"], tables["graphs"]
-    kernels = work.select("pid", "device", "activity").filter(activity="kernel")
-    candidates = (
-        nvtx.filter(_IS_WINDOW),
-        kernels,
-        work,
-        nvtx.filter(_IS_TASK),
-        nvtx.filter(type=59),
+def _working_processes(database: Database, tables: Mapping[int, ProcessTables]) -> list[int]:
+    """The ids of the job's ranks in order of GPU, without its launchers and data loaders."""
+    graphs = [own.graphs for own in tables.values() if own.graphs.height]
+    if graphs and not any(map(_has_work, tables.values())):
+        raise InputError(f"{database.shown}: {_opaque_graphs(pl.concat(graphs)).message}")
+    # The strongest sign that any process shows decides.
+    signs: tuple[Callable[[ProcessTables], bool], ...] = (
+        lambda own: _has_range(own, _IS_WINDOW),
+        lambda own: not own.kernels.is_empty(),
+        _has_work,
+        lambda own: _has_range(own, _IS_TASK | NAME.str.contains(PROFILER_STEP)),
+        # Any range may yet be named as the step marker.
+        lambda own: _has_range(own, _IS_RANGE),
     )
-    found = next((table["pid"].unique() for table in candidates if not table.is_empty()), None)
-    if not graphs.is_empty() and work.is_empty():
-        raise InputError(f"{export.database.shown}: {_opaque_graphs(graphs).message}")
-    if found is None:
-        raise _nothing_captured(export.database)
-    first_gpu = dict(kernels.group_by("pid").agg(pl.col("device").min()).iter_rows())
-    return sorted(found, key=lambda pid: (first_gpu.get(pid, 0), pid))
+    for sign in signs:
+        if found := [pid for pid, own in tables.items() if sign(own)]:
+            return sorted(found, key=lambda pid: (tables[pid].kernels["device"].min() or 0, pid))
+    raise InputError(
+        f"{database.shown}: it holds no GPU work, steps or comm:* and compute:* ranges. Capture "
+        f"with --trace=cuda,nvtx, and check that the capture covered the work.{_notes(database)}"
+    )
 
 
-def _nothing_captured(database: Database) -> InputError:
+def _has_work(own: ProcessTables) -> bool:
+    return bool(own.kernels.height or own.copies.height or own.memsets.height)
+
+
+def _has_range(own: ProcessTables, condition: pl.Expr) -> bool:
+    return bool(own.nvtx.select((_IS_RANGE & condition).any()).item())
+
+
+def _notes(database: Database) -> str:
+    """What nsys itself said about tracing CUDA or NVTX, which can explain an empty capture."""
     rows = database.rows(
         "DIAGNOSTIC_EVENT", "text", where="text LIKE '%CUDA%' OR text LIKE '%NVTX%'"
     )
-    said = f" nsys noted: {' '.join(str(text) for (text,) in rows[-2:])[:300]}" if rows else ""
-    return InputError(
-        f"{database.shown}: it holds no GPU work, steps or comm:* and compute:* ranges. Capture "
-        f"with --trace=cuda,nvtx, and check that the capture covered the work.{said}"
-    )
+    return f" nsys noted: {' '.join(str(text) for (text,) in rows[-2:])[:300]}" if rows else ""
 
 
-def _process(export: Export, pid: int, own: dict[str, pl.DataFrame]) -> RawProcess:
-    work, calls = own["work"], own["calls"]
-    ranges = own["nvtx"].filter(pl.col("type") != THREAD_NAME_TYPE)
-    warnings = []
-    ranges = _closed(ranges, work)
-    untimed = Counter(work.filter(~_IS_TIMED)["name"]) + Counter(
-        ranges.filter(~_IS_TIMED & _IS_TASK)["name"]
-    )
-    work, ranges = work.filter(_IS_TIMED), ranges.filter(_IS_TIMED)
-    calls = calls.filter(pl.col("launch_ns").is_between(-_FARTHEST_NS, _FARTHEST_NS))
-    work = with_messages(work, calls, ranges)
-    graphs = own["graphs"].filter(_IS_TIMED)
+def _warnings_about_the_others(
+    tables: Mapping[int, ProcessTables], pids: list[int]
+) -> list[TraceWarning]:
+    """A process that was left out may be a rank whose work is all in graphs, unless marks tell."""
+    unseen = [own.graphs.filter(_IS_TIMED) for pid, own in tables.items() if pid not in pids]
+    if _has_range(tables[pids[0]], _IS_WINDOW) or all(graphs.is_empty() for graphs in unseen):
+        return []
+    return [_opaque_graphs(pl.concat(unseen))]
+
+
+def _process(
+    database: Database,
+    identity: Identity,
+    own: ProcessTables,
+    communicators: Mapping[str, Communicator],
+) -> RawProcess:
+    work = pl.concat([own.kernels, own.copies, own.memsets], how="diagonal")
+    ranges, calls = _ranges(own.nvtx, work), _each_call_once(own.calls)
+    untimed = Counter(work.filter(~_IS_TIMED)["name"])
+    untimed.update(ranges.filter(~_IS_TIMED & _IS_TASK)["name"])
+    work, ranges, graphs = (table.filter(_IS_TIMED) for table in (work, ranges, own.graphs))
+    syncs = sync_rows(own.syncs, own.records, calls, work)
+    work = with_messages(work, calls, ranges, communicators)
     if len(window := Spans.of_rows(ranges.filter(_IS_WINDOW))):
-        work, graphs = (_launched_in(window, table, calls) for table in (work, graphs))
-        calls = calls.filter(_within(window, calls["launch_ns"]))
+        work, graphs, syncs = (_called_in(window, table, calls) for table in (work, graphs, syncs))
+        calls = calls.filter(_within(window, calls["start_ns"]))
         ranges = ranges.filter(_within(window, ranges["start_ns"]) | ~_IS_TASK)
-    if not graphs.is_empty():
-        warnings.append(_opaque_graphs(graphs))
+    warnings = [] if graphs.is_empty() else [_opaque_graphs(graphs)]
     if work.is_empty():
         if calls["name"].str.contains("Launch").any():
             raise InputError(
-                f"{export.database.shown}: process {pid} launched GPU work, but none was "
+                f"{database.shown}: process {identity.pid} launched GPU work, but none was "
                 "recorded. Capture it again with --trace=cuda,nvtx --cuda-graph-trace=node."
             )
         message = "without CUDA, Nsight Systems sees only steps and comm:* and compute:* ranges."
-        warnings.append(TraceWarning(Code.RANGES_ONLY, message))
+        notes = "" if _has_range(own, _IS_TASK) else _notes(database)
+        warnings.append(TraceWarning(Code.RANGES_ONLY, message + notes))
     return RawProcess(
+        identity=identity,
         work=conform(work, WORK),
-        calls=conform(calls.rename({"launch_ns": "start_ns"}), CALLS),
+        calls=conform(calls, CALLS),
+        syncs=syncs,
         ranges=conform(ranges, RANGES),
-        syncs=conform(own["waits"].with_columns(kind=pl.lit("wait")), SYNCS),
-        dropped={NO_USABLE_TIME: untimed},
-        identity=Identity(
-            profiler="nsight",
-            pid=pid,
-            host=host_name(export.database),
-            devices=tuple(Device(*row) for row in export.devices(pid).rows()),
-        ),
         warnings=warnings,
+        dropped={NO_USABLE_TIME: untimed},
     )
 
 
-def _closed(ranges: pl.DataFrame, work: pl.DataFrame) -> pl.DataFrame:
+def _ranges(nvtx: pl.DataFrame, work: pl.DataFrame) -> pl.DataFrame:
     """A label or step that was still open lasts to the end. An open task has no known length."""
+    libraries = nvtx.filter(NAME.str.contains(_LIBRARY_DOMAINS), type=DOMAIN_TYPE)["domain"]
+    ranges = nvtx.filter(_IS_RANGE).drop_nulls("start_ns")
     times = pl.concat([ranges["start_ns"], ranges["end_ns"], work["end_ns"]])
-    last = pl.lit(times.filter(times < _FARTHEST_NS).max(), pl.Int64) + 1
+    last = pl.lit(times.max(), pl.Int64) + 1
     return ranges.with_columns(
-        unfinished=pl.col("end_ns").is_null(),
-        end_ns=pl.coalesce("end_ns", pl.when(~_IS_TASK).then(last)),
+        end_ns=pl.when(pl.col("unfinished") & ~_IS_TASK).then(last).otherwise("end_ns"),
+        library=pl.col("domain").is_in(libraries.implode()).fill_null(False),
     )
+
+
+def _each_call_once(calls: pl.DataFrame) -> pl.DataFrame:
+    """Older exports list a call twice, as `cudaMemcpy` and as `cudaMemcpy_v3020`."""
+    correlation = calls["correlation"]
+    # Ids come nearly in order, so this is far quicker than the search for repeats below.
+    if np.diff(np.sort(correlation.drop_nulls().to_numpy(), kind="stable")).all():
+        return calls
+    return calls.filter(correlation.is_first_distinct() | (correlation.fill_null(0) == 0))
 
 
 def _within(window: Spans, times: pl.Series) -> pl.Series:
-    at = times.to_numpy()
-    return pl.Series(window.covered(at, at + 1) > 0)
+    at = times.fill_null(0).to_numpy()
+    return pl.Series(window.covered(at, at + 1) > 0) & times.is_not_null()
 
 
-def _launched_in(window: Spans, work: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
-    launches = calls.select("correlation", "launch_ns").unique("correlation")
-    joined = work.join(launches, on="correlation", how="left")
-    times = joined["launch_ns"].fill_null(joined["start_ns"])
-    return joined.filter(_within(window, times)).drop("launch_ns")
+def _called_in(window: Spans, rows: pl.DataFrame, calls: pl.DataFrame) -> pl.DataFrame:
+    """The rows whose call began in the window. One without a call goes by its own start."""
+    called = look_up(calls.select("correlation", "start_ns"), rows["correlation"])["start_ns"]
+    return rows.filter(_within(window, called.fill_null(rows["start_ns"])))
 
 
 def _opaque_graphs(graphs: pl.DataFrame) -> TraceWarning:
@@ -181,10 +206,3 @@ def _opaque_graphs(graphs: pl.DataFrame) -> TraceWarning:
         f"{count_of(graphs.height, 'CUDA graph launch')} whose kernels were not recorded, so the "
         "figures leave that work out. Capture again with --cuda-graph-trace=node.",
     )
-
-
-def _shift(process: RawProcess, offset_ns: int) -> None:
-    later = pl.col("start_ns", "end_ns") + offset_ns
-    process.work = process.work.with_columns(later)
-    process.ranges = process.ranges.with_columns(later)
-    process.calls = process.calls.with_columns(later)

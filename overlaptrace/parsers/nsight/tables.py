@@ -1,18 +1,21 @@
-"""The tables of an SQLite export as frames, each with the `pid` that a row belongs to."""
+"""The tables of an SQLite export as frames, shared out among the processes that they record."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from dataclasses import dataclass
 
 import polars as pl
 
+from overlaptrace.parsers.identity import Device
 from overlaptrace.parsers.nsight.database import Database, damaged
-from overlaptrace.parsers.nsight.pages import Condition
+from overlaptrace.parsers.nsight.scans import Scan, batches
 from overlaptrace.parsers.runtime_calls import call_kind
-from overlaptrace.support.lookup import look_up
 
-_ACTIVITY = "CUPTI_ACTIVITY_KIND_"
-_STREAM_WAITS_ON_EVENT = 2
-_RANGE_TYPES = (59, 60, 70, 71)
 THREAD_NAME_TYPE = 39
-_DOMAIN_TYPE = 75
-_LIBRARY_DOMAINS = r"(?i)^(nccl|cublas|cudnn|cccl|mpi|nvshmem|ucx|opengl|tensorrt$)"
+DOMAIN_TYPE = 75
+_RANGE_TYPES = (59, 60, 70, 71)
+_ACTIVITY = "CUPTI_ACTIVITY_KIND_"
 _DEVICE_COPY, _PEER_COPY = 8, 10
 _COPY_NAMES = {
     1: "Memcpy HtoD",
@@ -21,99 +24,77 @@ _COPY_NAMES = {
     9: "Memcpy HtoH",
     _PEER_COPY: "Memcpy PtoP",
 }
-_TIMES = {"start": "start_ns", "end": "end_ns"}
-_PLACE = {"deviceId": "device", "streamId": "stream", "correlationId": "correlation"}
+_FARTHEST_NS = 4 * 10**18
+# A global id holds a thread's id in its low 24 bits, and its process's id in the next 24.
 _ID_RANGE = 1 << 24
+_PID = "([globalPid] >> 24) & 0xFFFFFF"
+_THREAD = (pl.col("global_id") & (_ID_RANGE - 1)).alias("thread")
+_THREAD_PID = ((pl.col("global_id") // _ID_RANGE) & (_ID_RANGE - 1)).alias("pid")
+_TIMES = {"start_ns": "[start]", "end_ns": "[end]"}
+_WORK = {
+    **_TIMES,
+    "pid": _PID,
+    "device": "[deviceId]",
+    "stream": "[streamId]",
+    "correlation": "[correlationId]",
+}
+_EVENT = {
+    "pid": _PID,
+    "stream": "[streamId]",
+    "correlation": "[correlationId]",
+    "event": "[eventId]",
+}
+_NVTX_COLUMNS = ("start", "end", "eventType", "globalTid", "domainId", "textId", "text", "jsonText")
+_EVENT_COLUMNS = ("start", "end", "globalPid", "streamId", "correlationId", "eventId")
+
+Finish = Callable[[pl.DataFrame], pl.DataFrame]
 
 
-def _pid(column: str) -> pl.Expr:
-    return pl.col(column) // _ID_RANGE % _ID_RANGE
+@dataclass
+class ProcessTables:
+    """One process's rows, on the wall clock. A time that cannot be right is null."""
 
-
-def _thread_and_pid(frame: pl.DataFrame) -> pl.DataFrame:
-    return frame.with_columns(thread=pl.col("globalTid") % _ID_RANGE, pid=_pid("globalTid")).drop(
-        "globalTid"
-    )
+    kernels: pl.DataFrame
+    copies: pl.DataFrame
+    memsets: pl.DataFrame
+    graphs: pl.DataFrame
+    """CUDA graphs that were recorded whole, without the work inside."""
+    calls: pl.DataFrame
+    nvtx: pl.DataFrame
+    """Ranges, domains and thread names. `payload` is the JSON that NCCL attaches to its ranges."""
+    syncs: pl.DataFrame
+    records: pl.DataFrame
+    """Each time that an event was recorded on a stream."""
 
 
 class Export:
     def __init__(self, database: Database) -> None:
         self.database = database
+        self._session_start_ns = _session_start_ns(database)
 
-    def work(self) -> pl.DataFrame:
-        return pl.concat([self._kernels(), self._copies(), self._memsets()], how="diagonal")
+    def read(self, threads: Executor) -> dict[int, ProcessTables]:
+        """The tables of each process, by its id.
 
-    def graphs(self) -> pl.DataFrame:
-        """CUDA graphs that were recorded whole, without the work inside."""
-        return self._activity("GRAPH_TRACE")
-
-    def calls(self) -> pl.DataFrame:
-        """Those that may start work. Most only poll, and are left in the file."""
-        api_names = self.database.rows(
-            "StringIds", "id", "value", where="value GLOB 'cu*' AND length(value) < 80"
-        )
-        idle = [
-            key
-            for key, name in api_names
-            if type(key) is int and call_kind(str(name)) not in ("launch", "other")
+        A batch is finished by the thread that read it, so no table is ever held twice.
+        """
+        scans = dict(self._scans())
+        reading = [
+            (name, threads.submit(_by_process, batch, finish))
+            for name, (scan, finish) in scans.items()
+            for batch in batches(self.database, scan)
         ]
-        calls = self.database.integers(
-            _ACTIVITY + "RUNTIME",
-            ["start", "correlationId", "nameId", "globalTid"],
-            Condition("nameId", idle, negated=True),
-        ).rename({"start": "launch_ns", "correlationId": "correlation", "nameId": "name"})
-        return _thread_and_pid(calls).with_columns(name=self._strings(calls["name"]))
+        parts: dict[int, dict[str, list[pl.DataFrame]]] = defaultdict(lambda: defaultdict(list))
+        for name, batch in reading:
+            for pid, rows in batch.result().items():
+                parts[pid][name].append(rows)
+        empty = {name: finish(scan.empty()).drop("pid") for name, (scan, finish) in scans.items()}
+        return {
+            pid: ProcessTables(**{name: pl.concat(own[name] or [empty[name]]) for name in scans})
+            for pid, own in parts.items()
+        }
 
-    def nvtx(self) -> pl.DataFrame:
-        """Ranges and thread names. `payload` is the JSON that NCCL attaches to its ranges."""
-        numbers = ["start", "end", "eventType", "globalTid", "domainId", "textId"]
-        kinds = Condition("eventType", (*_RANGE_TYPES, THREAD_NAME_TYPE, _DOMAIN_TYPE))
-        events = self.database.frame("NVTX_EVENTS", numbers, ["text", "jsonText"], kinds).rename(
-            {**_TIMES, "eventType": "type", "text": "name", "jsonText": "payload"}
-        )
-        events = _thread_and_pid(events).with_columns(
-            name=pl.coalesce("name", self._strings(events["textId"]))
-        )
-        domains = events.filter(
-            (pl.col("type") == _DOMAIN_TYPE) & pl.col("name").str.contains(_LIBRARY_DOMAINS)
-        ).select("pid", "domainId", library=True)
-        return (
-            events.filter(pl.col("type") != _DOMAIN_TYPE)
-            .join(domains.unique(), on=["pid", "domainId"], how="left", maintain_order="left")
-            .with_columns(pl.col("library").fill_null(False))
-            .drop_nulls(["pid", "start_ns", "name"])
-        )
-
-    def waits(self) -> pl.DataFrame:
-        """A wait refers to the latest record of its event, and ids rise in the order of calls."""
-        tables = (_ACTIVITY + "SYNCHRONIZATION", _ACTIVITY + "CUDA_EVENT")
-        needed = {"globalPid", "eventId", "streamId", "correlationId"}
-        found = [self.database.columns(table) for table in tables]
-        if not (needed | {"syncType", "deviceId"} <= found[0] and needed <= found[1]):
-            return pl.DataFrame(schema={"pid": pl.Int64})
-        is_wait = Condition("syncType", [_STREAM_WAITS_ON_EVENT])
-        waits = self.database.integers(tables[0], [*needed, "deviceId"], is_wait).rename(_PLACE)
-        records = self.database.integers(tables[1], [*needed]).rename(
-            {"streamId": "on_stream", "correlationId": "on_correlation"}
-        )
-        waits, records = (
-            each.with_columns(pid=_pid("globalPid")).drop("globalPid") for each in (waits, records)
-        )
-        return (
-            waits.drop_nulls()
-            .sort("correlation")
-            .join_asof(
-                records.drop_nulls().sort("on_correlation"),
-                left_on="correlation",
-                right_on="on_correlation",
-                by=["pid", "eventId"],
-                check_sortedness=False,
-                coalesce=False,
-            )
-        )
-
-    def devices(self, pid: int) -> pl.DataFrame:
-        """A process numbers its GPUs in its own way, which newer exports record."""
+    def devices(self, pid: int) -> tuple[Device, ...]:
+        """The GPUs as this process numbers them, which newer exports record."""
         database = self.database
         gpus = {
             row[0]: row[1:]
@@ -125,69 +106,144 @@ class Export:
             for gpu_id, (_, _, cuda_id) in gpus.items()
         }
         rows = [(device, *gpus[gpu_id][:2]) for device, gpu_id in own.items() if gpu_id in gpus]
-        sound = [
-            row
+        return tuple(
+            Device(*row)
             for row in rows
             if tuple(map(type, row)) in ((int, str, int), (int, str, type(None)))
-        ]
-        return pl.DataFrame(
-            sound, {"device": pl.Int64, "name": pl.String, "sm_count": pl.Int64}, orient="row"
         )
 
-    def session_start_ns(self) -> int:
-        """What to add to every time for wall-clock time, unless the exporter already did."""
-        for table in ("META_DATA_EXPORT", "EXPORT_META_DATA"):
-            values = dict(self.database.rows(table, "name", "value"))
-            if str(values.get("EXPORT_PARAM_TIME_NORMALIZE")).lower() == "true":
-                return 0
-        starts = self.database.rows("TARGET_INFO_SESSION_START_TIME", "utcEpochNs")
-        start = starts[0][0] if starts else 0
-        return start if isinstance(start, int) and 0 <= start < 2**62 else 0
+    def _scans(self) -> Iterator[tuple[str, tuple[Scan, Finish]]]:
+        kernels = {
+            **_WORK,
+            # The short name is a last resort: every CUTLASS GEMM has the same one.
+            "name": "ifnull([demangledName], [shortName])",
+            "grid": "[gridX] * [gridY] * [gridZ]",
+            "block": "[blockX] * [blockY] * [blockZ]",
+        }
+        yield "kernels", (Scan(_ACTIVITY + "KERNEL", kernels), self._kernels)
 
-    def _activity(self, kind: str, *own: str) -> pl.DataFrame:
-        rows = self.database.integers(
-            _ACTIVITY + kind, ["start", "end", *_PLACE, "globalPid", *own]
-        ).rename({**_TIMES, "globalPid": "pid", **_PLACE})
-        return rows.with_columns(_pid("pid").fill_null(0), pl.col("device", "stream").fill_null(0))
+        # A copy into a peer's mapped memory can be reported as an ordinary device copy.
+        to_peer = f"[copyKind] = {_DEVICE_COPY} AND [srcDeviceId] != [dstDeviceId]"
+        kind = f"CASE WHEN {to_peer} THEN {_PEER_COPY} ELSE [copyKind] END"
+        copies = {**_WORK, "name": kind, "bytes": "[bytes]"}
+        scan = Scan(_ACTIVITY + "MEMCPY", copies, optional=("srcDeviceId", "dstDeviceId"))
+        yield "copies", (scan, self._copies)
+        yield "memsets", (Scan(_ACTIVITY + "MEMSET", _WORK), self._memsets)
+        yield "graphs", (Scan(_ACTIVITY + "GRAPH_TRACE", _WORK), self._work)
 
-    def _kernels(self) -> pl.DataFrame:
-        shapes = {shape: [shape + axis for axis in "XYZ"] for shape in ("grid", "block")}
-        own = ["demangledName", "shortName", *shapes["grid"], *shapes["block"]]
-        kernels = self._activity("KERNEL", *own)
-        # The short name will not do: every CUTLASS GEMM has the same one.
-        names = self._strings(kernels["demangledName"].fill_null(kernels["shortName"]))
+        calls = {
+            **_TIMES,
+            "name": "[nameId]",
+            "global_id": "[globalTid]",
+            "correlation": "[correlationId]",
+        }
+        where = f"[nameId] NOT IN ({self._calls_without_a_kind()})"
+        scan = Scan(_ACTIVITY + "RUNTIME", calls, where=where, optional=["end"])
+        yield "calls", (scan, self._calls)
+
+        nvtx = {
+            **_TIMES,
+            "type": "[eventType]",
+            "global_id": "[globalTid]",
+            "domain": "[domainId]",
+            "text_id": "[textId]",
+        }
+        scan = Scan(
+            "NVTX_EVENTS",
+            nvtx,
+            texts={"name": "[text]", "payload": "[jsonText]"},
+            where=f"[eventType] IN {(*_RANGE_TYPES, THREAD_NAME_TYPE, DOMAIN_TYPE)}",
+            optional=_NVTX_COLUMNS,
+        )
+        yield "nvtx", (scan, self._nvtx)
+
+        scan = Scan(_ACTIVITY + "SYNCHRONIZATION", _TIMES | _EVENT, optional=_EVENT_COLUMNS)
+        yield "syncs", (scan, self._on_wall_clock)
+        scan = Scan(_ACTIVITY + "CUDA_EVENT", _EVENT, optional=_EVENT_COLUMNS)
+        yield "records", (scan, lambda rows: rows)
+
+    def _calls_without_a_kind(self) -> str:
+        """The ids of their names. Over half of all calls only poll, and are left in the file."""
+        names = self.database.rows(
+            "StringIds", "id", "value", where="value GLOB 'cu*' AND length(value) < 80"
+        )
+        return ",".join(
+            str(key) for key, name in names if type(key) is int and call_kind(str(name)) is None
+        )
+
+    def _on_wall_clock(self, rows: pl.DataFrame) -> pl.DataFrame:
+        times = pl.col("start_ns", "end_ns")
+        is_sound = times.is_between(-_FARTHEST_NS, _FARTHEST_NS)
+        return rows.with_columns(pl.when(is_sound).then(times + self._session_start_ns))
+
+    def _work(self, rows: pl.DataFrame) -> pl.DataFrame:
+        return self._on_wall_clock(rows).with_columns(
+            pl.col("pid", "device", "stream").fill_null(0)
+        )
+
+    def _kernels(self, rows: pl.DataFrame) -> pl.DataFrame:
+        names = self._strings(rows["name"])
         if names.null_count():
             raise damaged(self.database.shown, "some kernels have no name in StringIds")
-        return kernels.with_columns(
-            name=names,
-            activity=pl.lit("kernel"),
-            **{shape: pl.col(x) * pl.col(y) * pl.col(z) for shape, (x, y, z) in shapes.items()},
-        ).drop(own)
+        return self._work(rows).with_columns(name=names, activity=pl.lit("kernel"))
 
-    def _copies(self) -> pl.DataFrame:
-        own, kind = ["copyKind"], pl.col("copyKind")
-        if "dstDeviceId" in self.database.columns(_ACTIVITY + "MEMCPY"):
-            # A copy into a peer's mapped memory can be reported as an ordinary device copy.
-            own += ["srcDeviceId", "dstDeviceId"]
-            to_peer = (kind == _DEVICE_COPY) & (pl.col("srcDeviceId") != pl.col("dstDeviceId"))
-            kind = pl.when(to_peer).then(_PEER_COPY).otherwise(kind)
-        name = kind.replace_strict(_COPY_NAMES, default="Memcpy", return_dtype=pl.String)
-        copies = self._activity("MEMCPY", "bytes", *own)
-        return copies.with_columns(name=name, activity=pl.lit("memcpy")).drop(own)
+    def _copies(self, rows: pl.DataFrame) -> pl.DataFrame:
+        name = pl.col("name").replace_strict(_COPY_NAMES, default="Memcpy", return_dtype=pl.String)
+        return self._work(rows).with_columns(name, activity=pl.lit("memcpy"))
 
-    def _memsets(self) -> pl.DataFrame:
-        return self._activity("MEMSET").with_columns(
-            name=pl.lit("Memset"), activity=pl.lit("memset")
+    def _memsets(self, rows: pl.DataFrame) -> pl.DataFrame:
+        return self._work(rows).with_columns(name=pl.lit("Memset"), activity=pl.lit("memset"))
+
+    def _calls(self, rows: pl.DataFrame) -> pl.DataFrame:
+        return (
+            self._on_wall_clock(rows)
+            .select(
+                "start_ns",
+                pl.max_horizontal("end_ns", "start_ns"),
+                self._strings(rows["name"]).fill_null(""),
+                _THREAD,
+                "correlation",
+                _THREAD_PID,
+            )
+            .drop_nulls("start_ns")
+        )
+
+    def _nvtx(self, rows: pl.DataFrame) -> pl.DataFrame:
+        return (
+            self._on_wall_clock(rows)
+            .with_columns(
+                _THREAD,
+                _THREAD_PID,
+                name=pl.coalesce("name", self._strings(rows["text_id"])),
+                unfinished=rows["end_ns"].is_null(),
+            )
+            .drop("global_id", "text_id")
+            .drop_nulls("name")
         )
 
     def _strings(self, ids: pl.Series) -> pl.Series:
-        """Only the strings asked for: the table also holds the job's environment."""
-        wanted = ids.drop_nulls().unique()
-        found = []
-        if len(wanted) and "StringIds" in self.database.tables:
-            listed = ",".join(map(str, wanted))
-            found = self.database.query(
-                f"SELECT id, CAST(value AS TEXT) FROM StringIds WHERE id IN ({listed})"
-            )
-        strings = pl.DataFrame(found, {"id": pl.Int64, "text": pl.String}, orient="row")
-        return look_up(strings, ids.alias("id"))["text"]
+        """The text of each id. Only those are read: the table also holds the job's environment."""
+        wanted = ",".join(map(str, ids.unique().drop_nulls()))
+        found = {}
+        if wanted and "StringIds" in self.database.tables:
+            sql = f"SELECT id, CAST(value AS TEXT) FROM StringIds WHERE id IN ({wanted})"
+            found = {key: text for key, text in self.database.query(sql) if type(key) is int}
+        keys = pl.Series(list(found), dtype=pl.Int64)
+        texts = pl.Series(list(found.values()), dtype=pl.String)
+        return ids.replace_strict(keys, texts, default=None, return_dtype=pl.String)
+
+
+def _by_process(read: Callable[[], pl.DataFrame], finish: Finish) -> dict[int, pl.DataFrame]:
+    parts = finish(read()).partition_by("pid", as_dict=True, include_key=False)
+    return {pid: rows for (pid,), rows in parts.items() if pid is not None}
+
+
+def _session_start_ns(database: Database) -> int:
+    """What to add to every time for wall-clock time, unless the exporter already did."""
+    for table in ("META_DATA_EXPORT", "EXPORT_META_DATA"):
+        values = dict(database.rows(table, "name", "value"))
+        if str(values.get("EXPORT_PARAM_TIME_NORMALIZE")).lower() == "true":
+            return 0
+    starts = database.rows("TARGET_INFO_SESSION_START_TIME", "utcEpochNs")
+    start = starts[0][0] if starts else 0
+    return start if isinstance(start, int) and 0 <= start < 2**62 else 0
