@@ -50,6 +50,7 @@ class Bench:
     sqlite: Path
     ranks: Path
     peers: Path | None
+    against: Path | None
     work: Path
     repeats: int
 
@@ -195,7 +196,40 @@ def ranks(bench: Bench) -> Iterator[Row]:
         yield f"`analyze`, {count:,} ranks", result.seconds, result.peak_bytes, note
 
 
-CASES = {case.__name__: case for case in (kineto, commands, huge, nsight, ranks)}
+def earlier(bench: Bench) -> Iterator[Row]:
+    """`analyze` beside that of an earlier commit. They take turns, each with an empty cache."""
+    if bench.against is None:
+        return
+    plain, cache = bench.tiled(TILES), bench.work / "cache"
+    inputs = {
+        "torch.profiler trace": plain,
+        "gzipped": bench.made("trace.json.gz", lambda to: tiling.compress(plain, to)),
+        "Nsight export": bench.made(
+            "nsight.sqlite", partial(tiling.tile_sqlite, bench.sqlite, kernels=KERNELS)
+        ),
+        "256 ranks": bench.made("ranks256", partial(tiling.repeat_ranks, bench.ranks, ranks=256)),
+    }
+
+    def run(source: Path, path: Path, memory: bool) -> Measurement:
+        shutil.rmtree(cache, ignore_errors=True)
+        command = [sys.executable, "-P", "-m", "overlaptrace", "analyze", path, "--format", "json"]
+        environment = {"OVERLAPTRACE_CACHE_DIR": str(cache), "PYTHONPATH": str(source.absolute())}
+        return measure(command, environment, memory=memory)
+
+    sources = (Path(overlaptrace.__file__).parents[1], bench.against)
+    for name, path in inputs.items():
+        turns = [
+            [run(source, path, not turn) for source in sources] for turn in range(1 + bench.repeats)
+        ]
+        ours, theirs = (median(turn[side].seconds for turn in turns[1:]) for side in (0, 1))
+        peak, their_peak = (each.peak_bytes for each in turns[0])
+        note = (
+            f"{ours / theirs:.2f} × the earlier commit's time, {peak / their_peak:.2f} × its memory"
+        )
+        yield f"`analyze`, {name}", ours, peak, note
+
+
+CASES = {case.__name__: case for case in (kineto, commands, huge, nsight, ranks, earlier)}
 EXISTING = click.Path(exists=True, path_type=Path)
 
 
@@ -205,6 +239,7 @@ EXISTING = click.Path(exists=True, path_type=Path)
 @click.option("--sqlite", required=True, type=EXISTING, help="An Nsight Systems export.")
 @click.option("--ranks", required=True, type=EXISTING, help="A folder with every rank of a job.")
 @click.option("--peers", type=EXISTING, help="The peers' virtual environment.")
+@click.option("--against", type=EXISTING, help="A checkout of an earlier commit, to compare with.")
 @click.option("--work", type=click.Path(path_type=Path), help="Keep the large inputs here.")
 @click.option("--repeats", default=5, show_default=True)
 def main(cases: tuple[str, ...], work: Path | None, **options: Any) -> None:

@@ -13,7 +13,7 @@ CAPTURE_RANGE = "overlaptrace:capture"
 
 _NOT_A_LABEL = (
     r"^(ProfilerStep#|nccl:|gloo:|comm:|compute:|overlaptrace:)"
-    r"|^(stream:(launch|wait|sync) |nccl[A-Z])"
+    r"|^(stream:(launch|wait|sync) |python:gc|nccl[A-Z])"
     # The per-op ranges of emit_nvtx.
     r"|^(aten|c10d|autograd|torch::autograd)::|^record_param_comms|, (op_id|seq|sizes) = "
 )
@@ -64,7 +64,9 @@ def library_collectives(ranges: pl.DataFrame, prefix: str, group_size: int | Non
     size = pl.lit(group_size, pl.Int64)
     is_gather = pl.col("collective") == "all_gather"
     return with_collective(ranges.filter(NAME.str.starts_with(prefix))).with_columns(
-        bytes=pl.when(is_gather).then(pl.col("bytes") * size).otherwise("bytes"), group_size=size
+        bytes=pl.when(is_gather).then(pl.col("bytes") * size).otherwise("bytes"),
+        group_size=size,
+        input_bytes="bytes",
     )
 
 

@@ -3,9 +3,10 @@
 import numpy as np
 import polars as pl
 
-from overlaptrace.model.spans import Spans
+from overlaptrace.model.spans import Ints, Spans
 from overlaptrace.model.trace import CALLS, INTERVALS, IS_COMPUTE, conform
 from overlaptrace.model.warnings import Code, TraceWarning
+from overlaptrace.parsers.collectives import collective_of
 from overlaptrace.parsers.host_ranges import (
     IS_COMM_RANGE,
     IS_COMPUTE_RANGE,
@@ -38,9 +39,12 @@ def cpu_rows(process: RawProcess) -> pl.DataFrame:
         gloo: list[pl.DataFrame] = []
     else:
         every_span = library_collectives(ranges, "gloo:", process.identity.only_group_size)
-        spans = _outside(every_span, marked)
-        collectives = spans.filter(~_IS_POINT_TO_POINT)
+        described = _described_calls(ranges)
         copying = every_span.filter(~_IS_POINT_TO_POINT)
+        collectives = _outside(_with_gloo_launches(copying, process.ops, described), marked)
+        transfers = _outside(every_span.filter(_IS_POINT_TO_POINT), marked)
+        around = surrounding(described, transfers["thread"], transfers["start_ns"])
+        transfers = _with_groups(transfers, take(described, around))
         waiting = process.ops.filter(_WAITS_FOR_RESULT)
         busy = pl.concat(
             [each.select("thread", "start_ns", "end_ns") for each in (marked, copying, waiting)]
@@ -49,8 +53,8 @@ def cpu_rows(process: RawProcess) -> pl.DataFrame:
         task_fields = _with_task_fields(tasks).select("correlation", "grid")
         compute = ops.hstack(take(task_fields, surrounding(tasks, ops["thread"], ops["start_ns"])))
         gloo = [
-            _with_gloo_launches(collectives, process.ops),
-            _blocked_parts(spans.filter(_IS_POINT_TO_POINT), ops, process.warnings),
+            collectives,
+            _blocked_parts(transfers, ops, process.warnings),
         ]
     role = pl.when(pl.col("collective") == "barrier").then(pl.lit("wait"))
     parts = [
@@ -166,14 +170,64 @@ def _outside(spans: pl.DataFrame, marked: pl.DataFrame) -> pl.DataFrame:
     return spans.filter(pl.Series(Spans.of_rows(marked).covered(starts, ends) < ends - starts))
 
 
-def _with_gloo_launches(spans: pl.DataFrame, ops: pl.DataFrame) -> pl.DataFrame:
-    """Workers take collectives in the order they were posted; nothing else links the two."""
+def _described_calls(ranges: pl.DataFrame) -> pl.DataFrame:
+    """The ranges in which `record` says what torch does not: a gloo call's group and peer."""
+    return ranges.filter(NAME.str.starts_with("overlaptrace:call ")).with_columns(
+        group=text_field("group"), group_size=number_field("group_size"), peer=number_field("peer")
+    )
+
+
+def _with_groups(spans: pl.DataFrame, described: pl.DataFrame) -> pl.DataFrame:
+    """Gives each span the fields of the same row of `described`."""
+    size = pl.coalesce(described["group_size"], "group_size")
+    is_gather = pl.col("collective") == "all_gather"
+    return spans.with_columns(
+        described["group"],
+        described["peer"],
+        group_size=size,
+        bytes=pl.when(is_gather).then(pl.col("input_bytes") * size).otherwise("bytes"),
+    )
+
+
+def _with_gloo_launches(
+    spans: pl.DataFrame, ops: pl.DataFrame, described: pl.DataFrame
+) -> pl.DataFrame:
+    """Ties each collective to the op that posted it, and so to its step, label and group."""
     spans = spans.sort("start_ns").with_columns(stream="thread")
     posts = outermost(ops.filter(NAME.str.contains(r"^c10d::") & ~NAME.str.contains("send|recv")))
     posts = posts.sort("start_ns")
-    if posts.height != spans.height or (posts["start_ns"] > spans["start_ns"]).any():
-        return spans
-    return spans.with_columns(launch_ns=posts["start_ns"], thread=posts["thread"])
+    inside = surrounding(posts, described["thread"], described["start_ns"])
+    own = np.full(posts.height + 1, -1)
+    own[inside] = np.arange(described.height)
+    posts = posts.hstack(take(described.select("group", "group_size", "peer"), own[:-1]))
+    posted = take(posts, _posts_of(spans, posts))
+    return _with_groups(spans, posted).with_columns(
+        launch_ns=posted["start_ns"], thread=pl.coalesce(posted["thread"], "thread")
+    )
+
+
+def _posts_of(spans: pl.DataFrame, posts: pl.DataFrame) -> Ints:
+    """For each span, the row of its post, or -1. Nothing but their order links the two.
+
+    A group's workers take its collectives in the order posted, and serve no other group.
+    """
+    found = np.full(spans.height, -1)
+    waiting = list(enumerate(posts.select("start_ns", "name", "group").iter_rows()))[::-1]
+    queued: list[tuple[int, str | None, str | None]] = []
+    group_of: dict[int, str | None] = {}
+    for row, (start, collective, thread) in enumerate(
+        spans.select("start_ns", "collective", "thread").iter_rows()
+    ):
+        while waiting and waiting[-1][1][0] <= start:
+            post, (_, name, group) = waiting.pop()
+            queued.append((post, collective_of(name), group))
+        own = [each for each in queued if group_of.get(thread, each[2]) == each[2]]
+        # gloo runs a reduce-scatter as an all-reduce, so the kinds need not agree.
+        chosen = next((each for each in own if each[1] == collective), own[0] if own else None)
+        if chosen is not None:
+            found[row], group_of[thread] = chosen[0], chosen[2]
+            queued.remove(chosen)
+    return found
 
 
 def _blocked_parts(

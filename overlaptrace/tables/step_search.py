@@ -17,6 +17,7 @@ OPTIMIZER_STEP = r"^Optimizer\.step#"
 GRAPH_LAUNCH = "GraphLaunch"
 # The rest may be the job's set-up, or a loader's copies between two steps.
 _NEARLY_ALL = 0.85
+_WORKING_THREAD_SHARE = 0.1
 # These repeat within one step, and would cover a trace that holds only one.
 _PART_OF_A_STEP = r"(?i)layer|block|expert|chunk|bucket|micro.?batch"
 # One iteration may step several optimisers, with next to nothing launched in between.
@@ -25,9 +26,16 @@ _ALIKE_WITHIN = 0.2
 _LONGEST_GRAPH_CYCLE = 512
 
 
-def repeating_ranges(ranges: pl.DataFrame, launches: Ints) -> tuple[pl.DataFrame, str] | None:
-    """The outermost ranges of one name, but for its numbers, that hold nearly all launches."""
-    labels = user_labels(ranges).filter(~NAME.str.contains(_PART_OF_A_STEP))
+def repeating_ranges(
+    ranges: pl.DataFrame, launches: Ints, threads: list[int]
+) -> tuple[pl.DataFrame, str] | None:
+    """The outermost ranges of one name, but for its numbers, that hold nearly all launches.
+
+    Only ranges on `threads` count: a loader's thread repeats too, but out of step with the work.
+    """
+    labels = user_labels(ranges).filter(
+        pl.col("thread").is_in(threads), ~NAME.str.contains(_PART_OF_A_STEP)
+    )
     if labels.height < 2:
         return None
     starts, ends = labels["start_ns"].to_numpy(), labels["end_ns"].to_numpy()
@@ -50,6 +58,13 @@ def repeating_ranges(ranges: pl.DataFrame, launches: Ints) -> tuple[pl.DataFrame
     (_, _, family), steps = min(found, key=lambda each: each[0])
     pattern = r"\d+".join(re.sub(r"([^\w\s#:,/=])", r"\\\1", part) for part in family.split("0"))
     return steps.filter(~pl.col("unfinished").fill_null(False)), f"^{pattern}$"
+
+
+def working_threads(rows: pl.DataFrame, pid: int | None) -> list[int]:
+    """The main thread, and those that launch a good part of the work."""
+    counts = rows["thread"].drop_nulls().value_counts().iter_rows()
+    busy = [thread for thread, count in counts if count >= _WORKING_THREAD_SHARE * rows.height]
+    return busy if pid is None else [*busy, pid]
 
 
 def across_threads(ranges: pl.DataFrame) -> pl.DataFrame:

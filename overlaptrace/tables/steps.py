@@ -108,7 +108,8 @@ def _search(process: RawProcess, rows: pl.DataFrame) -> Steps | None:
     if not len(launches):
         return None
     ranges = _in_capture(process.ranges)
-    repeating = step_search.repeating_ranges(ranges, launches)
+    threads = step_search.working_threads(rows, process.identity.pid)
+    repeating = step_search.repeating_ranges(ranges, launches, threads)
     if repeating is not None and repeating[0].height > 1:
         found, pattern = repeating
         return _steps(found, _distinct_numbers(found, pattern), "ranges", pattern)
