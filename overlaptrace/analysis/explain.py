@@ -14,8 +14,9 @@ from overlaptrace.analysis.overlap.exposure import exposures
 from overlaptrace.analysis.overlap.figures import timeline_figures
 from overlaptrace.analysis.overlap.summary import analysis_of
 from overlaptrace.analysis.overlap.timeline import timelines
+from overlaptrace.analysis.ranks.calls import RankCalls, rank_calls
 from overlaptrace.analysis.ranks.collective_stats import collective_stats
-from overlaptrace.analysis.ranks.matching import match_calls, unmatched_warnings
+from overlaptrace.analysis.ranks.matching import Matching, match_ranks
 from overlaptrace.analysis.schedule import Schedule
 from overlaptrace.model.explanation import Explanation, Exposure
 from overlaptrace.model.job import Job
@@ -25,10 +26,6 @@ from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.support.text import percent
 
 _NOTABLE_SHARE = 0.05
-_CALL_COLUMNS = (
-    *("launch", "rank", "device", "step", "start_ns", "end_ns", "launch_ns", "name", "label"),
-    *("collective", "role", "bytes", "group", "group_size", "seq", "exposed_ns"),
-)
 
 
 @dataclass(frozen=True)
@@ -37,39 +34,39 @@ class Digest:
 
     figures: RankFigures
     exposures: list[Exposure]
-    calls: pl.DataFrame
     kernel_samples: pl.DataFrame
     leads: list[Lead]
 
 
-def digest_rank(trace: Trace) -> list[Digest]:
-    """One digest for each device of a single rank's trace."""
-    digests = []
+def digest_rank(trace: Trace) -> tuple[list[Digest], RankCalls]:
+    """One digest for each device of a single rank's trace, and its calls for matching."""
+    digests, calls = [], []
     for timeline in timelines(trace):
         figures, schedule = timeline_figures(timeline), Schedule(timeline)
         stretches = explain_stretches(schedule)
+        calls.append(schedule.calls)
         digests.append(
             Digest(
                 figures,
                 exposures(figures, stretches),
-                schedule.calls.select(_CALL_COLUMNS),
                 kernel_samples(schedule),
                 find_leads(Context(schedule, stretches), figures),
             )
         )
-    return digests
+    return digests, rank_calls(trace, calls)
 
 
 def explain_job(job: Job) -> tuple[Analysis, Explanation]:
     reduced = job.reduce(digest_rank)
-    digests = [digest for own in reduced.results for digest in own]
+    digests = [digest for own, _ in reduced.results for digest in own]
     analysis = analysis_of([each.figures for each in digests], reduced.source, reduced.warnings)
-    return analysis, _explanation(analysis, digests)
+    matching = match_ranks([calls for _, calls in reduced.results], reduced.source.world_size)
+    return analysis, _explanation(analysis, digests, matching)
 
 
-def _explanation(analysis: Analysis, digests: Sequence[Digest]) -> Explanation:
+def _explanation(analysis: Analysis, digests: Sequence[Digest], matching: Matching) -> Explanation:
     owners = {(entry.launch, entry.rank, entry.device): entry for entry in analysis.ranks}
-    calls = match_calls(pl.concat([digest.calls for digest in digests], rechunk=True), analysis)
+    calls = matching.calls
     leads = [lead for digest in digests for lead in digest.leads]
     findings = straggler_findings(calls, owners, analysis)
     findings += findings_from(less_waiting(leads, calls), analysis)
@@ -81,7 +78,7 @@ def _explanation(analysis: Analysis, digests: Sequence[Digest]) -> Explanation:
         collectives=collective_stats(calls, owners),
         overlap_cost=kernel_costs([digest.kernel_samples for digest in digests]),
         findings=sorted(findings, key=lambda finding: (-finding.at_stake_ns, finding.code)),
-        warnings=[*analysis.warnings, *_outside_steps(analysis), *unmatched_warnings(calls)],
+        warnings=[*analysis.warnings, *_outside_steps(analysis), *matching.warnings],
     )
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.analysis.overlap.timeline import Timeline
+from overlaptrace.analysis.ranks.calls import collective_calls
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import DURATION, IS_COMPUTE
 from overlaptrace.tables.kernel_names import function_name
@@ -67,25 +68,7 @@ class Schedule:
     @cached_property
     def calls(self) -> pl.DataFrame:
         """Communication by start time, with `exposed_ns`. Rows of one operation are one call."""
-        rows = self.timeline.comm_rows.with_row_index("row").with_columns(
-            exposed_ns=self.timeline.exposed_by_row
-        )
-        if rows["seq"].null_count() == rows.height:
-            return rows
-        alone = pl.when(pl.col("seq").is_null()).then("row").alias("alone")
-        merged = ("end_ns", "exposed_ns", "bytes", "name", "role")
-        longest = DURATION.arg_max()
-        return (
-            rows.group_by("group", "collective", "seq", "step", alone, maintain_order=True)
-            .agg(
-                pl.exclude(*merged).first(),
-                pl.col("end_ns").max(),
-                pl.col("exposed_ns").sum(),
-                pl.col("bytes").max(),
-                pl.col("name", "role").get(longest),
-            )
-            .select(rows.columns)
-        )
+        return collective_calls(self.timeline)
 
     @cached_property
     def waits(self) -> pl.DataFrame:

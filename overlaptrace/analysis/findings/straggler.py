@@ -8,11 +8,11 @@ from overlaptrace.analysis.findings.catalogue import EVIDENCE_KEPT, RULES, Lead,
 from overlaptrace.analysis.findings.reductions import IS_REDUCTION
 from overlaptrace.analysis.overlap.exposure import moment
 from overlaptrace.analysis.ranks.collective_stats import Owners
-from overlaptrace.analysis.ranks.matching import CALL
 from overlaptrace.model.explanation import Finding, Location
 from overlaptrace.model.results import Analysis
 from overlaptrace.support.text import number_ranges, percent
 
+_ID = "collective_id"
 _SHARE_OF_EXPOSED = 0.15
 _SHARE_OF_EXPOSED_WITH_NO_CULPRIT = 0.4
 # Some rank is always last. A straggler causes well over its share of the waiting.
@@ -24,16 +24,16 @@ _STAKE = pl.min_horizontal(pl.col("wait_ns").fill_null(0), "exposed_ns")
 
 
 def straggler_findings(calls: pl.DataFrame, owners: Owners, analysis: Analysis) -> list[Finding]:
-    """`calls` have been through `match_calls`."""
-    matched = calls.filter(pl.col("wait_ns").is_not_null()).with_columns(
+    """Takes `Matching.calls`. Sends and receives wait by design, and are left out."""
+    matched = calls.filter(pl.col("wait_ns").is_not_null() & ~pl.col("between_two")).with_columns(
         stake=_STAKE,
-        call_stake=_STAKE.sum().over(CALL),
-        is_late=pl.col("wait_ns") <= _AS_LATE * pl.col("wait_ns").max().over(CALL),
+        call_stake=_STAKE.sum().over(_ID),
+        is_late=pl.col("wait_ns") <= _AS_LATE * pl.col("wait_ns").max().over(_ID),
     )
     total = int(matched["stake"].sum())
     if not total:
         return []
-    late = matched.filter("is_late").with_columns(blame=pl.col("call_stake") / pl.len().over(CALL))
+    late = matched.filter("is_late").with_columns(blame=pl.col("call_stake") / pl.len().over(_ID))
     blame = late.group_by("rank").agg(pl.col("blame").sum())
     culprits = blame.filter(2 * pl.col("blame") >= pl.col("blame").max())
     ranks, stake = sorted(culprits["rank"]), round(float(culprits["blame"].sum()))
@@ -71,9 +71,7 @@ def straggler_findings(calls: pl.DataFrame, owners: Owners, analysis: Analysis) 
         ),
         candidate=bool(is_one_call),
         at_stake_ns=stake,
-        evidence=_longest_waits(
-            matched.join(theirs, on=CALL, how="semi", nulls_equal=True), owners
-        ),
+        evidence=_longest_waits(matched.join(theirs, on=_ID, how="semi"), owners),
     )
 
 

@@ -8,7 +8,7 @@ import polars as pl
 from overlaptrace.analysis.overlap.exposure import moment
 from overlaptrace.model.explanation import CollectiveStats
 from overlaptrace.model.results import RankFigures
-from overlaptrace.model.trace import BUS_FACTOR, DURATION
+from overlaptrace.model.trace import BUS_FACTOR
 
 Owners = Mapping[tuple[int, int, int | None], RankFigures]
 
@@ -17,14 +17,14 @@ _KEY = (*_OPERATION, "family")
 
 
 def collective_stats(calls: pl.DataFrame, owners: Owners) -> list[CollectiveStats]:
-    """`calls` have been through `match_calls`."""
+    """Takes `Matching.calls`."""
     calls = _with_families(calls)
     matched = pl.col("unmatched").is_null()
     moves = pl.col("role") != "wait"
     # Only matched calls give a transfer time; without any, whole durations give a lower bound.
     timed = moves & pl.col("bytes").is_not_null() & (matched | ~matched.any())
     waiting = (
-        calls.filter(pl.col("wait_ns") > 0)
+        calls.filter((pl.col("wait_ns") > 0) & ~pl.col("between_two"))
         .group_by(*_KEY, "last_rank")
         .agg(pl.col("wait_ns").sum())
     )
@@ -41,14 +41,14 @@ def collective_stats(calls: pl.DataFrame, owners: Owners) -> list[CollectiveStat
         .then(pl.col("size").first())
         .otherwise(pl.col("group_size").max()),
         calls=pl.len(),
-        comm_ns=DURATION.sum(),
+        comm_ns=pl.col("comm_ns").sum(),
         exposed_ns=pl.col("exposed_ns").sum(),
         bytes_per_call=pl.col("bytes").filter(moves).mean(),
         matched_calls=matched.sum(),
-        transfer_ns=pl.when(matched.any()).then((DURATION - pl.col("wait_ns")).sum()),
+        transfer_ns=pl.when(matched.any()).then((pl.col("comm_ns") - pl.col("wait_ns")).sum()),
         wait_ns=pl.when(matched.any()).then(pl.col("wait_ns").sum()),
         timed_bytes=pl.col("bytes").filter(timed).cast(pl.Int128).sum(),
-        timed_ns=pl.coalesce("transfer_ns", DURATION).filter(timed).sum(),
+        timed_ns=pl.coalesce("transfer_ns", "comm_ns").filter(timed).sum(),
     )
     rows = totals.join(stragglers, on=_KEY, how="left", nulls_equal=True)
     ranked = rows.with_columns(bus_factor=BUS_FACTOR).sort(

@@ -4,123 +4,208 @@ The last rank to arrive waits for nobody, so the shortest of the ranks' duration
 and the rest of each is waiting. No two hosts' clocks are compared for that.
 """
 
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
 import polars as pl
 
-from overlaptrace.model.results import Analysis
+from overlaptrace.analysis.ranks.calls import SYNCHRONISES, RankCalls, rank_calls
+from overlaptrace.analysis.ranks.checks import GPU_ENDS_NS, checked
+from overlaptrace.analysis.ranks.clock import Clock, link_clocks, offset_between, shows_one_group
+from overlaptrace.analysis.ranks.groups import with_groups
+from overlaptrace.analysis.ranks.pairing import Pairs, Times
+from overlaptrace.analysis.ranks.series import (
+    Series,
+    collective_series,
+    transfer_series,
+    with_reasons,
+)
+from overlaptrace.model.job import Job
 from overlaptrace.model.trace import DURATION
 from overlaptrace.model.warnings import Code, TraceWarning
+from overlaptrace.support.grouping import grouped
 from overlaptrace.support.text import count_of
 
-_SERIES = ("launch", "group", "collective")
-CALL = (*_SERIES, "role", "seq", "match_step", "order")
-"""The columns that one call's rows share across ranks."""
-# These ranks must all be inside the call at one moment; a broadcast's root may leave early.
-_SYNCHRONISES = pl.col("collective").is_in(
-    ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier"]
-)
-_IS_MATCHED = pl.col("unmatched").is_null()
-_CLOCK_SLACK_NS = 50_000
+_ID = "collective_id"
+_IS_MATCHED = pl.col(_ID).is_not_null()
+_MOST = 0.8
 _REASONS = {
-    "point_to_point": "are point-to-point, signals or of an unknown kind",
+    "signal": "are signals or of an unknown kind",
+    "peer": "are sends or receives whose peer was not recorded",
     "no_clock": "are broadcasts or exchanges with no other collective to align the clocks by",
     "ranks": "involve ranks that were not recorded",
+    "groups": "name no process group, and their timing does not show that all ranks took part",
     "counts": "have no counterpart on every rank of their group",
-    "times": "do not line up in time across ranks, so they belong to different groups",
+    "times": "do not line up in time across ranks, which may have captured different iterations",
 }
 
 
-def match_calls(calls: pl.DataFrame, analysis: Analysis) -> pl.DataFrame:
-    """Adds `transfer_ns`, `wait_ns` and `last_rank`, or else the reason in `unmatched`."""
-    members = {(entry.rank, entry.device) for entry in analysis.ranks}
-    recorded = max(
-        len({rank for rank, _ in members}), len(members) if analysis.summary.ranks == 1 else 0
-    )
-    world_size = max(analysis.source.world_size or 1, recorded)
-    keyed = _with_keys(calls, world_size)
-    reason = _why_unmatched(recorded, world_size)
-    return _split(_with_common_clock(keyed.with_columns(unmatched=reason)))
+@dataclass(frozen=True, eq=False)
+class Matching:
+    calls: pl.DataFrame
+    """Each call of each rank, with the columns of `rank_calls` and these:
 
-
-def _with_keys(calls: pl.DataFrame, world_size: int) -> pl.DataFrame:
-    """A call without a sequence number is known by its step and its order in that step."""
-    by_order = pl.col("seq").is_null()
-    own_series = (*_SERIES, "rank", "device", "match_step", "role")
-    return (
-        calls.sort("launch", "rank", "device", pl.coalesce("launch_ns", "start_ns"), "start_ns")
-        .with_columns(match_step=pl.when(by_order).then("step"))
-        .with_columns(
-            order=pl.when(by_order).then(pl.int_range(pl.len()).over(own_series)),
-            series_length=pl.when(by_order).then(pl.len().over(own_series)),
-            size=pl.coalesce("group_size", pl.lit(world_size)),
-        )
-    )
-
-
-def _why_unmatched(recorded: int, world_size: int) -> pl.Expr:
-    is_signal = (pl.col("role") == "wait") & (pl.col("collective") != "barrier")
-    peers_unknown = (pl.col("collective") == "send_recv") & (pl.col("size") > 2)
-    return (
-        pl.when(
-            pl.col("collective").is_null()
-            | pl.col("collective").is_in(["send", "recv"])
-            | is_signal
-            | (peers_unknown & pl.col("seq").is_null())
-        )
-        .then(pl.lit("point_to_point"))
-        .when((pl.col("size") > pl.len().over(CALL)) & (recorded < world_size) | (recorded == 1))
-        .then(pl.lit("ranks"))
-        .when(
-            (pl.len() != pl.col("size")).over(CALL)
-            | (pl.col("series_length").n_unique() > 1).over(CALL)
-        )
-        .then(pl.lit("counts"))
-    )
-
-
-def _with_common_clock(calls: pl.DataFrame) -> pl.DataFrame:
-    """Adds `arrival`, with each rank's clock shifted by its usual distance from the others'.
-
-    That distance shows at the ends of the calls that all ranks leave together.
+    collective_id   shared by the members of one operation, and counted in order of time; or null
+    unmatched       why the id is null: a key of `_REASONS`
+    between_two     true for a send, a receive or a batch of them
+    partner         the other rank of such a call
+    size            the number of members, if known
+    offset_ns       what puts this rank's times on the job's clock
+    transfer_ns, wait_ns, last_rank
     """
-    ends_together = _IS_MATCHED & _SYNCHRONISES
-    lead = pl.when(ends_together).then(pl.col("end_ns") - pl.col("end_ns").first().over(CALL))
-    shift = pl.col("lead").median().over("launch", "group", "rank", "device", "step")
-    calls = calls.with_columns(lead=lead).with_columns(
-        arrival=pl.col("start_ns") - shift.cast(pl.Int64)
+    clocks: Mapping[tuple[int, int], Clock]
+    """By launch and rank."""
+
+    @property
+    def warnings(self) -> list[TraceWarning]:
+        counts = dict(self.calls["unmatched"].drop_nulls().value_counts().iter_rows())
+        if not counts:
+            return []
+        reasons = (f"{counts[key]:,} {why}" for key, why in _REASONS.items() if key in counts)
+        message = (
+            "waiting, transfer time and stragglers could not be computed for "
+            f"{sum(counts.values()):,} of {count_of(self.calls.height, 'call')}: "
+            f"{'; '.join(reasons)}."
+        )
+        return [TraceWarning(Code.UNMATCHED_COLLECTIVES, message)]
+
+
+def match_job(job: Job) -> Matching:
+    reduced = job.reduce(rank_calls)
+    return match_ranks(reduced.results, reduced.source.world_size)
+
+
+def match_ranks(ranks: Sequence[RankCalls], world_size: int | None) -> Matching:
+    """Joins the `rank_calls` of every rank of every launch."""
+    frames, clocks = [], {}
+    for launch, own in sorted(grouped(ranks, lambda each: each.launch).items()):
+        calls, own_clocks = _match_launch(own, world_size or 1)
+        frames.append(calls)
+        clocks |= {(launch, rank): clock for rank, clock in own_clocks.items()}
+    return Matching(_split(_numbered(pl.concat(frames))), clocks)
+
+
+def _match_launch(
+    ranks: Sequence[RankCalls], world_size: int
+) -> tuple[pl.DataFrame, dict[int, Clock]]:
+    # One process may drive several GPUs, each of which is then a member.
+    recorded = sum(max(own.calls["device"].n_unique(), 1) for own in ranks)
+    world_size = max(world_size, recorded)
+    calls = with_reasons(with_groups(ranks, world_size), recorded, world_size)
+    times = Times(*(calls[key].fill_null(-1).to_numpy() for key in ("start_ns", "end_ns", "step")))
+    series = [*collective_series(calls, times, recorded), *transfer_series(calls, times)]
+    series = [each for each in series if each.partners.size]
+    clocks = _clocks(ranks, calls, times, series)
+    placed = pl.DataFrame(
+        [(rank, clock.offset_ns, clock.reference) for rank, clock in clocks.items()],
+        dict.fromkeys(("rank", "offset_ns", "reference"), pl.Int64),
+        orient="row",
     )
-    # Order alone can pair calls of different groups. True partners are inside a call together.
-    apart = pl.col("arrival").max() - (pl.col("arrival") + DURATION).min()
-    never_together = (apart > DURATION.min() + _CLOCK_SLACK_NS).over(CALL)
-    reason = (
-        pl.when(~_IS_MATCHED)
-        .then("unmatched")
-        .when(_SYNCHRONISES & never_together & pl.col("seq").is_null())
-        .then(pl.lit("times"))
-        .when(~_SYNCHRONISES & pl.col("arrival").is_null().any().over(CALL))
-        .then(pl.lit("no_clock"))
+    calls = _with_proposals(calls, series).join(placed, on="rank", maintain_order="left")
+    calls = _with_transfers_by_time(checked(calls))
+    return calls.drop("member", "group_key", "group_ranks", "reference"), clocks
+
+
+def _clocks(
+    ranks: Sequence[RankCalls], calls: pl.DataFrame, times: Times, series: Sequence[Series]
+) -> dict[int, Clock]:
+    """Collectives of known groups are trusted first, then transfers, then unknown groups."""
+    owners, on_cpu = calls["rank"].to_numpy(), calls["device"].null_count() > 0
+    firsts = {own.rank: own.first_ns or 0 for own in ranks}
+
+    def pairs_of(chosen: Iterable[Series]) -> dict[tuple[int, int], Pairs]:
+        found = defaultdict[tuple[int, int], list[Pairs]](list)
+        for first, *others in (each.partners for each in chosen if each.ends_together):
+            for line in others:
+                found[int(owners[first[0]]), int(owners[line[0]])].append((first, line))
+        joined = {key: np.hstack(own) for key, own in found.items()}
+        return {key: (both[0], both[1]) for key, both in joined.items()}
+
+    known = pairs_of(each for each in series if not each.assumed_world and not each.between_two)
+    transfers = pairs_of(each for each in series if each.between_two)
+    assumed = pairs_of(each for each in series if each.assumed_world)
+    *offsets, guessed = (
+        {key: offset_between(times, pairs, on_cpu) for key, pairs in own.items()}
+        for own in (known, transfers, assumed)
     )
-    return calls.with_columns(unmatched=reason)
+    shown = {
+        (first, second): offset
+        for (first, second), offset in guessed.items()
+        if shows_one_group(times, assumed[first, second], offset, firsts[first] - firsts[second])
+    }
+    return link_clocks(firsts, [*offsets, shown])
+
+
+def _with_proposals(calls: pl.DataFrame, series: Sequence[Series]) -> pl.DataFrame:
+    """Gives proposed partners one id, and the facts of their series."""
+    ids, owners = np.full(calls.height, -1), np.full(calls.height, len(series))
+    for number, each in enumerate(series):
+        ids[each.partners], owners[each.partners] = each.partners[0], number
+    return calls.with_columns(
+        pl.Series(_ID, ids).replace(-1, None),
+        series=owners,
+        numbered=np.array([*(each.numbered for each in series), False])[owners],
+        assumed=np.array([*(each.assumed_world for each in series), False])[owners],
+    )
+
+
+def _with_transfers_by_time(calls: pl.DataFrame) -> pl.DataFrame:
+    """Pairs kernels with no recorded peer where exactly two of a group ended at one moment.
+
+    That can happen by chance, so it counts only if it pairs most of the group's calls.
+    """
+    end = pl.col("end_ns") + pl.col("offset_ns")
+    kinds = pl.col("collective")
+    is_pair = (
+        (pl.len() == 2)
+        & (pl.col("rank").n_unique() == 2)
+        & ((kinds == "send_recv").any() | (kinds.n_unique() == 2))
+    )
+    found = (
+        calls.with_row_index("at")
+        .filter((pl.col("unmatched") == "peer") & pl.col("device").is_not_null())
+        .sort("group_key", end)
+        .with_columns(is_new=(end.diff() > GPU_ENDS_NS).fill_null(True).over("group_key"))
+        .with_columns(moment=pl.col("is_new").cum_sum())
+        .with_columns(is_pair=is_pair.over("moment"))
+        .filter("is_pair", pl.col("is_pair").mean().over("group_key") >= _MOST)
+        .select(
+            "at",
+            found_id=pl.col("at").min().over("moment").cast(pl.Int64),
+            found_partner=pl.col("rank").sum().over("moment") - pl.col("rank"),
+        )
+    )
+    return (
+        calls.with_row_index("at")
+        .join(found, on="at", how="left", maintain_order="left")
+        .with_columns(
+            pl.coalesce(_ID, "found_id"),
+            partner=pl.coalesce("found_partner", "partner"),
+            unmatched=pl.when(pl.col("found_id").is_null()).then("unmatched"),
+        )
+        .drop("at", "found_id", "found_partner")
+    )
+
+
+def _numbered(calls: pl.DataFrame) -> pl.DataFrame:
+    """Counts the operations of all launches in order of time, so that an input fixes their ids."""
+    end = (pl.col("end_ns") + pl.col("offset_ns")).min().over("launch", _ID)
+    order = pl.when(_IS_MATCHED).then(pl.struct("launch", end.alias("end"), _ID)).rank("dense")
+    return calls.with_columns(
+        pl.when(_IS_MATCHED).then(order.cast(pl.Int64) - 1).alias(_ID),
+        size=pl.coalesce("size", pl.when(_IS_MATCHED).then(pl.len().over("launch", _ID))),
+    )
 
 
 def _split(calls: pl.DataFrame) -> pl.DataFrame:
     """A rank can leave a broadcast early, so there the shortest stay need not be the last one."""
-    lateness = pl.when(_SYNCHRONISES).then(-DURATION).otherwise(pl.col("arrival").fill_null(0))
-    last = lateness.arg_max()
-    lead = pl.when(~_SYNCHRONISES).then(pl.col("arrival").max().over(CALL) - pl.col("arrival"))
-    surplus = (DURATION - pl.col("transfer_ns")).clip(0)
+    arrival = pl.col("start_ns") + pl.col("offset_ns")
+    last = pl.when(SYNCHRONISES).then(-DURATION).otherwise(arrival).arg_max()
+    lead = pl.when(~SYNCHRONISES).then(arrival.max().over(_ID) - arrival)
+    surplus = (pl.col("comm_ns") - pl.col("transfer_ns")).clip(0)
     return calls.with_columns(
-        transfer_ns=pl.when(_IS_MATCHED).then(DURATION.get(last).over(CALL)),
-        last_rank=pl.when(_IS_MATCHED).then(pl.col("rank").get(last).over(CALL)),
+        transfer_ns=pl.when(_IS_MATCHED).then(pl.col("comm_ns").get(last).over(_ID)),
+        last_rank=pl.when(_IS_MATCHED).then(pl.col("rank").get(last).over(_ID)),
     ).with_columns(wait_ns=pl.when(_IS_MATCHED).then(pl.min_horizontal(surplus, lead)))
-
-
-def unmatched_warnings(calls: pl.DataFrame) -> list[TraceWarning]:
-    counts = dict(calls["unmatched"].drop_nulls().value_counts().iter_rows())
-    if not counts:
-        return []
-    reasons = "; ".join(f"{counts[key]:,} {why}" for key, why in _REASONS.items() if key in counts)
-    message = (
-        f"waiting, transfer time and stragglers could not be computed for {sum(counts.values()):,} "
-        f"of {count_of(calls.height, 'call')}: {reasons}."
-    )
-    return [TraceWarning(Code.UNMATCHED_COLLECTIVES, message)]
