@@ -39,6 +39,16 @@ def slots(stage: int, stages: int, chunks: int, micro_batches: int) -> list[Slot
     return [Slot(*pair) for pair in zip([*forwards, *idle], [*idle, *backwards], strict=True)]
 
 
+def sends_first(stage: int, source: int) -> bool:
+    """Whether a stage launches its send before its receive from `source`, in one direction.
+
+    NCCL needs one order of launches on all ranks, even across communicators: if every stage sent
+    first, each could wait for good for a receive that is queued behind its peer's send. So the
+    even stages' sends go first, then the odd stages', each in rising order.
+    """
+    return (stage % 2, stage) < (source % 2, source)
+
+
 @dataclass(frozen=True)
 class Arrival:
     """A tensor from a neighbouring stage, and the event after which it is there."""
@@ -61,6 +71,7 @@ class Channel:
         self._dtype, self._device = DTYPES[settings.dtype], runtime.device
         step = 1 if direction == "forward" else -1
         self._to, self._source = ((placement.stage + way) % stages for way in (step, -step))
+        self._sends_first = sends_first(placement.stage, self._source)
         sending, receiving = (
             runtime.stream(f"{side}_{direction}", high_priority=True) for side in ("send", "recv")
         )
@@ -71,8 +82,19 @@ class Channel:
             self._connect(edges[-1], sender, (sender + step) % stages)
         self._outgoing, self._incoming = edges[placement.stage], edges[self._source]
 
-    def send(self, parts: list[Handle[Tensor]], after: Event) -> None:
-        """Send the sum of `parts`: an input with two readers has two gradients."""
+    def exchange(self, parts: list[Handle[Tensor]], receive: bool, after: Event) -> Arrival | None:
+        """Send the sum of `parts`, if there are any, and receive a tensor if asked to.
+
+        An input with two readers has two gradients, hence the sum.
+        """
+        if parts and self._sends_first:
+            self._send(parts, after)
+        arrival = self._receive(after) if receive else None
+        if parts and not self._sends_first:
+            self._send(parts, after)
+        return arrival
+
+    def _send(self, parts: list[Handle[Tensor]], after: Event) -> None:
         stream = self._outgoing.stream
         with label(f"pipeline_send {self._direction}"):
             stream.wait(after)
@@ -81,7 +103,7 @@ class Channel:
                 tensor = stream.compute("elementwise", torch.add, tensor, other)
             self._outgoing.send(tensor, self._to)
 
-    def receive(self, after: Event) -> Arrival:
+    def _receive(self, after: Event) -> Arrival:
         stream = self._incoming.stream
         with label(f"pipeline_recv {self._direction}"):
             stream.wait(after)
@@ -93,8 +115,10 @@ class Channel:
 
     def _connect(self, edge: Communicator, sender: int, receiver: int) -> None:
         """NCCL blocks the host in a pair's first transfer, which mid-schedule could deadlock."""
+        # Memory from the compute stream could still be in use by kernels queued there.
+        buffer = edge.stream.compute("allocate", self._new_buffer, (1,))
         if edge.rank == sender:
-            edge.send(self._new_buffer((1,)), receiver)
+            edge.send(buffer, receiver)
         elif edge.rank == receiver:
-            edge.recv(self._new_buffer((1,)), sender)
+            edge.recv(buffer, sender)
         edge.stream.synchronize()

@@ -13,7 +13,7 @@ from reference_workloads.mtp_1f1b.optimizer import FlatSgd
 from reference_workloads.mtp_1f1b.pipeline import Arrival, Channel, Piece, Slot, slots
 from reference_workloads.mtp_1f1b.plan import ChunkPlan, ExpertGroup
 from reference_workloads.mtp_1f1b.settings import Placement, Settings
-from reference_workloads.runtime import Communicator, Event, Handle, Runtime, label
+from reference_workloads.runtime import Communicator, Handle, Runtime, label
 
 _MASKED_SHARE = 0.1
 
@@ -81,7 +81,7 @@ class Trainer:
         self._losses = []
         with label("zero_grad"):
             self._main.compute("fill", self._optimizer.zero_grad)
-        self._receive_for(self._slots[0], self._main.record(), self._main.record())
+        self._start_transfers(None, None, self._slots[0])
         for slot, following in zip(self._slots, [*self._slots[1:], Slot(None, None)], strict=True):
             if self._interleave:
                 self._run(slot, following)
@@ -131,23 +131,30 @@ class Trainer:
     def _start_transfers(
         self, forward: _InFlight | None, backward: _InFlight | None, following: Slot
     ) -> None:
-        """Pass on what this slot made, and ask for what the following one needs."""
+        """Pass on what this slot made, and ask for what the following one needs.
+
+        All stages launch activations before gradients, as part of NCCL's one order of launches.
+        """
         after_forward, after_backward = (
             flight.plan.chain.event if flight else self._main.record()
             for flight in (forward, backward)
         )
-        if forward and not forward.plan.is_last:
-            self._activations.send([forward.plan.chain.values["hidden"].data], after_forward)
-        if backward and not backward.plan.is_first:
-            self._gradients.send(backward.input_gradients, after_backward)
-        self._receive_for(following, after_forward, after_backward)
-
-    def _receive_for(self, slot: Slot, after_forward: Event, after_backward: Event) -> None:
         layers, mtp_layer = self._placement.layers, self._placement.settings.layers
-        if slot.forward and 0 not in layers(slot.forward.chunk):
-            self._next_activation = self._activations.receive(after_forward)
-        if slot.backward and mtp_layer not in layers(slot.backward.chunk):
-            self._next_gradient = self._gradients.receive(after_backward)
+        made = (
+            []
+            if not forward or forward.plan.is_last
+            else [forward.plan.chain.values["hidden"].data]
+        )
+        needed = following.forward is not None and 0 not in layers(following.forward.chunk)
+        if made or needed:
+            self._next_activation = self._activations.exchange(made, needed, after_forward)
+
+        made = [] if not backward or backward.plan.is_first else backward.input_gradients
+        needed = following.backward is not None and mtp_layer not in layers(
+            following.backward.chunk
+        )
+        if made or needed:
+            self._next_gradient = self._gradients.exchange(made, needed, after_backward)
 
     def _update(self) -> None:
         with label("gradient_sync"):

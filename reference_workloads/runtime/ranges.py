@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-import nvtx
 import torch
 
 _NO_RANGE = nullcontext()
@@ -40,9 +39,12 @@ def _nvtx_range(name: str) -> Iterator[None]:
     # The nvtx package keeps every distinct name for good, and task names are all distinct.
     # torch's binding does not, but exists only in CUDA builds. Elsewhere the names are kept,
     # which is why NVTX is used only for the length of a capture.
-    push, pop = nvtx.push_range, nvtx.pop_range
     if torch.backends.cuda.is_built():
         push, pop = torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop
+    else:
+        import nvtx  # Here, so that with a CUDA build the workloads need nothing but torch.
+
+        push, pop = nvtx.push_range, nvtx.pop_range
     push(name)
     try:
         yield

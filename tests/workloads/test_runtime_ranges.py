@@ -9,9 +9,10 @@ from unittest import mock
 import pytest
 import torch
 
+from gpu_check.jobs.outcomes import build
 from reference_workloads.runtime import Runtime
 from tests.workloads.ranks import profiler, run_on_ranks
-from tests.workloads.small import VARIANTS, build
+from tests.workloads.variants import VARIANTS
 
 
 def events_of(profile):
@@ -82,7 +83,7 @@ def test_each_wait_of_the_host_names_the_entry_that_it_waited_for():
     assert names == ["compute:first", "compute:second", "stream:wait", "compute:second"]
 
 
-def _step_with_blocking_calls_marked(device, workload, variant, settings):
+def _step_with_blocking_calls_marked(device, case, variant):
     real_wait = threading.Condition.wait  # Events, queues and futures all block in it.
 
     def wait(condition, timeout=None):
@@ -90,7 +91,7 @@ def _step_with_blocking_calls_marked(device, workload, variant, settings):
             return real_wait(condition, timeout)
 
     with (
-        build(workload, variant, settings, device) as step,
+        build(case, variant, device) as step,
         profiler() as profile,
         mock.patch.object(threading.Condition, "wait", wait),
         torch.profiler.record_function("step"),
@@ -100,9 +101,9 @@ def _step_with_blocking_calls_marked(device, workload, variant, settings):
     return named(events_of(profile), *kept)
 
 
-@pytest.mark.parametrize(("workload", "variant", "settings"), VARIANTS)
-def test_the_host_waits_only_inside_sync_ranges(workload, variant, settings):
-    for events in run_on_ranks(_step_with_blocking_calls_marked, 2, workload, variant, settings):
+@pytest.mark.parametrize(("case", "variant"), VARIANTS)
+def test_the_host_waits_only_inside_sync_ranges(case, variant):
+    for events in run_on_ranks(_step_with_blocking_calls_marked, 2, case, variant):
         (step,) = named(events, "step")
         host = [event for event in events if event["tid"] == step["tid"]]
         syncs = named(host, "stream:sync")

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 
+import nvtx
 import pytest
 import torch
 from hypothesis import given
@@ -19,7 +20,6 @@ from reference_workloads.runtime import (
     Workload,
     label,
     random_delays,
-    ranges,
     setting,
 )
 from reference_workloads.runtime.delays import delays_for
@@ -124,7 +124,7 @@ def test_finished_tasks_let_go_of_their_inputs(runtime):
 def test_under_nsight_a_resource_is_held_round_the_nvtx_range(runtime, monkeypatch):
     seen = []
     for module, push, pop in [
-        (ranges.nvtx, "push_range", "pop_range"),
+        (nvtx, "push_range", "pop_range"),
         (torch.cuda.nvtx, "range_push", "range_pop"),
     ]:
         monkeypatch.setattr(module, push, lambda name: seen.append(name.split()[0]))
