@@ -10,7 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from concurrent.futures import Future
 from typing import Self, TypeVar
 
 from loky import BrokenProcessPool, ProcessPoolExecutor
@@ -22,6 +22,7 @@ _R = TypeVar("_R")
 
 # Results wait for their turn, so work may run only this far ahead of it.
 _AHEAD_PER_PROCESS = 8
+_QUEUED_PER_PROCESS = 4
 _ENVIRONMENT = {
     "POLARS_MAX_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -36,7 +37,7 @@ def usable_cores() -> int:
 
 
 class ProcessPool:
-    """Its processes start at the first `map`, and end with the `with` block."""
+    """This process and `jobs - 1` others, which start at the first `map` and end with `with`."""
 
     def __init__(self, jobs: int) -> None:
         self._jobs = jobs
@@ -50,16 +51,28 @@ class ProcessPool:
             self._executor.shutdown(kill_workers=True)
 
     def map(self, function: Callable[[_I], _R], items: Sequence[_I]) -> Iterator[_R]:
-        """Results in order."""
+        """Results in order. While the next one is not ready, this process takes an item itself."""
+        others = self._jobs - 1
         executor = self._executor = self._executor or ProcessPoolExecutor(
-            self._jobs, initializer=_follow_parent, initargs=(os.getpid(),), env=_ENVIRONMENT
+            others, initializer=_follow_parent, initargs=(os.getpid(),), env=_ENVIRONMENT
         )
-        submitted = (executor.submit(function, item) for item in items)
+        most_submitted = max(
+            1, min(_QUEUED_PER_PROCESS * others, len(items) * others // self._jobs)
+        )
+        waiting, pending = deque(items), deque[Future[_R]]()
         try:
-            pending = deque(islice(submitted, _AHEAD_PER_PROCESS * self._jobs))
-            while pending:
-                pending.extend(islice(submitted, 1))
-                yield pending.popleft().result()
+            while waiting or pending:
+                has_room = bool(waiting) and len(pending) < _AHEAD_PER_PROCESS * self._jobs
+                if has_room and sum(not each.done() for each in pending) < most_submitted:
+                    pending.append(executor.submit(function, waiting.popleft()))
+                elif has_room and not pending[0].done():
+                    pending.append(here := Future[_R]())
+                    try:
+                        here.set_result(function(waiting.popleft()))
+                    except InputError as error:  # An earlier item's error comes first.
+                        here.set_exception(error)
+                else:
+                    yield pending.popleft().result()
         except BrokenProcessPool:
             raise InputError(
                 "a process that was reading traces ended unexpectedly. If memory ran out, lower "

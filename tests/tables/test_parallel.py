@@ -77,7 +77,7 @@ def test_a_workers_error_and_its_death_reach_the_caller(tmp_path):
     with pytest.raises(overlaptrace.InputError, match=r"rank1\.json"):
         overlaptrace.analyze(tmp_path, settings=Settings(jobs=2))
     with pytest.raises(overlaptrace.InputError, match="ended unexpectedly"), ProcessPool(2) as pool:
-        list(pool.map(os._exit, [7, 7]))
+        list(pool.map(os._exit, [7]))
 
 
 def test_dask_by_client_and_by_address(job, client):
