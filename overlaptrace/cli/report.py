@@ -9,7 +9,7 @@ import click
 from overlaptrace.cli.common import PATH, reading_options
 
 if TYPE_CHECKING:
-    from overlaptrace.model.settings import Settings
+    from overlaptrace.model.settings import Limits, Settings
 
 
 @click.command("report", short_help="A dashboard in one HTML file that works offline.")
@@ -27,33 +27,31 @@ def command(paths: tuple[Path, ...], output: Path, history: bool, settings: "Set
     from dashboards import write_report
     from overlaptrace.output.files import refuse_to_overwrite
     from overlaptrace.output.terminal import print_warnings
-    from overlaptrace.support.errors import InputError
     from overlaptrace.support.text import printable
 
-    if output.is_dir():
-        raise InputError(f"{output}: this is a folder. Name a file, such as report.html.")
-    # A folder's own earlier report is no input, and may be written again.
-    inside = (each for path in paths for each in path.rglob("*") if each.suffix != ".html")
-    refuse_to_overwrite(output, [*paths, *inside])
+    refuse_to_overwrite(output, paths)
+    sides = _sides(paths, history, settings.limits)
     if history:
         from dashboards.history import write_history
 
-        warnings = write_history(_sides(paths, history), output, settings=settings)
+        warnings = write_history(sides, output, settings=settings)
     else:
-        warnings = write_report(_sides(paths, history), output, settings=settings)
+        warnings = write_report(sides, output, settings=settings)
     print_warnings(warnings)
     click.echo(f"Report: {printable(str(output))}", err=not output.is_file())
 
 
-def _sides(paths: Sequence[Path], history: bool) -> list[list[Path]]:
+def _sides(paths: Sequence[Path], history: bool, limits: "Limits") -> list[list[Path]]:
     """The trace files make one side, which stands where the first of them was given."""
-    from overlaptrace.runs.discovery import is_saved_result, split_variants
+    from overlaptrace.runs.discovery import is_folder, split_history, split_variants
+    from overlaptrace.runs.saved_result import is_saved_result
 
     sides: list[list[Path]] = []
     files: list[Path] = []
     for path in paths:
-        if path.is_dir():
-            sides += [[each] for each in (history and _results_in(path)) or split_variants(path)]
+        if is_folder(path, limits):
+            results = split_history(path, limits) if history else []
+            sides += [[each] for each in results or split_variants(path, limits)]
         elif history or is_saved_result(path):
             sides.append([path])
         else:
@@ -61,19 +59,3 @@ def _sides(paths: Sequence[Path], history: bool) -> list[list[Path]]:
                 sides.append(files)
             files.append(path)
     return sides
-
-
-def _results_in(folder: Path) -> list[Path]:
-    from overlaptrace.runs.discovery import is_saved_result, natural_order
-    from overlaptrace.runs.folder import read_manifest
-    from overlaptrace.support.errors import InputError
-
-    if read_manifest(folder) is not None:
-        return []
-    entries = sorted(folder.iterdir(), key=natural_order)
-    results = {each for each in entries if is_saved_result(each) or read_manifest(each) is not None}
-    # A failed `analyze > FILE` leaves an empty file, which must not pass for a quiet commit.
-    empty = {each for each in folder.glob("*.json") if each.is_file() and not each.stat().st_size}
-    if results and empty:
-        raise InputError(f"{min(empty)}: this result is empty. Save it again, or remove it.")
-    return [each for each in entries if each in results]

@@ -1,111 +1,40 @@
-"""Opens input as UTF-8 bytes, whatever compression and text encoding it was saved with."""
+"""A file's content, whatever it was compressed with, as bytes or as text."""
 
 import codecs
+import json
+import lzma
+import os
 import sys
+import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from io import BufferedReader
+from itertools import chain
 from pathlib import Path
-from typing import BinaryIO
+from typing import cast
+
+from isal.igzip_lib import IsalError
+from xopen import xopen
 
 from overlaptrace.support.errors import InputError
 
-GZIP_MAGIC = b"\x1f\x8b"
-_BLOCK = 512 << 10
+if sys.version_info >= (3, 14):
+    from compression.zstd import ZstdError
+else:
+    from backports.zstd import ZstdError
+
+BLOCK_BYTES = 512 << 10
+_ISAL_ERROR = cast("type[Exception]", IsalError)  # Its stub declares an instance.
+STREAM_ERRORS = (EOFError, OSError, _ISAL_ERROR, ZstdError, lzma.LZMAError, zlib.error)
+"""What the decompressors raise for a stream that is cut off or corrupt."""
 _SMALL_FILE_LIMIT = 1 << 30
+# pzstd begins with a skippable frame, which xopen does not know for zstd.
+_PARALLEL_ZSTD = b"\x50\x2a\x4d\x18"
 
 
 def unreadable(path: Path, error: OSError) -> InputError:
     cause = error.strerror or str(error)
     return InputError(f"{path}: cannot read it: {cause}. Check the path and its permissions.")
-
-
-def wide_encoding(head: bytes) -> str | None:
-    """The codec for text that is not UTF-8 or a single-byte encoding."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    match [byte != 0 for byte in head[:4]]:
-        case [True, False, True, False]:
-            return "utf-16-le"
-        case [False, True, False, True]:
-            return "utf-16-be"
-    return None
-
-
-class ByteStream:
-    """A file's content in blocks."""
-
-    def __init__(self, path: Path, max_bytes: int, block_size: int = _BLOCK) -> None:
-        self.path = path
-        self.position = 0
-        """How much of the file on disk has been read."""
-        self.damage: str | None = None
-        """Set once a compressed stream has ended early or proved corrupt."""
-        self.is_plain = False
-        """Set once the file has proved to be UTF-8 as it stands, so that offsets carry over."""
-        self._max_bytes = max_bytes
-        self._block_size = block_size
-
-    def __iter__(self) -> Iterator[bytes]:
-        total = 0
-        try:
-            with self.path.open("rb") as file:
-                head = file.read(4)
-                compressed = head.startswith(GZIP_MAGIC)
-                self.is_plain = not (
-                    compressed or wide_encoding(head) or head.startswith(codecs.BOM_UTF8)
-                )
-                if self.is_plain and file.seek(0, 2) > self._max_bytes:
-                    raise too_large(self.path, self._max_bytes)
-                file.seek(0)
-                for block in _as_utf8(self._inflate(file) if compressed else self._plain(file)):
-                    total += len(block)
-                    if total > self._max_bytes:
-                        raise too_large(self.path, self._max_bytes)
-                    self.position = file.tell()
-                    yield block
-        except OSError as error:
-            raise unreadable(self.path, error) from None
-
-    def from_offset(self, offset: int) -> Iterator[bytes]:
-        """The rest of a plain file."""
-        try:
-            with self.path.open("rb") as file:
-                file.seek(offset)
-                yield from self._plain(file)
-        except OSError as error:
-            raise unreadable(self.path, error) from None
-
-    def _plain(self, file: BinaryIO) -> Iterator[bytes]:
-        while block := file.read(self._block_size):
-            yield block
-
-    def _inflate(self, file: BinaryIO) -> Iterator[bytes]:
-        """Unlike a gzip file object, this keeps the bytes that came before a cut."""
-        from isal import igzip_lib
-
-        inflater = igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP)
-        while True:
-            data = b""
-            if inflater.eof:
-                data = inflater.unused_data + file.read(2)
-                if not data.startswith(GZIP_MAGIC):
-                    return
-                inflater = igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP)
-            elif inflater.needs_input:
-                data = file.read(self._block_size // 16 + 1)
-            try:
-                block = inflater.decompress(data, self._block_size)
-            except igzip_lib.IsalError as error:  # type: ignore[misc]
-                self.damage = f"its gzip stream is corrupt ({error})"
-                return
-            if block:
-                yield block
-            elif not data and not inflater.eof:
-                if not (inflater.needs_input and file.read(1)):
-                    self.damage = "its gzip stream ends early"
-                    return
-                file.seek(-1, 1)
 
 
 def too_large(path: Path, max_bytes: int) -> InputError:
@@ -115,40 +44,104 @@ def too_large(path: Path, max_bytes: int) -> InputError:
     )
 
 
-def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    head = b""
-    for block in blocks:
-        head += block
-        if len(head) >= 4:
-            break
-    codec = wide_encoding(head)
-    if codec is None:
-        yield head.removeprefix(codecs.BOM_UTF8)
-        yield from blocks
-        return
-    decoder = codecs.getincrementaldecoder(codec)(errors="replace")
-    yield decoder.decode(head).encode()
-    for block in blocks:
-        yield decoder.decode(block).encode()
-
-
-def read_head(path: Path, size: int) -> bytes:
-    """The first `size` bytes of content, or fewer."""
-    head = bytearray()
-    for block in ByteStream(path, sys.maxsize, block_size=min(size, _BLOCK)):
-        head += block
-        if len(head) >= size:
-            break
-    return bytes(head[:size])
-
-
-def read_text(path: Path, max_bytes: int = _SMALL_FILE_LIMIT) -> str:
-    """A whole file. Bytes that are not UTF-8 are taken as Windows saves them."""
-    stream = ByteStream(path, max_bytes)
-    content = b"".join(stream)
-    if stream.damage:
-        raise InputError(f"{path}: {stream.damage}. Copy or export it again.")
+@contextmanager
+def named_as(path: Path, shown: Path) -> Iterator[None]:
+    """Makes errors about the temporary file or folder `path` name what the user gave."""
     try:
-        return content.decode()
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
+        yield
+    except InputError as error:
+        error.args = (str(error).replace(str(path), str(shown)),)
+        raise
+
+
+class ByteStream:
+    """A file's content in blocks. Iterating gives text as UTF-8; `raw` gives any content."""
+
+    def __init__(self, path: Path, max_bytes: int, block_size: int = BLOCK_BYTES) -> None:
+        self.path = path
+        self.position = 0
+        """How much of the file on disk has been read."""
+        self.damage: str | None = None
+        """Set once a compressed stream has ended early or proved corrupt."""
+        self.compressed = False
+        """Set by the first block."""
+        self.is_plain = False
+        """Set once the file has proved to be UTF-8 as it stands, so that offsets carry over."""
+        self._max_bytes = max_bytes
+        self._block_size = block_size
+
+    def __iter__(self) -> Iterator[bytes]:
+        rest = self.raw()
+        first = b""
+        while len(first) < 4 and (block := next(rest, b"")):
+            first += block
+        blocks, encoding = chain([first], rest), json.detect_encoding(first)
+        if encoding == "utf-8":
+            self.is_plain = not self.compressed
+            yield from blocks
+        else:
+            yield from map(str.encode, codecs.iterdecode(blocks, encoding, "replace"))
+
+    def raw(self) -> Iterator[bytes]:
+        """The decompressed bytes, as far as they are sound."""
+        total = 0
+        try:
+            with self._open() as (file, content):
+                self.compressed = content is not file
+                if not self.compressed and os.fstat(file.fileno()).st_size > self._max_bytes:
+                    raise too_large(self.path, self._max_bytes)
+                while block := content.read1(self._block_size):
+                    total += len(block)
+                    if total > self._max_bytes:
+                        raise too_large(self.path, self._max_bytes)
+                    self.position = file.tell()
+                    yield block
+        except STREAM_ERRORS as error:
+            if isinstance(error, OSError) and error.errno is not None:
+                raise unreadable(self.path, error) from None
+            fault = "ends early" if isinstance(error, EOFError) else f"is corrupt ({error})"
+            self.damage = f"its compressed stream {fault}"
+            if last := self._last_sound_bytes(total):
+                yield last
+
+    def from_offset(self, offset: int) -> Iterator[bytes]:
+        """The rest of a plain file."""
+        try:
+            with self.path.open("rb") as file:
+                file.seek(offset)
+                while block := file.read(self._block_size):
+                    yield block
+        except OSError as error:
+            raise unreadable(self.path, error) from None
+
+    def require_whole(self) -> None:
+        """For content of which a part is of no use. Call it after reading."""
+        if self.damage:
+            raise InputError(f"{self.path}: {self.damage}. Copy or export it again.")
+
+    @contextmanager
+    def _open(self) -> Iterator[tuple[BufferedReader, BufferedReader]]:
+        """The file on disk, and its content."""
+        # A file opened by descriptor has no name, so xopen goes by its content alone.
+        with open(os.open(self.path, os.O_RDONLY), "rb") as file:  # noqa: PTH123
+            known = "zst" if file.peek(4).startswith(_PARALLEL_ZSTD) else None
+            with xopen(file, "rb", threads=0, format=known) as content:
+                yield file, cast("BufferedReader", content)
+
+    def _last_sound_bytes(self, offset: int) -> bytes:
+        """Reads the block at `offset` a byte at a time: a read that fails returns nothing."""
+        block = bytearray()
+        with suppress(*STREAM_ERRORS), self._open() as (_, content):
+            while offset and (skipped := content.read1(min(offset, BLOCK_BYTES))):
+                offset -= len(skipped)
+            while len(block) < self._block_size and (byte := content.read1(1)):
+                block += byte
+        return bytes(block)
+
+
+def read_text(path: Path) -> str:
+    """A whole small file. A byte that cannot be decoded becomes U+FFFD."""
+    stream = ByteStream(path, _SMALL_FILE_LIMIT)
+    content = b"".join(stream)
+    stream.require_whole()
+    return content.decode(errors="replace")

@@ -1,11 +1,16 @@
 """Reads a result that was saved with `analyze --format json`."""
 
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import msgspec
 
 from overlaptrace.model.results import SCHEMA_VERSION, Analysis, Figures
+from overlaptrace.model.settings import Limits
 from overlaptrace.parsers.content import read_text
+from overlaptrace.parsers.formats import SAVED_RESULT, identify
+from overlaptrace.parsers.head import Head
+from overlaptrace.runs.archives import locate, peeking
 from overlaptrace.runs.stored import check_version, decode_stored
 from overlaptrace.support.errors import InputError
 
@@ -17,9 +22,30 @@ class _Envelope(msgspec.Struct):
     ranks: msgspec.Raw = msgspec.Raw()
 
 
+def is_saved_result(path: Path) -> bool:
+    """Whether it is the JSON output of any of our commands."""
+    with _on_disk(path) as file:
+        return file.is_file() and identify(Head(file)) is SAVED_RESULT
+
+
+def holds_an_analysis(path: Path) -> bool:
+    """Whether a saved result is that of `analyze`, which can stand for the traces."""
+    try:
+        return bool(msgspec.json.decode(read_text(path), type=_Envelope).ranks)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+
+
+def _on_disk(path: Path) -> AbstractContextManager[Path]:
+    if (location := locate(path)) is None or location.archive == path:
+        return nullcontext(path)
+    return peeking(path, Limits(), lambda member: member == location.member)
+
+
 def read_result(path: Path) -> Analysis:
     remedy = "Save it again with `overlaptrace analyze --format json`."
-    text = read_text(path)
+    with _on_disk(path) as file:
+        text = read_text(file)
     envelope = decode_stored(path, text, _Envelope, remedy)
     check_version(path, envelope.schema_version, SCHEMA_VERSION)
     if not envelope.ranks:

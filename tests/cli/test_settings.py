@@ -1,6 +1,7 @@
 import pytest
 
 from overlaptrace import InputError
+from overlaptrace.model.gate_settings import time_ns
 from overlaptrace.settings import load_settings, override
 
 
@@ -32,3 +33,11 @@ def test_a_mistake_is_named(tmp_path, text, said):
     (tmp_path / "my.toml").write_text(text)
     with pytest.raises(InputError, match=f"my.toml.*{said}"):
         load_settings(tmp_path / "my.toml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_settings_as_editors_save_them(tmp_path, encoding):
+    text = "# Größe\r\n[gate]\r\ntime_floor = '20\xa0µs'\r\nmax_exposed = '3\xa0ms'\r\n"
+    (tmp_path / "my.toml").write_bytes(text.encode(encoding))
+    gate = load_settings(tmp_path / "my.toml").gate
+    assert (time_ns(gate.time_floor), time_ns(gate.max_exposed)) == (20_000, 3_000_000)

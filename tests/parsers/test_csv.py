@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import overlaptrace
 from overlaptrace import InputError
-from overlaptrace.model.settings import Settings
+from overlaptrace.model.settings import Limits, Settings
 from tests.traces import codes
 
 GEMM = '"void gemm<float, 4>(int, int)"'
@@ -82,3 +82,25 @@ def test_a_mutated_file_gives_figures_or_a_refusal(tmp_path, at, removed, insert
         assert "gpu.csv" in str(error)  # noqa: PT017 - a refusal is one of two right outcomes
     else:
         assert 0 <= summary.hidden_ns <= summary.comm_ns
+
+
+@pytest.mark.parametrize("unit", ["?s", "\ufffds", "Âµs", "μsec", "microseconds"])
+def test_a_lost_micro_sign_is_not_seconds(tmp_path, unit):
+    text = table(unit, [("1234.567", "100.5"), ("1294.567", "100.25")])
+    assert analyze(tmp_path, text).summary.comm_ns == 100_250
+
+
+def test_spaces_around_cells_and_a_repeated_header(tmp_path):
+    header, first, second = table(delimiter=" , ", newline=" \n").splitlines(keepends=True)
+    assert analyze(tmp_path, header + first + header + second).summary.hidden_ns == 40_500
+
+
+@pytest.mark.parametrize("name", ["x" * 5000, "," * 5000, '"' + "x\n" * 2500 + '"'], ids=range(3))
+def test_a_row_past_the_limit(tmp_path, name):
+    limited = Settings(cache=False, limits=Limits(max_event_bytes=1000))
+    rows = "".join(f"{2_000_000 + 10 * n},5,A100 (0),7,{GEMM}\r" for n in range(200))
+    (tmp_path / "gpu.csv").write_text(table() + rows)
+    assert overlaptrace.analyze(tmp_path, settings=limited).summary.hidden_ns == 40_500
+    (tmp_path / "gpu.csv").write_text(table() + f"1,1,A100 (0),7,{name}\n" + rows)
+    with pytest.raises(InputError, match=r"gpu\.csv.*max_event_bytes"):
+        overlaptrace.analyze(tmp_path, settings=limited)

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 from overlaptrace.support.errors import InputError
+from overlaptrace.support.files import replacing
 
 NSYS_VARIABLE = "OVERLAPTRACE_NSYS"
 
@@ -25,12 +26,12 @@ def find_nsys(configured: str | None, needed_for: str) -> str:
 
 def export_sqlite(nsys: str, report: Path, target: Path) -> None:
     """Writes `report` as the SQLite file `target`."""
-    # nsys expands % in an output name, so it gets a plain one inside the target's folder.
-    scratch = target.with_name(f".export-{os.getpid()}-{os.urandom(4).hex()}.sqlite")
     command = [nsys, "export", "--type=sqlite", "--force-overwrite=true", "--quiet=true"]
-    try:
+    command.append("--include-json=true")  # NCCL's sizes and communicators are lost without it.
+    with replacing(target) as temporary:
+        # nsys expands % in an output name, so it gets a plain one inside the target's folder.
         done = subprocess.run(
-            [*command, f"--output={scratch.name}", str(report.absolute())],
+            [*command, f"--output={temporary.name}", str(report.absolute())],
             cwd=target.parent,
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -38,13 +39,10 @@ def export_sqlite(nsys: str, report: Path, target: Path) -> None:
             errors="replace",
             check=False,
         )
-        if done.returncode != 0 or not scratch.exists():
+        if done.returncode != 0 or not temporary.exists():
             said = " ".join((done.stderr + done.stdout).split())[-400:]
             raise InputError(
                 f"{report}: nsys could not export it: {said or f'exit code {done.returncode}'}. "
                 "The report may be damaged or from a newer nsys; export it to SQLite where it "
                 "was recorded."
             )
-        scratch.replace(target)
-    finally:
-        scratch.unlink(missing_ok=True)

@@ -5,13 +5,14 @@ import io
 import re
 from collections import Counter
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import polars as pl
 
 from overlaptrace.model.trace import DURATION, conform
 from overlaptrace.model.warnings import Code, TraceWarning
-from overlaptrace.parsers.content import read_text
+from overlaptrace.parsers.content import BLOCK_BYTES, ByteStream
 from overlaptrace.parsers.identity import Device, Identity
 from overlaptrace.parsers.nsight.csv_numbers import BadNumberError, decimal_mark, nanoseconds
 from overlaptrace.parsers.raw import NO_USABLE_TIME, WORK, RawProcess
@@ -21,8 +22,13 @@ from overlaptrace.support.text import duration
 
 _REQUIRED = ("start", "duration", "strm", "name")
 _OPTIONAL = ("device", "corrid", "grdx", "grdy", "grdz", "blkx", "blky", "blkz")
-_UNITS_NS = {"n": 1, "u": 10**3, "µ": 10**3, "μ": 10**3, "m": 10**6, "": 10**9}
+_UNITS_NS = {"n": 1, "u": 10**3, "m": 10**6, "": 10**9}
+# A µ that was saved in a code page is read as U+FFFD, and one saved as ASCII became "?".
+_MICRO = re.compile(r"micro|[µμ\ufffd?](?=s)")
 _HEADER_LINES = 50
+_LONGEST_HEADER = 10_000
+# Text in these, past the header's columns, shows a name whose commas were not quoted.
+_SPARE_COLUMNS = 3
 _REMEDY = "Export it again with `nsys stats --report cuda_gpu_trace`, or give the SQLite file."
 
 
@@ -37,15 +43,24 @@ class _Header:
         """`Start (ns)` is `start`."""
         return [re.split(r"[^a-z]", cell.strip().lower(), maxsplit=1)[0] for cell in self.cells]
 
+    @property
+    def positions(self) -> dict[str, int]:
+        """Where each column that we read is."""
+        return {key: self.keys.index(key) for key in _REQUIRED + _OPTIONAL if key in self.keys}
+
 
 def read_csv(path: Path, options: ReadOptions) -> list[RawProcess]:
     """The file has no process ids, so each device is taken for a rank."""
-    text = read_text(path, options.limits.max_trace_bytes)
-    lines = io.StringIO(text.replace("\0", "\ufffd"), newline=None)
-    header = _find_header(path, lines)
-    cells, warnings = _read_cells(path, lines, header)
-    if not text.endswith(("\n", "\r")) and _last_name_is_cut(cells):
-        cells, warnings = cells.head(-1), [_cut_off()]
+    stream = ByteStream(
+        path, options.limits.max_trace_bytes, min(BLOCK_BYTES, options.limits.max_event_bytes)
+    )
+    header, rows = _split_header(path, _content(stream, options.limits.max_event_bytes))
+    whole_rows = _without_cut_row(rows, header)
+    cells = _read_cells(path, whole_rows, header)
+    is_cut = len(whole_rows) < len(rows)
+    if not is_cut and not rows.endswith(b"\n") and (stream.damage or _last_name_is_cut(cells)):
+        cells, is_cut = cells.head(-1), True
+    warnings = [_cut_off()] if is_cut or stream.damage else []
     if cells.is_empty():
         raise InputError(f"{path}: it has a header but no rows. {_REMEDY}")
     work = _work(path, cells, header, warnings)
@@ -63,51 +78,97 @@ def read_csv(path: Path, options: ReadOptions) -> list[RawProcess]:
     ]
 
 
-def _find_header(path: Path, lines: io.StringIO) -> _Header:
+def _content(stream: ByteStream, max_row_bytes: int) -> bytes:
+    """The text with plain line ends. Stops at a row past the limit, before reading all of it."""
+    blocks, row_bytes, is_quoted = [], 0, False
+    for block in stream:
+        blocks.append(block)
+        # A row ends at a line end that is outside quotes.
+        for part in block.replace(b"\r", b"\n").split(b'"'):
+            end = -1 if is_quoted else part.find(b"\n")
+            row_bytes += (len(part) if end < 0 else end) + 1
+            if row_bytes > max_row_bytes:
+                raise InputError(
+                    f"{stream.path}: a row is longer than {max_row_bytes:,} bytes, or a quote is "
+                    "never closed. If that is expected, raise limits.max_event_bytes in the "
+                    "settings."
+                )
+            row_bytes = row_bytes if end < 0 else len(part) - part.rfind(b"\n")
+            is_quoted = not is_quoted
+        is_quoted, row_bytes = not is_quoted, row_bytes - 1  # No quote follows the last part.
+    return b"".join(blocks).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
+def _cells_of(line: bytes, delimiter: str) -> list[str]:
+    text = line[:_LONGEST_HEADER].decode(errors="replace")
+    return next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _split_header(path: Path, content: bytes) -> tuple[_Header, bytes]:
+    """The header, which may come after some lines of title, and the rows after it."""
     nearest: list[str] = list(_REQUIRED)
-    for number in range(1, _HEADER_LINES + 1):
-        line = lines.readline()[:10_000]
+    lines = io.BytesIO(content)
+    for number, line in enumerate(islice(lines, _HEADER_LINES), 1):
         for delimiter in ",;\t|":
-            header = _Header(number, delimiter, next(csv.reader([line], delimiter=delimiter), []))
+            header = _Header(number, delimiter, _cells_of(line, delimiter))
             lacking = [key for key in _REQUIRED if key not in header.keys]
             repeated = [key for key in (*_REQUIRED, "device") if header.keys.count(key) > 1]
             if not lacking and repeated:
                 raise InputError(f"{path}: it has two {repeated[0].title()} columns. {_REMEDY}")
             if not lacking:
-                return header
+                return header, lines.read()
             nearest = min(nearest, lacking, key=len)
     raise InputError(f"{path}: it has no {nearest[0].title()} column. {_REMEDY}")
 
 
-def _read_cells(
-    path: Path, lines: io.StringIO, header: _Header
-) -> tuple[pl.DataFrame, list[TraceWarning]]:
-    positions = {key: header.keys.index(key) for key in _REQUIRED + _OPTIONAL if key in header.keys}
-    needed = max(positions.values()) + 1
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
-    rows, short_line = [], None
+def _without_cut_row(rows: bytes, header: _Header) -> bytes:
+    """Leaves out a last row that ends inside quotes, or before a column that we read."""
+    start = rows.rstrip(b" \n" + header.delimiter.encode()).rfind(b"\n") + 1
+    last = rows[start:].partition(b"\n")[0]
+    if last.count(b'"') % 2:
+        return rows[:start] if rows.count(b'"') % 2 else rows
+    cells = _cells_of(last, header.delimiter)
+    is_short = len(last) < _LONGEST_HEADER and len(cells) <= max(header.positions.values())
+    return rows[:start] if is_short and any(map(str.strip, cells)) else rows
+
+
+def _read_cells(path: Path, rows: bytes, header: _Header) -> pl.DataFrame:
+    """The text of each column that we read, and each row's line number."""
+    width, delimiter = len(header.cells), header.delimiter.encode()
+    # polars takes a quote for one only at the very edge of a cell.
+    rows = re.sub(rb'" +(?=[%b\n])' % delimiter, b'"', rows)
+    rows = re.sub(rb'[%b] +"' % delimiter, delimiter + b'"', rows) if b' "' in rows else rows
+    names = [str(position) for position in range(width + _SPARE_COLUMNS)]
     try:
-        for row in reader:
-            line = header.line + reader.line_num
-            if row == header.cells or not any(map(str.strip, row)):
-                continue
-            if short_line is not None or any(map(str.strip, row[len(header.cells) :])):
-                raise InputError(
-                    f"{path}: line {short_line or line} does not have the header's "
-                    f"{len(header.cells)} columns. {_REMEDY}"
-                )
-            if len(row) < needed:
-                short_line = line
-            else:
-                rows.append((line, *(row[position].strip() for position in positions.values())))
-    except csv.Error as error:
+        cells = pl.read_csv(
+            delimiter.join(name.encode() for name in names) + b"\n" + rows,
+            separator=header.delimiter,
+            infer_schema=False,
+            encoding="utf8-lossy",
+            truncate_ragged_lines=True,
+        )
+    except pl.exceptions.PolarsError:
+        raise InputError(f"{path}: {_bad_quote(rows, header)}. {_REMEDY}") from None
+    start = header.positions["start"]
+    is_header = pl.col(names[start]) == header.cells[start].strip()
+    cells = (
+        cells.with_columns(pl.all().str.strip_chars().fill_null(""))
+        .with_row_index("line", header.line + 1)
+        .filter(pl.any_horizontal(pl.col(names) != "") & ~is_header)
+    )
+    if not (wide := cells.filter(pl.any_horizontal(pl.col(names[width:]) != ""))).is_empty():
         raise InputError(
-            f"{path}: line {header.line + reader.line_num}: {error}. {_REMEDY}"
-        ) from None
-    schema = {"line": pl.Int64} | dict.fromkeys(positions, pl.String)
-    cells = pl.DataFrame(rows, schema, orient="row")
-    absent = [pl.lit("").alias(key) for key in _OPTIONAL if key not in positions]
-    return cells.with_columns(absent), [] if short_line is None else [_cut_off()]
+            f"{path}: line {wide['line'][0]} does not have the header's {width} columns. {_REMEDY}"
+        )
+    absent = {key: pl.lit("") for key in _OPTIONAL}
+    return cells.select("line", **absent | {k: str(at) for k, at in header.positions.items()})
+
+
+def _bad_quote(rows: bytes, header: _Header) -> str:
+    for number, line in enumerate(io.BytesIO(rows), header.line + 1):
+        if line.count(b'"') % 2:
+            return f"line {number} has a quote that is not closed"
+    return "it has a quote in the middle of a cell"
 
 
 def _last_name_is_cut(cells: pl.DataFrame) -> bool:
@@ -119,7 +180,7 @@ def _last_name_is_cut(cells: pl.DataFrame) -> bool:
 
 
 def _cut_off() -> TraceWarning:
-    message = "cut off: the last line is incomplete. The figures cover the lines before it."
+    message = "cut off: the file ends early. The figures cover its whole lines."
     return TraceWarning(Code.CUT_OFF, message)
 
 
@@ -129,7 +190,7 @@ def _work(
     start, length = _times(path, cells, header, warnings)
 
     def whole(key: str) -> pl.Expr:
-        plain = pl.col(key).str.replace(r"[.,]0{1,2}$", "").str.replace_all(r"[\s.,'’]", "")
+        plain = pl.col(key).str.replace(r"[.,]0{1,2}$", "").str.replace_all(r"[\s.,'’\ufffd]", "")
         return plain.cast(pl.Int64, strict=False)
 
     name = pl.col("name")
@@ -163,7 +224,7 @@ def _times(
     path: Path, cells: pl.DataFrame, header: _Header, warnings: list[TraceWarning]
 ) -> tuple[pl.Series, pl.Series]:
     columns = [cells["start"], cells["duration"]]
-    units = [_unit(path, header.cells[header.keys.index(column.name)]) for column in columns]
+    units = [_unit(path, header.cells[header.positions[column.name]]) for column in columns]
     try:
         mark = decimal_mark(columns, units == [1, 1])
         (start, start_step), (length, length_step) = (
@@ -180,9 +241,10 @@ def _times(
 
 
 def _unit(path: Path, cell: str) -> int:
-    match = re.search(r"[^a-z]([nuµμm]?)(?:ano|icro|illi)?s(?:ec(?:ond)?s?)?\W*$", cell.lower())
+    text = _MICRO.sub("u", cell.lower())
+    match = re.search(r"[^a-z]([num]?)(?:ano|illi)?s(?:ec(?:ond)?s?)?\W*$", text)
     if match is None:
         raise InputError(
             f"{path}: the column {cell.strip()!r} names no unit. Add (ns), (us), (ms) or (s) to it."
         )
-    return 10**3 if "micro" in cell.lower() else _UNITS_NS[match[1]]
+    return _UNITS_NS[match[1]]

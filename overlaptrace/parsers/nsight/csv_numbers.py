@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import polars as pl
 
-_SPACING = r"[\s'’_]"
 _FRACTION_DIGITS = 9
 
 
@@ -14,9 +13,14 @@ class BadNumberError(ValueError):
         self.row = row
 
 
+def _without_spacing(texts: pl.Series) -> pl.Series:
+    """A no-break space or an apostrophe that was saved in a code page is read as U+FFFD."""
+    return texts.str.replace_all(r"[\s'’_]|\ufffd([0-9]{3})\b", "$1")
+
+
 def decimal_mark(columns: Sequence[pl.Series], in_nanoseconds: bool) -> str:
     """Whether `1,234` is one and a bit or over a thousand is decided once, from all values."""
-    values = pl.concat(list(columns)).str.replace_all(_SPACING, "")
+    values = _without_spacing(pl.concat(list(columns)))
     for mark, other in ((".", ","), (",", ".")):
         # Not a thousands separator if it stands where none could; not a decimal mark if repeated.
         is_decimal = (
@@ -46,7 +50,7 @@ def nanoseconds(texts: pl.Series, mark: str, unit_ns: int) -> tuple[pl.Series, i
         rf"^\+?(?<sign>-?)(?<whole>[0-9]*|[0-9]{{1,3}}(?:[{separator}][0-9]{{2,3}})*[{separator}][0-9]{{3}})"
         rf"(?:[{mark}](?<fraction>[0-9]*))?(?:[eE](?<exponent>[-+]?[0-9]{{1,2}}))?$"
     )
-    parts = texts.str.replace_all(_SPACING, "").str.extract_groups(pattern).struct.unnest()
+    parts = _without_spacing(texts).str.extract_groups(pattern).struct.unnest()
     fraction = pl.col("fraction").fill_null("").str.head(2 * _FRACTION_DIGITS)
     digits = (pl.col("whole").str.replace_all(separator, "", literal=True) + fraction).cast(
         pl.Int128, strict=False
