@@ -1,0 +1,124 @@
+"""Runs a job, and says what truly happened in it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from random import Random
+from statistics import fmean
+from typing import NamedTuple
+
+from tests.simulator.engine import CALL, Engine, Row
+from tests.simulator.host import Host
+from tests.simulator.kineto import write_trace
+from tests.simulator.machine import Machine
+
+
+class Wait(NamedTuple):
+    """A kernel or copy that could not start before one on another stream of its rank had ended.
+
+    The two are given by their correlation ids. A wait for a stream that was itself waiting is
+    followed through to the work behind it.
+    """
+
+    rank: int
+    stream: int
+    correlation: int
+    on_stream: int
+    on_correlation: int
+    implied: bool
+    """Stream order and the other waits would have held it back as long."""
+    delay_ns: int
+    """How long after it was otherwise ready the awaited work ended, or 0."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """Times are nanoseconds on one true clock, and cover only what the profiler recorded."""
+
+    machine: Machine
+    hosts: list[Host]
+
+    @cached_property
+    def rank_step_ns(self):
+        """Each rank's mean step: from the first's start until the last, and its work, has ended."""
+        means = []
+        for host in self.hosts:
+            steps = self.steps(host.rank)
+            end = max([steps[-1][1], *(row.done.time for row in self.rows(host.rank))])
+            means.append((end - steps[0][0]) / len(steps))
+        return means
+
+    @property
+    def step_ns(self):
+        return fmean(self.rank_step_ns)
+
+    @cached_property
+    def waits(self):
+        found = []
+        for host in self.hosts:
+            recorded = set(self.rows(host.rank))
+            found += [
+                Wait(
+                    host.rank,
+                    row.stream,
+                    row.call.correlation,
+                    earlier.stream,
+                    earlier.call.correlation,
+                    implied,
+                    max(0, earlier.done.time - row.ready),
+                )
+                for earlier, row, implied in host.dependencies
+                if earlier in recorded
+            ]
+        return found
+
+    @cached_property
+    def clock_offsets_ns(self):
+        """What each rank's trace adds to the true time."""
+        random, most = (
+            Random(f"{self.machine.seed} clocks"),
+            round(1000 * self.machine.clock_skew_us),
+        )
+        return [random.randint(-most, most) for _ in self.hosts]
+
+    def steps(self, rank):
+        """The start and end of each step on the host."""
+        host = self.hosts[rank]
+        first = host.program[host.first_recorded][2].start
+        return [(step.start, step.end) for step in host.steps if step.start >= first]
+
+    def rows(self, rank):
+        """Kernels and copies in order of launch, with `name`, `stream`, `start` and `done.time`."""
+        host = self.hosts[rank]
+        calls = (span for _, action, span in host.program[host.first_recorded :] if action == CALL)
+        return [command for call in calls for command in call.commands if type(command) is Row]
+
+    def write(self, folder, *, waits="recorded", ranks=None, seq=True, compress=False):
+        """Writes a trace for each of `ranks`, by default all, and returns the folder.
+
+        `waits` is "recorded", "stream" (which stream waited, but not for what, as from CUDA 12.9)
+        or "none" (the profiler's default). Without `seq`, collectives carry no number.
+        """
+        if waits not in ("recorded", "stream", "none"):
+            raise ValueError(f"no such way to record waits: {waits!r}")
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        for rank in range(len(self.hosts)) if ranks is None else ranks:
+            path = folder / f"rank{rank}.pt.trace.json{'.gz' * compress}"
+            write_trace(path, self.hosts[rank], self.clock_offsets_ns[rank], waits, seq)
+        return folder
+
+
+def run_programs(machine, program):
+    """Runs `program(host)` on every rank."""
+    if machine.queues not in ("many", "one", "serial"):
+        raise ValueError(f"no such kind of queues: {machine.queues!r}")
+    hosts = [Host(machine, rank) for rank in range(machine.ranks)]
+    for host in hosts:
+        program(host)
+    Engine(machine).run(hosts)
+    return Run(machine, hosts)
+
+
+def simulate(job):
+    return run_programs(job, job.program)

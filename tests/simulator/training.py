@@ -1,0 +1,227 @@
+"""What the jobs share: a transformer's operators, and the loop around a training step."""
+
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+
+from tests.simulator.machine import Machine
+
+MB = 1 << 20
+_GEMM = (
+    "sm90_xmma_gemm_bf16bf16_bf16f32_f32_{}_n_tilesize128x128x64_warpgroupsize1x1x1"
+    "_execute_segment_k_off_kernel__5x_cublas"
+)
+_ELEMENTWISE = (
+    "void at::native::vectorized_elementwise_kernel<4, at::native::{0}, std::array<char*, 2ul> >"
+    "(int, at::native::{0}, std::array<char*, 2ul>)"
+)
+_NATIVE = "void at::native::(anonymous namespace)::"
+_FLASH = (
+    "void pytorch_flash::{}<Flash_kernel_traits<128, 128, 64, 4, cutlass::bfloat16_t> >(Params)"
+)
+GEMM = _GEMM.format("tn")
+ADD = _ELEMENTWISE.format("CUDAFunctor_add<c10::BFloat16>")
+MUL = _ELEMENTWISE.format("AUnaryFunctor<c10::BFloat16, MulFunctor<float> >")
+REDUCE = "void at::native::reduce_kernel<512, 1, at::native::ReduceOp<float> >(ReduceOp<float>)"
+_LOSS = f"{_NATIVE}cunn_SoftMaxForward<8, c10::BFloat16, float, float>(float*, c10::BFloat16*, int)"
+_ADAM = f"{_NATIVE}multi_tensor_apply_kernel<FusedOptimizerTensorListMetadata<4>, FusedAdamMathFunctor<float, 4> >(int)"  # noqa: E501
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str
+    kernel: str
+    us: float
+    node: str
+    """Its node in the autograd graph."""
+    backward: tuple[tuple[str, str, float], ...]
+    """The operator, kernel and time of each launch of that node."""
+    weights: float = 0.0
+    """Its share of a layer's parameters."""
+
+
+def _linear(us, weights):
+    backward = tuple(("aten::mm", _GEMM.format(layout), us) for layout in ("nn", "nt"))
+    return Operator("aten::linear", GEMM, us, "MmBackward0", backward, weights)
+
+
+_NORM = Operator(
+    "aten::layer_norm",
+    f"{_NATIVE}vectorized_layer_norm_kernel<c10::BFloat16, float>(int, float, c10::BFloat16*)",
+    40,
+    "NativeLayerNormBackward0",
+    (
+        (
+            "aten::native_layer_norm_backward",
+            f"{_NATIVE}layer_norm_grad_input_kernel<float>(int)",
+            70,
+        ),
+    ),
+)
+_ATTENTION = Operator(
+    "aten::scaled_dot_product_attention",
+    _FLASH.format("flash_fwd_kernel"),
+    250,
+    "ScaledDotProductFlashAttentionBackward0",
+    (
+        (
+            "aten::_scaled_dot_product_flash_attention_backward",
+            _FLASH.format("flash_bwd_dq_dk_dv_loop_seqk_parallel_kernel"),
+            600,
+        ),
+    ),
+)
+_GELU = Operator(
+    "aten::gelu",
+    _ELEMENTWISE.format("GeluCUDAKernelImpl"),
+    50,
+    "GeluBackward0",
+    (("aten::gelu_backward", _ELEMENTWISE.format("GeluBackwardCUDAKernelImpl"), 70),),
+)
+# A layer takes 1.68 ms forward and 3.33 ms backward.
+_BLOCKS = {
+    "attention": (_NORM, _linear(300, 3 / 12), _ATTENTION, _linear(120, 1 / 12)),
+    "mlp": (_NORM, _linear(420, 4 / 12), _GELU, _linear(420, 4 / 12)),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(Machine):
+    layers: int = 6
+    steps: int = 4
+    warmup_steps: int = 1
+    """They run before the profiler starts."""
+    layer_mb: float = 48.0
+    """The size of a layer's parameters, and of its gradients."""
+    compute_scale: float = 1.0
+    """Multiplies the work of a layer's kernels. Below about 0.1 the host limits the step."""
+    slow_loader: dict[int, float] = field(default_factory=dict)
+    """For a rank, the milliseconds that its data loader takes on top of the usual 0.2."""
+    sync_after_layer: int | None = None
+    """Calls `.item()` after this layer's forward pass, in a range named `log_activations`."""
+    sync_each_step: bool = True
+    """Reads the loss at the end of a step. Without that, the host runs steps ahead."""
+    mark_steps: bool = True
+    labels: bool = False
+    """Adds a user's ranges: `forward`, `backward`, and in the first `attention` and `mlp`."""
+
+    def program(self, host):
+        step = self.prepare(host)
+        for number in range(self.warmup_steps + self.steps):
+            if number == self.warmup_steps:
+                host.start_profiler()
+            with host.step(f"ProfilerStep#{number}" if self.mark_steps else None):
+                step()
+            host.work(20)
+        host.synchronize()
+
+    def prepare(self, host):
+        """Sets a rank up, and returns the function that runs one step on it."""
+        raise NotImplementedError
+
+
+def launch(host, op, kernel, us, grid=1024):
+    """One eager operator: Python, dispatch and a launch."""
+    host.work(8)
+    with host.op(op):
+        host.work(7)
+        host.launch(kernel, us, grid)
+        host.work(2)
+
+
+def item(host):
+    with host.op("aten::item"), host.op("aten::_local_scalar_dense"):
+        host.work(5)
+        host.copy("DtoH", 4)
+        host.synchronize_stream()
+        host.work(2)
+
+
+@contextmanager
+def autograd_node(host, name):
+    host.work(3)
+    with host.op(f"autograd::engine::evaluate_function: {name}"):
+        host.work(2)
+        yield
+        host.work(2)
+
+
+class Model:
+    """One rank's layers. The hooks are where a framework communicates."""
+
+    def __init__(self, job, host, scale=1.0):
+        self.job, self.host, self.scale = job, host, scale * job.compute_scale
+        self.after_block = self.after_block_backward = lambda: None
+        self.on_gradient = lambda share: None
+
+    def label(self, name):
+        return self.host.range(name) if self.job.labels else nullcontext()
+
+    def forward_layer(self, layer):
+        for name, operators in _BLOCKS.items():
+            with self.label(name):
+                for operator in operators:
+                    self._launch(operator.name, operator.kernel, operator.us)
+                self.after_block()
+                self._launch("aten::add", ADD, 20)
+        if layer == self.job.sync_after_layer:
+            with self.host.range("log_activations"):
+                launch(self.host, "aten::max", REDUCE, 10, grid=8)
+                item(self.host)
+
+    def backward_layer(self):
+        host = self.host
+        for operators in reversed(_BLOCKS.values()):
+            for operator in reversed(operators):
+                if operator is _NORM:
+                    self.after_block_backward()
+                with autograd_node(host, operator.node), host.op(operator.node):
+                    for each in operator.backward:
+                        self._launch(*each)
+                if operator.weights:
+                    with autograd_node(host, "torch::autograd::AccumulateGrad"):
+                        self.on_gradient(operator.weights)
+
+    def captured_layer(self):
+        """A layer's forward kernels as a CUDA graph replays them, with no host work."""
+        for operators in _BLOCKS.values():
+            for operator in operators:
+                self.host.launch(operator.kernel, operator.us * self.scale, self._grid(operator.us))
+            self.after_block()
+
+    def load_batch(self):
+        host = self.host
+        host.work(10)
+        with host.range("enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__"):
+            host.work(200 + 1000 * self.job.slow_loader.get(host.rank, 0))
+        with host.op("aten::to"), host.op("aten::_to_copy"), host.op("aten::copy_"):
+            host.work(10)
+            host.copy("HtoD", MB // 4)
+
+    def loss(self):
+        launch(self.host, "aten::cross_entropy_loss", _LOSS, 80)
+
+    @contextmanager
+    def backward(self):
+        with self.label("backward"), self.host.on_autograd_thread():
+            yield
+
+    def finish_step(self, layers, share=1.0):
+        """The optimiser, for this rank's `share` of each layer."""
+        host = self.host
+        host.work(15)
+        with host.range("Optimizer.step#AdamW.step"):
+            host.work(80)
+            with host.op("aten::_fused_adamw_"):
+                for _ in range(layers):
+                    host.work(10)
+                    host.launch(_ADAM, 5 + 4 * self.job.layer_mb * share, grid=320)
+        with host.range("Optimizer.zero_grad#AdamW.zero_grad"):
+            host.work(30)
+        if self.job.sync_each_step:
+            item(host)
+
+    def _launch(self, op, kernel, us):
+        launch(self.host, op, kernel, us * self.scale, self._grid(us))
+
+    def _grid(self, us):
+        return max(1, round(8.3 * us * self.scale))
