@@ -5,6 +5,7 @@ import polars as pl
 
 from overlaptrace.model.spans import Ints, innermost
 from overlaptrace.parsers.collectives import collective_of
+from overlaptrace.support.lookup import known_values
 
 NAME = pl.col("name")
 IS_COMM_RANGE = NAME.str.starts_with("comm:")
@@ -77,8 +78,7 @@ def surrounding(ranges: pl.DataFrame, threads: pl.Series, times: pl.Series) -> I
         return found
     starts, ends = ranges["start_ns"].to_numpy(), ranges["end_ns"].to_numpy()
     range_threads = ranges["thread"].to_numpy()
-    known = times.is_not_null().to_numpy()
-    at, on = times.fill_null(0).to_numpy(), threads.fill_null(0).to_numpy()
+    (at, known), (on, _) = known_values(times), known_values(threads)
     for thread in np.unique(range_threads):
         own = np.flatnonzero(range_threads == thread)
         asked = np.flatnonzero(known & (on == thread))
@@ -89,6 +89,10 @@ def surrounding(ranges: pl.DataFrame, threads: pl.Series, times: pl.Series) -> I
 
 def outermost(ranges: pl.DataFrame) -> pl.DataFrame:
     """The ranges that lie inside no other on their thread, by thread and start."""
-    ordered = ranges.sort("thread", "start_ns", "end_ns", descending=[False, False, True])
-    reach = pl.col("end_ns").cum_max().shift().over("thread")
-    return ordered.filter(reach.is_null() | (pl.col("end_ns") > reach))
+    threads, starts, ends = (ranges[name].to_numpy() for name in ("thread", "start_ns", "end_ns"))
+    order = np.lexsort((-ends, starts, threads))
+    kept = []
+    for own in np.split(order, np.flatnonzero(np.diff(threads[order])) + 1):
+        reach = np.maximum.accumulate(ends[own])
+        kept.append(own[np.append(True, reach[1:] > reach[:-1])[: len(own)]])
+    return ranges[np.concatenate(kept)]

@@ -51,6 +51,7 @@ def describe(
         created=manifest.created,
     )
     return source, [
+        *inputs.warnings,
         *_file_warnings(captures, facts),
         *_rank_warnings(launches, captures, source.world_size),
         *_no_communication(facts, launches, source.world_size),

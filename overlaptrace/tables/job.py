@@ -19,7 +19,7 @@ from overlaptrace.runs.placement import Capture, Launch, place_files
 from overlaptrace.runs.source import describe
 from overlaptrace.support.progress import listener
 from overlaptrace.tables import cache, dask_map
-from overlaptrace.tables.parallel import ProcessPool, usable_cores
+from overlaptrace.tables.parallel import ProcessPool, map_in_threads, usable_cores
 from overlaptrace.tables.store import Store
 from overlaptrace.tables.tasks import StoredFile, reduce_rank, store_file
 
@@ -126,6 +126,8 @@ def open_job(
             remedy = "Set OVERLAPTRACE_CACHE_DIR or --no-cache."
             message = f"the cache cannot be written ({trouble}). {remedy}"
             warnings.append(TraceWarning(Code.CACHE_UNAVAILABLE, message))
+        if mapping is map and len(files) == 1 and jobs > 1:
+            mapping = partial(map_in_threads, jobs)
         yield StoredJob(inputs, launches, warnings, store, settings, mapping)
 
 
@@ -177,7 +179,6 @@ def _trim(folder: Path, max_bytes: int) -> None:
 def _cost(files: Sequence[TraceFile]) -> int:
     """Roughly the bytes of plain JSON that would take as long."""
     return sum(
-        _FIXED_COST_IN_BYTES
-        + file.size * (_TYPICAL_COMPRESSION if file.path.suffix.lower() == ".gz" else 1)
+        _FIXED_COST_IN_BYTES + file.size * (_TYPICAL_COMPRESSION if file.compressed else 1)
         for file in files
     )

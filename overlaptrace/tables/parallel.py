@@ -10,7 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self, TypeVar
 
 from loky import BrokenProcessPool, ProcessPoolExecutor
@@ -34,6 +34,14 @@ _ENVIRONMENT = {
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def map_in_threads(jobs: int, function: Callable[[_I], _R], items: Sequence[_I]) -> Iterator[_R]:
+    """For a few large items, on which polars and numpy work outside the GIL."""
+    for first in range(0, len(items), jobs):
+        with ThreadPoolExecutor(jobs) as threads:
+            batch = items[first : first + jobs]
+            yield from (threads.map if len(batch) > 1 else map)(function, batch)
 
 
 class ProcessPool:

@@ -8,27 +8,38 @@ import os
 import shutil
 import zlib
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from io import BytesIO
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import polars as pl
 
-from overlaptrace.model.trace import empty
+from overlaptrace.model.trace import conform, empty
 from overlaptrace.model.warnings import TraceWarning
+from overlaptrace.parsers import raw
 from overlaptrace.parsers.formats import TraceFile
 from overlaptrace.parsers.identity import Identity
-from overlaptrace.parsers.raw import OPS, RawProcess
+from overlaptrace.parsers.raw import RawProcess
 from overlaptrace.parsers.reader import ReadOptions
 from overlaptrace.parsers.reading import read_file
 from overlaptrace.support.files import replacing
 from overlaptrace.tables.cache import entry_name
 from overlaptrace.tables.extent import with_extent
 
-TABLES = ("work", "calls", "syncs", "ranges", "messages", "ops")
+TABLES = {
+    "work": raw.WORK,
+    "calls": raw.CALLS,
+    "syncs": raw.SYNCS,
+    "ranges": raw.RANGES,
+    "messages": raw.MESSAGES,
+    "ops": raw.OPS,
+}
 _INDEX = "index.json"
 
 
@@ -87,21 +98,25 @@ def _write(entry: Path, processes: list[RawProcess]) -> None:
     shutil.rmtree(entry, ignore_errors=True)  # It is damaged, if it is there.
     with replacing(entry) as folder:
         folder.mkdir()
-        index = []
-        for position, process in enumerate(processes):
-            checksums = {}
-            for name in TABLES:
-                if (table := getattr(process, name)) is not None and table.height:
-                    content = BytesIO()
-                    table.write_parquet(content, compression="lz4", statistics=False)
-                    (folder / f"{position}-{name}.parquet").write_bytes(content.getbuffer())
-                    checksums[name] = zlib.crc32(content.getbuffer())
-            has_ops = process.ops is not None
-            index.append(
-                _Process(process.identity, process.warnings, process.dropped, has_ops, checksums)
-            )
+        with ThreadPoolExecutor() as threads:  # polars writes outside the GIL.
+            each = threads.map if len(processes) > 1 else map
+            index = list(each(partial(_write_process, folder), count(), processes))
         text = msgspec.json.encode(index)
         (folder / _INDEX).write_bytes(b"[%d,%b]" % (zlib.crc32(text), text))
+
+
+def _write_process(folder: Path, position: int, process: RawProcess) -> _Process:
+    checksums = {}
+    for name in TABLES:
+        if (table := getattr(process, name)) is not None and table.height:
+            content = BytesIO()
+            filled = pl.DataFrame([each for each in table if each.null_count() < table.height])
+            # Parquet's own encodings leave little to compress, and that would double the time.
+            filled.write_parquet(content, compression="uncompressed", statistics=False)
+            (folder / f"{position}-{name}.parquet").write_bytes(content.getbuffer())
+            checksums[name] = zlib.crc32(content.getbuffer())
+    has_ops = process.ops is not None
+    return _Process(process.identity, process.warnings, process.dropped, has_ops, checksums)
 
 
 def _read_index(entry: Path) -> list[_Process] | None:
@@ -125,9 +140,9 @@ def _read_process(entry: Path, position: int, tables: Collection[str]) -> RawPro
             return None
         if zlib.crc32(content) != stored.checksums[name]:
             return None
-        frames[name] = pl.read_parquet(content)
+        frames[name] = conform(pl.read_parquet(content), TABLES[name])
     if stored.has_ops:
-        frames.setdefault("ops", empty(OPS))
+        frames.setdefault("ops", empty(raw.OPS))
     return RawProcess(
         identity=stored.identity, warnings=stored.warnings, dropped=stored.dropped, **frames
     )

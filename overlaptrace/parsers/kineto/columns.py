@@ -127,6 +127,7 @@ class Columns:
     """The pid, rank and device of the kernels."""
     call_sources: set[tuple[int | str, int | str | None]] = field(default_factory=set)
     op_sources: set[tuple[int | str, int | str | None]] = field(default_factory=set)
+    categories: set[str] = field(default_factory=set)
     pid: int | None = None
 
     @property
@@ -137,6 +138,7 @@ class Columns:
         by_category: defaultdict[str, list[KinetoEvent]] = defaultdict(list)
         for event in events:
             by_category[event.cat].append(event)
+        self.categories |= by_category.keys()
         for category, own in by_category.items():
             if category in _READERS:
                 _READERS[category](self, own)

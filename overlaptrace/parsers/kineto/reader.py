@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.parsers.chrome.file import ScannedFile, scan_file
+from overlaptrace.parsers.foreign import refuse_foreign_events
 from overlaptrace.parsers.identity import Group, Identity
 from overlaptrace.parsers.kineto.columns import Columns
 from overlaptrace.parsers.kineto.events import ANNOTATION, WORK_CATEGORIES
@@ -23,6 +24,8 @@ from overlaptrace.support.text import count_of
 
 def read_kineto(path: Path, options: ReadOptions) -> list[RawProcess]:
     file = scan_file(path, options, Columns, to_part)
+    categories = {category for part in file.parts for category in part.columns.categories}
+    refuse_foreign_events(options.shown, categories)
     merged = is_merged([part.columns for part in file.parts])
     exact_times = any(part.lost_precision for part in file.parts)
     if merged or exact_times:
