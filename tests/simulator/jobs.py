@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from tests.simulator.distributed import ProcessGroup
 from tests.simulator.host import Group
-from tests.simulator.training import GEMM, MB, MUL, REDUCE, Job, Model, autograd_node, item, launch
+from tests.simulator.training import GEMM, MB, MUL, REDUCE, Job, Model, autograd_node, launch
 
 _COPY_IN = "void at::native::(anonymous namespace)::multi_tensor_apply_kernel<Copy<float> >(int)"
 _COPY_OUT = "void at::native::detail::split_with_sizes_copy_out_contiguous_no_cast_kernel(char**)"
@@ -368,8 +368,7 @@ class Serving(Job):
             with host.range("execute_model"):
                 replay(cut)
                 if cut < self.layers:
-                    with host.range("log_activations"):
-                        item(host)
+                    model.log_activations()
                     replay(self.layers - cut)
             with host.range("sample"):
                 launch(host, "aten::linear", GEMM, 90)

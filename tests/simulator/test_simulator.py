@@ -193,6 +193,12 @@ def test_prefetch_hides_all_but_the_first_gather_of_each_pass():
     assert gain == pytest.approx(9 * (gather_ns + copy_in_ns), abs=20)
 
 
+def test_a_synchronisation_exposes_the_host_work_after_it():
+    job = DDP(**IDEAL, layers=3, sync_after_layer=1, log_ms=2 * IDEAL["host_speed"])
+    gain = simulate(job).step_ns - simulate(replace(job, sync_removed=True)).step_ns
+    assert gain == pytest.approx(2e6, abs=20)
+
+
 @pytest.mark.parametrize("name", ["ddp", "fsdp", "tp", "serving"])
 def test_one_slow_loader_delays_every_rank(name):
     job = replace(JOBS[name], jitter=0, layers=2, warmup_steps=2)

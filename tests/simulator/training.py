@@ -98,6 +98,10 @@ class Job(Machine):
     """For a rank, the milliseconds that its data loader takes on top of the usual 0.2."""
     sync_after_layer: int | None = None
     """Calls `.item()` after this layer's forward pass, in a range named `log_activations`."""
+    log_ms: float = 0.0
+    """Host work after that call. The GPU idles through it, since its queue is empty."""
+    sync_removed: bool = False
+    """Keeps that range, its kernel and its host work, but does not wait for the value."""
     sync_each_step: bool = True
     """Reads the loss at the end of a step. Without that, the host runs steps ahead."""
     mark_steps: bool = True
@@ -128,11 +132,12 @@ def launch(host, op, kernel, us, grid=1024):
         host.work(2)
 
 
-def item(host):
+def item(host, wait=True):
     with host.op("aten::item"), host.op("aten::_local_scalar_dense"):
         host.work(5)
         host.copy("DtoH", 4)
-        host.synchronize_stream()
+        if wait:
+            host.synchronize_stream()
         host.work(2)
 
 
@@ -164,9 +169,13 @@ class Model:
                 self.after_block()
                 self._launch("aten::add", ADD, 20)
         if layer == self.job.sync_after_layer:
-            with self.host.range("log_activations"):
-                launch(self.host, "aten::max", REDUCE, 10, grid=8)
-                item(self.host)
+            self.log_activations()
+
+    def log_activations(self):
+        with self.host.range("log_activations"):
+            launch(self.host, "aten::max", REDUCE, 10, grid=8)
+            item(self.host, wait=not self.job.sync_removed)
+            self.host.work(1000 * self.job.log_ms)
 
     def backward_layer(self):
         host = self.host
