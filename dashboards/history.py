@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from dashboards.packing import shown
 from dashboards.page import write_page
+from overlaptrace.analysis.overlap.typical import typical_of
 from overlaptrace.api import analyze
 from overlaptrace.model.comparison import Check
-from overlaptrace.model.results import Source, Summary
+from overlaptrace.model.results import Source, TypicalStep
 from overlaptrace.model.settings import Settings
 from overlaptrace.model.warnings import TraceWarning
 from overlaptrace.output.verdict import verdict_text
@@ -17,12 +18,12 @@ from overlaptrace.regression.checks import SEVERITY
 from overlaptrace.regression.compare import compare_results
 from overlaptrace.regression.verdict import PAIR_CODES
 
-# The figure of a summary, its title, its unit, and the metric of the checks that judge it.
+# The figure of a typical step, its title, its unit, and the metric of the checks that judge it.
 _FIGURES = (
     ("overlap_pct", "Overlap", "%", "overlap_pct"),
-    ("step_exposed_ns", "Exposed time a step", "ns", "exposed_ns"),
-    ("step_time_ns", "Step time", "ns", "duration_ns"),
-    ("step_comm_ns", "Communication a step", "ns", None),
+    ("exposed_ns", "Exposed time a step", "ns", "exposed_ns"),
+    ("step_ns", "Step time", "ns", "duration_ns"),
+    ("comm_ns", "Communication a step", "ns", None),
 )
 
 
@@ -32,7 +33,7 @@ class Point(NamedTuple):
     name: str
     path: Path
     source: Source
-    summary: Summary
+    typical: TypicalStep
     warnings: list[TraceWarning]
     verdict: str = "first"
     tone: str = "quiet"
@@ -80,7 +81,7 @@ def _points(sides: Sequence[Sequence[Path]], settings: Settings) -> Iterator[Poi
         current = analyze(paths, settings=settings)
         source = current.source
         name = source.git_commit[:10] if source.git_commit else paths[0].name.removesuffix(".json")
-        point = Point(name, paths[0], source, current.summary, current.warnings)
+        point = Point(name, paths[0], source, typical_of(current), current.warnings)
         if previous is not None:
             (result,) = compare_results(previous, [current], settings.gate).candidates
             verdict = verdict_text(result)
@@ -98,7 +99,7 @@ def _points(sides: Sequence[Sequence[Path]], settings: Settings) -> Iterator[Poi
 def _chart(
     points: Sequence[Point], figure: str, title: str, unit: str, metric: str | None
 ) -> dict[str, Any] | None:
-    values = [getattr(point.summary, figure) for point in points]
+    values = [getattr(point.typical, figure) for point in points]
     if all(value is None for value in values):
         return None
     found = ([each.outcome for each in point.checks if each.metric == metric] for point in points)

@@ -1,24 +1,24 @@
-"""Finds, for each operation whose exposed time changed, the stretch that shows the change.
+"""Finds, for each move in a comparison, the stretch of the timelines that shows it.
 
 If base and candidate call the operation equally often in a step, calls are paired by their order
 and the timelines are aligned on the pair that moved furthest between exposed and hidden. Otherwise
 whole steps are shown. Each side shows its median step, so the picture is not a best case.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
-from dashboards.changes import Change, ranked_changes
 from dashboards.detail import Detail, typical
 from dashboards.packing import shown
 from dashboards.runs import Owner, Place, Run
 from dashboards.tracks import calls_of
 from overlaptrace.analysis.overlap.timeline import Timeline
-from overlaptrace.model.comparison import Comparison
+from overlaptrace.model.comparison import Comparison, Move
 from overlaptrace.model.results import RankFigures
 from overlaptrace.model.spans import Spans
 from overlaptrace.model.trace import DURATION, IS_COMPUTE
@@ -45,36 +45,27 @@ class Pane(NamedTuple):
     mostly_exposed: bool = False
 
 
+class _SideMove(NamedTuple):
+    side: int
+    move: Move
+
+
 @dataclass(frozen=True)
-class Move:
-    change: Change
+class MoveView:
+    side: int
+    move: Move
     panes: list[Pane]
     """The base, then the candidate, then other candidates; saved results have none."""
     paired: bool
-
-    @property
-    def turn(self) -> str:
-        """How the operation's company changed, if it went from exposed to hidden or back."""
-        if [pane.side for pane in self.panes[:2]] != [0, self.change.side]:
-            return ""
-        before, after = self.panes[:2]
-        if before.mostly_exposed and after.beside and not after.mostly_exposed:
-            return f"now overlaps {self._compute_name(after.beside)}"
-        if after.mostly_exposed and before.beside and not before.mostly_exposed:
-            return f"no longer overlaps {self._compute_name(before.beside)}"
-        return ""
-
-    def _compute_name(self, beside: str) -> str:
-        return "its own compute" if beside == self.change.label else shorten(beside, _NAME_WIDTH)
 
     def is_kept(self, details: Sequence[Detail]) -> bool:
         return bool(self.panes) and all(details[each.side].link(each.place) for each in self.panes)
 
     def data(self, details: Sequence[Detail]) -> dict[str, Any]:
-        beside = (pane.beside for pane in self.panes if pane.side in (0, self.change.side))
+        beside = (pane.beside for pane in self.panes if pane.side in (0, self.side))
         return {
-            "label": self.change.label and shown(self.change.label),
-            "collectives": self.change.collectives,
+            "labels": [label and shown(label) for label in _labels(self.move)],
+            "collectives": _collectives(self.move),
             "paired": self.paired,
             "beside": [shown(name) for name in beside if name],
             "panes": [
@@ -95,18 +86,26 @@ class _Loaded(NamedTuple):
     steps: list[int]
 
 
-def find_moves(runs: Sequence[Run], comparison: Comparison, skip_steps: int) -> list[Move]:
+def _labels(move: Move) -> list[str | None]:
+    return list(dict.fromkeys(move.candidate_labels + move.base_labels))
+
+
+def _collectives(move: Move) -> list[str | None]:
+    return list(dict.fromkeys(move.base_collectives + move.candidate_collectives))
+
+
+def move_views(runs: Sequence[Run], comparison: Comparison, skip_steps: int) -> list[MoveView]:
     """The page opens on the first."""
     traced = [side for side, run in enumerate(runs) if run.job]
     if not traced:
         return []
-    changes = ranked_changes([run.analysis for run in runs], comparison)[:_MOST_MOVES]
+    changes = _in_order_shown(comparison)[:_MOST_MOVES]
     by_rank = [grouped(run.analysis.ranks, lambda entry: entry.rank) for run in runs]
     ranks: list[int] = []
     for change in changes:
         # Each further rank costs a read of every side.
         among = ranks if len(set(ranks)) >= _MOST_RANKS else list(by_rank[0])
-        ranks.append(change.clearest_rank(by_rank[0], by_rank[change.side], among))
+        ranks.append(_clearest_rank(change.move, by_rank[0], by_rank[change.side], among))
     moves = {}
     for rank, positions in grouped(range(len(changes)), ranks.__getitem__).items():
         loaded: dict[int, _Loaded] = {}
@@ -116,8 +115,46 @@ def find_moves(runs: Sequence[Run], comparison: Comparison, skip_steps: int) -> 
                 side: loaded.get(side) or _load(runs[side], by_rank[side].get(rank), skip_steps)
                 for side in [side for side in stack if side in traced][:_MOST_PANES]
             }
-            moves[position] = _move(changes[position], loaded)
+            moves[position] = _view(changes[position], loaded)
     return [moves[position] for position in sorted(moves)]
+
+
+def _in_order_shown(comparison: Comparison) -> list[_SideMove]:
+    """Largest first, but led by the one that does most to explain the least exposed candidate."""
+    results = dict(enumerate(comparison.candidates, 1))
+    moves = [_SideMove(side, move) for side, result in results.items() for move in result.moves]
+    judged = [side for side, result in results.items() if result.verdict]
+    best = min(judged or results, key=lambda side: results[side].candidate.typical.exposed_ns)
+    worse = results[best].candidate.typical.exposed_ns > comparison.base.typical.exposed_ns
+    worse |= results[best].verdict == "regression" and len(results) == 1
+    own = [each for each in moves if each.side == best]
+    first = (max if worse else min)(own, key=lambda each: each.move.change_ns, default=None)
+    return sorted(moves, key=lambda each: (each is not first, -abs(each.move.change_ns)))
+
+
+def _direction(move: Move) -> int:
+    return 1 if move.change_ns > 0 else -1
+
+
+def _clearest_rank(
+    move: Move,
+    base: Mapping[int, list[RankFigures]],
+    candidate: Mapping[int, list[RankFigures]],
+    among: Collection[int],
+) -> int:
+    """The rank on which it changed most, of those in `among` that both sides recorded."""
+    labels, collectives = set(_labels(move)), _collectives(move)
+
+    def exposed(entry: RankFigures) -> float:
+        own = (op for op in entry.operations if op.label in labels and op.collective in collectives)
+        return sum(op.exposed_ns for op in own) / len(entry.steps)
+
+    def change(rank: int) -> float:
+        before, after = (fmean(map(exposed, side[rank])) for side in (base, candidate))
+        return _direction(move) * (after - before)
+
+    shared = [rank for rank in among if rank in base and rank in candidate]
+    return max(shared, key=change, default=min(among))
 
 
 def _load(run: Run, entries: list[RankFigures] | None, skip_steps: int) -> _Loaded:
@@ -127,8 +164,8 @@ def _load(run: Run, entries: list[RankFigures] | None, skip_steps: int) -> _Load
     return _Loaded(timeline, calls_of(timeline).filter(pl.col("step").is_in(steps)), steps)
 
 
-def _move(change: Change, loaded: dict[int, _Loaded]) -> Move:
-    calls = {each: _calls_in_usual_steps(own.calls, change) for each, own in loaded.items()}
+def _view(change: _SideMove, loaded: dict[int, _Loaded]) -> MoveView:
+    calls = {each: _calls_in_usual_steps(own.calls, change.move) for each, own in loaded.items()}
     # Hidden time counts too: a call that slid under compute says more than one that got shorter.
     balance = (2 * pl.col("exposed_ns") - DURATION).median().alias("balance")
     medians = {
@@ -138,16 +175,16 @@ def _move(change: Change, loaded: dict[int, _Loaded]) -> Move:
     before, after = medians.get(0), medians.get(change.side)
     if before is None or after is None or not 0 < len(before) == len(after):
         panes = [_step_pane(each, loaded[each], calls[each]) for each in loaded]
-        return Move(change, panes, paired=False)
-    order = int(np.argmax((after - before).to_numpy() * change.direction))
-    return Move(change, list(_call_panes(loaded, calls, order, len(before))), paired=True)
+        return MoveView(*change, panes, paired=False)
+    order = int(np.argmax((after - before).to_numpy() * _direction(change.move)))
+    return MoveView(*change, list(_call_panes(loaded, calls, order, len(before))), paired=True)
 
 
-def _calls_in_usual_steps(calls: pl.DataFrame, change: Change) -> pl.DataFrame:
+def _calls_in_usual_steps(calls: pl.DataFrame, move: Move) -> pl.DataFrame:
     """The operation's calls with their `order`, in the steps that make the usual number."""
     own = calls.filter(
-        pl.col("label").eq_missing(change.label),
-        pl.any_horizontal(pl.col("collective").eq_missing(each) for each in change.collectives),
+        pl.col(column).is_in(pl.Series(values, dtype=pl.String).implode(), nulls_equal=True)
+        for column, values in (("label", _labels(move)), ("collective", _collectives(move)))
     ).with_columns(order=pl.int_range(pl.len()).over("step"), count=pl.len().over("step"))
     return own.filter(pl.col("count") == pl.col("count").mode().max())
 

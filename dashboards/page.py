@@ -11,8 +11,10 @@ from markupsafe import Markup
 
 from dashboards.packing import pack, shown
 from overlaptrace.model.explanation import CAUSE_MEANINGS, CAUSE_REMEDIES
-from overlaptrace.output import analysis, verdict
+from overlaptrace.model.warnings import one_of_each_kind
+from overlaptrace.output import analysis, changes, verdict
 from overlaptrace.output.files import write_text
+from overlaptrace.regression.moves import collectives_text, overlap_text
 from overlaptrace.support import text
 from overlaptrace.support.errors import InputError
 from overlaptrace.tables.kernel_names import short_name
@@ -53,7 +55,7 @@ def _environment() -> Environment:
         finalize=lambda value: shown(value) if type(value) is str else value,
     )
     # The terminal's own formatting, so that a number reads the same in both.
-    environment.globals |= {"verdict": verdict, "analysis": analysis}
+    environment.globals |= {"verdict": verdict, "analysis": analysis, "changes": changes}
     environment.globals |= {"meanings": CAUSE_MEANINGS, "remedies": CAUSE_REMEDIES}
     for function in (
         text.duration,
@@ -62,6 +64,9 @@ def _environment() -> Environment:
         text.rate,
         text.count_of,
         text.shorten,
+        collectives_text,
+        overlap_text,
+        one_of_each_kind,
     ):
         environment.filters[function.__name__] = function
     environment.filters["short_name"] = short_name

@@ -5,11 +5,13 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from dashboards.detail import keep_detail
-from dashboards.moves import Move, find_moves
+from dashboards.moves import MoveView, move_views
 from dashboards.page import write_page
 from dashboards.runs import Run, read_run
 from dashboards.views import RunView
+from overlaptrace.analysis.overlap.typical import typical_of
 from overlaptrace.model.comparison import Comparison, GateResult
+from overlaptrace.model.results import TypicalStep
 from overlaptrace.model.settings import Settings
 from overlaptrace.model.warnings import TraceWarning
 from overlaptrace.output.files import refuse_to_overwrite
@@ -44,9 +46,8 @@ def _write(
 ) -> list[TraceWarning]:
     refuse_to_overwrite(output, (file for run in runs for file in run.files))
     comparison = _compare(runs, settings, gate)
-    moves = find_moves(runs, comparison, settings.gate.skip_steps) if comparison else []
-    names = _names(runs, comparison)
-    views = [_view(runs, position, name, moves) for position, name in enumerate(names)]
+    moves = move_views(runs, comparison, settings.gate.skip_steps) if comparison else []
+    views = [_view(runs, at, *side, moves) for at, side in enumerate(_sides(runs, comparison))]
     details = [view.detail for view in views]
     moves = [move for move in moves if move.is_kept(details)]
     write_page(
@@ -71,15 +72,19 @@ def _compare(runs: list[Run], settings: Settings, gate: GateResult | None) -> Co
     return compare_results(runs[0].analysis, [run.analysis for run in runs[1:]], settings.gate)
 
 
-def _names(runs: list[Run], comparison: Comparison | None) -> list[str]:
+def _sides(runs: list[Run], comparison: Comparison | None) -> list[tuple[str, TypicalStep]]:
+    """Each tab's name and typical step. In a comparison they are those of its first table."""
     if comparison is None:
-        return [runs[0].analysis.source.name]
-    return [comparison.base.name, *(result.candidate.name for result in comparison.candidates)]
+        return [(runs[0].analysis.source.name, typical_of(runs[0].analysis))]
+    sides = [comparison.base, *(result.candidate for result in comparison.candidates)]
+    return [(side.name, side.typical) for side in sides]
 
 
-def _view(runs: list[Run], position: int, name: str, moves: list[Move]) -> RunView:
+def _view(
+    runs: list[Run], position: int, name: str, typical: TypicalStep, moves: list[MoveView]
+) -> RunView:
     run, share = runs[position], len(runs)
     most_rows = max(_TABLE_ROWS // share, 8)
     compared = [pane.place for move in moves for pane in move.panes if pane.side == position]
     detail = keep_detail(run, [*compared, *run.evidence(most_rows)], _TIMELINE_BYTES // share)
-    return RunView(name, run, detail, most_rows, _HEATMAP_CELLS // share)
+    return RunView(name, typical, run, detail, most_rows, _HEATMAP_CELLS // share)

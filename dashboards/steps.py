@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from overlaptrace.analysis.overlap.steps import step_time_ns
 from overlaptrace.model.results import RankFigures
 
 _MOST_COLUMNS = 1000
@@ -76,7 +77,7 @@ def step_grid(entries: Sequence[RankFigures], most_cells: int) -> StepGrid:
     )
     figures = np.array(
         [
-            (step.exposed_ns, step.hidden_ns, step.compute_ns, step.duration_ns)
+            (step.exposed_ns, step.hidden_ns, step.compute_ns, step_time_ns(step))
             for entry in entries
             for step in entry.steps
         ],

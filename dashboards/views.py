@@ -10,7 +10,7 @@ from dashboards.packing import shown
 from dashboards.runs import Owner, Place, Run
 from dashboards.steps import StepGrid, step_grid
 from overlaptrace.model.explanation import Exposure, Location
-from overlaptrace.model.results import Figures, add_figures, working_steps
+from overlaptrace.model.results import Figures, TypicalStep, add_figures, working_steps
 from overlaptrace.model.warnings import TraceWarning
 from overlaptrace.support.grouping import grouped
 from overlaptrace.support.text import count_of, duration, number_ranges
@@ -38,6 +38,7 @@ class RankRow(NamedTuple):
 @dataclass(frozen=True)
 class RunView:
     name: str
+    typical: TypicalStep
     run: Run
     detail: Detail
     most_rows: int

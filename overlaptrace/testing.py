@@ -4,7 +4,8 @@ from typing import Any
 
 from overlaptrace.api import gate
 from overlaptrace.model.comparison import GateResult
-from overlaptrace.output.verdict import check_line, context_lines, gain_lines
+from overlaptrace.output.changes import rise_lines
+from overlaptrace.output.verdict import check_line, context_lines
 from overlaptrace.support.text import printable
 
 __all__ = ["assert_no_regression"]
@@ -22,7 +23,7 @@ def assert_no_regression(base: Any, candidate: Any, **options: Any) -> GateResul
         lines = [
             f"{result.verdict}: {result.message}",
             *map(check_line, result.checks),
-            *gain_lines(result),
+            *rise_lines(result),
             *context_lines(result),
         ]
         raise AssertionError("\n".join(map(printable, lines)))

@@ -33,7 +33,8 @@ export class Timeline {
   }
 
   /** An operation whose exposed time changed: see moves.py. */
-  async showMove({ label, collectives, paired, beside, panes }) {
+  async showMove({ labels, collectives, paired, beside, panes }) {
+    const label = labels.length === 1 && labels[0];
     const specs = panes.map(({ link, note, ...pane }) => ({
       ...pane,
       link: paired ? link : { track: link.track, step: link.step },
@@ -41,7 +42,7 @@ export class Timeline {
     }));
     const stressed = (what) =>
       what.kind === "comm"
-        ? what.label === label && collectives.includes(what.collective)
+        ? labels.includes(what.label) && collectives.includes(what.collective)
         : beside.includes(what.label ?? what.shortName);
     if (!(await this.#show(specs, stressed)) || !paired) return;
     for (const pane of this.panes) pane.zero = pane.mark.start;

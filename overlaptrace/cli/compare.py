@@ -41,10 +41,25 @@ _JUDGING_OPTIONS = (
     click.option(
         "--max-exposed", metavar="TIME", help="Budget: its most exposed time a step, such as 5ms."
     ),
+    click.option(
+        "--max-bytes", metavar="SIZE", help="Budget: its most bytes a step, such as 2GB, or 'base'."
+    ),
+    click.option("--max-calls", metavar="N", help="Budget: its most calls a step, or 'base'."),
+    click.option(
+        "--strict/--no-strict",
+        default=None,
+        help="Fail on more exposed time even if the step is faster.",
+    ),
+    click.option(
+        "--drift",
+        type=click.FloatRange(0, 100),
+        metavar="PERCENT",
+        help="How much step time varies between launches, for sides of one or two [default: 10].",
+    ),
     skip_steps_option,
     click.option(
         "--allow",
-        type=click.Choice(["device", "world-size", "ranks", "link", "steps"]),
+        type=click.Choice(["device", "world-size", "ranks", "link", "steps", "kernels"]),
         multiple=True,
         callback=lambda context, parameter, given: given or None,
         help="Judge sides that differ in this. Repeatable.",

@@ -1,24 +1,27 @@
 """What `compare`, `gate` and `calibrate` return.
 
-Every figure is for one step of one rank. A launch's value is the median of its steps, and a
-side's value is the mean of its launches. A change is the candidate minus the base.
+Every figure is for the typical step of one rank, unless it says otherwise. A change is the
+candidate minus the base.
 """
 
 from typing import Literal
 
 from msgspec import Struct
 
-from overlaptrace.model.results import SCHEMA_VERSION, Source
+from overlaptrace.model.results import SCHEMA_VERSION, Source, TypicalStep
 from overlaptrace.model.warnings import TraceWarning
 
 Verdict = Literal["pass", "regression", "inconclusive"]
-Outcome = Literal["pass", "regression", "inconclusive", "skipped"]
-Metric = Literal["overlap_pct", "exposed_ns", "duration_ns"]
+CheckStatus = Literal["pass", "regression", "inconclusive", "skipped"]
+Metric = Literal["overlap_pct", "exposed_ns", "duration_ns", "comm_bytes", "calls"]
+BudgetPart = Literal["compute", "exposed", "copy", "idle"]
 Basis = Literal["launches", "steps", "tolerance"]
 """What served as the sample; with `tolerance` nothing did, and there are no intervals."""
 
 
-class Side(Struct, frozen=True, kw_only=True):
+class RunFigures(Struct, frozen=True, kw_only=True):
+    """One side of a comparison: the base, or a candidate."""
+
     name: str
     """The source's name, made different from those of the other sides."""
     source: Source
@@ -26,7 +29,10 @@ class Side(Struct, frozen=True, kw_only=True):
     ranks: int
     steps: int
     """The steps that were used, over all launches."""
+    typical: TypicalStep
+    """What is shown and judged."""
     overlap_pct: float | None
+    """This and the rest describe the median step, less the gap before it, as a mean of launches."""
     exposed_ns: float | None
     duration_ns: float | None
     comm_ns: float | None
@@ -34,13 +40,13 @@ class Side(Struct, frozen=True, kw_only=True):
 
 
 class Check(Struct, frozen=True, kw_only=True):
-    """One judged figure. Numbers are in the metric's unit: points of overlap, or nanoseconds."""
+    """One judged figure. Numbers are in the metric's unit: points, ns, bytes or calls."""
 
     name: Literal["overlap", "exposed", "step_time", "worst_rank", "budget"]
     title: str
     """For display, such as "Exposed time of worst rank 3"."""
     metric: Metric
-    outcome: Outcome
+    outcome: CheckStatus
     base: float | None = None
     candidate: float | None = None
     change: float | None = None
@@ -50,6 +56,8 @@ class Check(Struct, frozen=True, kw_only=True):
     """The confidence interval of the change. It excludes 0 when the change is significant."""
     confidence_pct: float | None = None
     tolerance: float | None = None
+    drift_allowance: float | None = None
+    """With too few launches to measure their noise: the worsening that drift could explain."""
     budget: float | None = None
     """The limit on the candidate's own value; a budget has no tolerance or interval."""
     improved: bool = False
@@ -79,6 +87,44 @@ class RankShift(Shift, frozen=True, kw_only=True):
     """Set only where one process drives several GPUs."""
 
 
+class Move(Shift, frozen=True, kw_only=True):
+    """An operation whose exposed time changed, followed across a change of label or collective."""
+
+    base_collectives: list[str | None]
+    candidate_collectives: list[str | None]
+    base_labels: list[str | None]
+    candidate_labels: list[str | None]
+    overlap: Literal["began", "more", "less", "ended"] | None = None
+    """How it overlaps `compute` now; null if its overlap does not explain the change."""
+    compute: str | None = None
+    """The label, or else the kernel, of the compute that it moved under or out from under."""
+
+
+class TrafficChange(Struct, frozen=True, kw_only=True):
+    """A collective whose calls or bytes changed. Null is unknown."""
+
+    collective: str | None
+    base_calls: float | None
+    candidate_calls: float | None
+    base_bytes: float | None
+    candidate_bytes: float | None
+
+
+class PartChange(Struct, frozen=True, kw_only=True):
+    """How one part of the step budget changed, and what changed most in it, in that direction."""
+
+    part: BudgetPart
+    base_ns: float
+    candidate_ns: float
+    change_ns: float
+    name: str | None = None
+    """The kernel, operation or host range."""
+    name_change_ns: float | None = None
+    rank: int | None = None
+    """Set where the part grew on one rank much more than on the others."""
+    rank_change_ns: float | None = None
+
+
 class GateResult(Struct, frozen=True, kw_only=True):
     """One candidate judged against the base."""
 
@@ -90,12 +136,16 @@ class GateResult(Struct, frozen=True, kw_only=True):
     message: str
     """The reason for the verdict, in a sentence or two."""
     basis: Basis
-    base: Side
-    candidate: Side
+    base: RunFigures
+    candidate: RunFigures
     checks: list[Check]
     by_operation: list[OperationShift] = []
-    """Largest gain of exposed time first, largest loss last; `by_rank` likewise."""
+    """Largest rise in exposed time first, largest fall last; `by_rank` and `moves` likewise."""
     by_rank: list[RankShift] = []
+    moves: list[Move] = []
+    traffic: list[TrafficChange] = []
+    by_part: list[PartChange] = []
+    """The four parts of the step budget; empty if a side was saved without them."""
     notes: list[str] = []
     """Trade-offs, such as traffic that was removed and not overlapped."""
     refusals: list[str] = []
@@ -112,7 +162,7 @@ class Refusal(Struct, frozen=True, kw_only=True):
 
 class Comparison(Struct, frozen=True, kw_only=True):
     schema_version: int = SCHEMA_VERSION
-    base: Side
+    base: RunFigures
     candidates: list[GateResult]
     warnings: list[TraceWarning] = []
     """Those of all sides, each once."""
@@ -128,11 +178,13 @@ class Noise(Struct, frozen=True, kw_only=True):
     """The standard deviation. This and the rest are in points of overlap, or per cent of a time."""
     tolerance: float
     detectable: float
+    drift_setting: str | None = None
+    """The setting that takes `spread`, for comparisons of too few launches to measure it."""
 
 
 class Calibration(Struct, frozen=True, kw_only=True):
     schema_version: int = SCHEMA_VERSION
-    measured: Side
+    measured: RunFigures
     launches: int
     """The launches a side for which the tolerances hold."""
     skip_steps: int

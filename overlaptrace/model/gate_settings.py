@@ -1,17 +1,32 @@
 """The `[gate]` table of the settings."""
 
 import re
-from typing import Annotated, Literal
+from decimal import Decimal
+from typing import Annotated, Final, Literal
 
 from msgspec import Meta, Struct
 
 Points = Annotated[float, Meta(ge=0, le=100)]
 Percent = Annotated[float, Meta(ge=0, le=1e6)]
-Mismatch = Literal["device", "world-size", "ranks", "link", "steps"]
+Drift = Annotated[float, Meta(ge=0, le=100)]
+Mismatch = Literal["device", "world-size", "ranks", "link", "steps", "kernels"]
+
+BASE: Final = "base"
+"""As a limit on bytes or calls: no more than the base."""
+DRIFT_SETTINGS = {
+    "overlap_pct": "overlap_drift",
+    "exposed_ns": "exposed_drift",
+    "duration_ns": "drift",
+}
+# In real launches, exposed time varies up to twice as much as step time, and overlap by about a
+# point for each 5 %.
+_DRIFT_OVER_STEP_DRIFT = {"overlap_pct": 0.2, "exposed_ns": 2, "duration_ns": 1}
 
 # A µ or a no-break space that was saved in a code page is read as U+FFFD.
 _NS_PER_UNIT = {"ns": 1, "us": 1e3, "µs": 1e3, "μs": 1e3, "\ufffds": 1e3, "ms": 1e6, "s": 1e9}
 _TIME = re.compile(rf"(\d{{1,15}}(?:\.\d*)?|\.\d+)[\s\ufffd]*?({'|'.join(_NS_PER_UNIT)})")
+_COUNT = re.compile(r"\d{1,15}(\.\d*)?|\.\d+")
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?")
 
 
 def time_ns(text: str | float) -> float:
@@ -24,17 +39,43 @@ def time_ns(text: str | float) -> float:
     return float(match[1]) * _NS_PER_UNIT[match[2]]
 
 
+def size_bytes(text: str | float) -> float:
+    """Reads "1.5 GB", "512MiB", or a number of bytes."""
+    match = _SIZE.fullmatch(text.strip().lower() if isinstance(text, str) else f"{text:f}")
+    if match is None:
+        raise ValueError(f'{text!r} is not a size. Write it like "1.5GB" or "512MiB", or "{BASE}"')
+    power = "kmgt".index(match[2]) + 1 if match[2] else 0
+    return float(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def _check_limits(limits: "Budget | GateSettings") -> None:
+    if limits.max_exposed is not None:
+        time_ns(limits.max_exposed)
+    if limits.max_bytes is not None and limits.max_bytes != BASE:
+        size_bytes(limits.max_bytes)
+    if limits.max_calls not in (None, BASE) and not _COUNT.fullmatch(str(limits.max_calls).strip()):
+        raise ValueError(f'{limits.max_calls!r} is not a number of calls, nor "{BASE}"')
+
+
 class Budget(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A limit on the exposed time per step of one collective, one label, or both together."""
+    """Limits for one step on one collective, one label, or both together."""
 
     collective: str | None = None
     label: str | None = None
-    max_exposed: str | float
+    max_exposed: str | float | None = None
+    max_bytes: str | float | None = None
+    max_calls: str | float | None = None
 
     def __post_init__(self) -> None:
         if self.collective is None and self.label is None:
             raise ValueError("a budget needs a collective or a label")
-        time_ns(self.max_exposed)
+        if (self.max_exposed, self.max_bytes, self.max_calls) == (None, None, None):
+            raise ValueError("a budget needs max_exposed, max_bytes or max_calls")
+        _check_limits(self)
+
+    def covers(self, operation: tuple[str | None, str | None]) -> bool:
+        collective, label = operation
+        return self.collective in (None, collective) and self.label in (None, label)
 
 
 class GateSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -48,16 +89,28 @@ class GateSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     """No tolerance of a time is smaller than this."""
     significance: Annotated[float, Meta(ge=1e-6, le=0.25)] = 0.01
     """The accepted chance of a false regression, over all checks together."""
+    strict: bool = False
+    """Whether more exposed time is a regression even in a step that is shown to be faster."""
+    drift: Drift = 10.0
+    """The standard deviation of step time between launches, assumed where too few were recorded."""
+    exposed_drift: Drift | None = None
+    """Likewise in per cent, and `overlap_drift` in points. Unset, they follow `drift`."""
+    overlap_drift: Drift | None = None
     skip_steps: Annotated[int, Meta(ge=0)] = 0
     launches: Annotated[int, Meta(ge=1)] | None = None
     """The launches a side that the tolerances were calibrated for."""
     min_overlap: Points | None = None
     max_exposed: str | float | None = None
+    max_bytes: str | float | None = None
+    max_calls: str | float | None = None
     budgets: tuple[Budget, ...] = ()
     allow: tuple[Mismatch, ...] = ()
     on_inconclusive: Literal["pass", "fail"] | None = None
 
     def __post_init__(self) -> None:
         time_ns(self.time_floor)
-        if self.max_exposed is not None:
-            time_ns(self.max_exposed)
+        _check_limits(self)
+
+    def drift_of(self, metric: str) -> float:
+        stated: float | None = getattr(self, DRIFT_SETTINGS[metric])
+        return self.drift * _DRIFT_OVER_STEP_DRIFT[metric] if stated is None else stated

@@ -14,6 +14,12 @@ if TYPE_CHECKING:
 
 SCHEMA_VERSION = 1
 
+# Names that stand in the tables of kernels and of idle time.
+OTHER_KERNELS = "(other kernels)"
+OTHER_RANGES = "(other ranges)"
+BETWEEN_STEPS = "(between steps)"
+NO_RANGE = "(no range)"
+
 
 def overlap_pct(hidden_ns: float, comm_ns: float) -> float | None:
     """The hidden share of communication; None when there is no communication."""
@@ -52,6 +58,17 @@ def figure_fields(comm: int, compute: int, hidden: int, size: int | None) -> dic
     }
 
 
+class StepBudget(Struct, frozen=True, kw_only=True):
+    """Where the time from one step to the next goes. The four parts sum to `step_ns`."""
+
+    step_ns: int
+    compute_ns: int
+    exposed_ns: int
+    copy_ns: int
+    """Copies with neither compute nor communication beside them."""
+    idle_ns: int
+
+
 class StepFigures(Figures, frozen=True, kw_only=True):
     step: int
     duration_ns: int
@@ -60,6 +77,10 @@ class StepFigures(Figures, frozen=True, kw_only=True):
     start_ns: int | None = None
     """Where `duration_ns` begins, on the clock of the interval table."""
     comm_rows: int | None = None
+    gap_ns: int | None = None
+    """From the end of the step before to `start_ns`; null for the first step of a capture."""
+    budget: StepBudget | None = None
+    """With the gap. A step whose gap is null is given the rank's median one."""
 
 
 class Operation(Struct, frozen=True, kw_only=True):
@@ -70,6 +91,13 @@ class Operation(Struct, frozen=True, kw_only=True):
     exposed_ns: int
     step_exposed_ns: list[int]
     """One value for each of the rank's steps, in their order."""
+    calls: int | None = None
+    step_calls: list[int] | None = None
+    bytes: int | None = None
+    """As `comm_bytes`, and like it null unless all sizes are known."""
+    step_bytes: list[int] | None = None
+    hidden_by: dict[str, int] = {}
+    """Its hidden time in steps, under the few labels, or else kernels, that hide most of it."""
 
 
 class RankFigures(Figures, frozen=True, kw_only=True):
@@ -82,15 +110,35 @@ class RankFigures(Figures, frozen=True, kw_only=True):
     """Communication in kernels that only wait or signal."""
     fused_ns: int = 0
     """Communication in kernels that also compute."""
+    duration_ns: int | None = None
+    """From its first row to the end of its last."""
+    comm_rows: int | None = None
+    start_wait_ns: int = 0
+    """Exposed time of a first collective that seems to wait for a profiler that started later."""
     steps: list[StepFigures]
     operations: list[Operation] = []
 
 
-class Summary(Figures, frozen=True, kw_only=True):
-    """Sums over all ranks and launches, and typical values for one step of one rank.
+class TypicalStep(Struct, frozen=True, kw_only=True):
+    """The step that every command shows and the gate judges, for one rank.
 
-    A typical value is the median over launches of the median over a launch's steps, where a
-    step's value is its mean over ranks. `sampling` says what stands in for steps that differ.
+    It is a mean over whole cycles of steps, with the time between them and without one-off stalls.
+    """
+
+    step_ns: float
+    exposed_ns: float
+    comm_ns: float
+    comm_bytes: float | None
+    overlap_pct: float | None
+    cycle_steps: int = 1
+    """After how many steps they repeat; 1 if they are all alike."""
+
+
+class Summary(Figures, frozen=True, kw_only=True):
+    """Sums over all ranks and launches, and values for one step of one rank.
+
+    The `step_*` keys describe the median step, less the gap before it: the mean over ranks, then
+    the median over steps, then over launches.
     """
 
     launches: int = 1
@@ -104,6 +152,32 @@ class Summary(Figures, frozen=True, kw_only=True):
     worst_rank: int | None = None
     """The rank with the lowest overlap."""
     worst_rank_overlap_pct: float | None = None
+    typical: TypicalStep | None = None
+    budget: StepBudget | None = None
+    """The plain mean of all steps and ranks. It and `typical` are null in older saved results."""
+
+
+class KernelTime(Struct, frozen=True, kw_only=True):
+    """A compute kernel in the mean step of one rank. Kernels that run at once each count fully."""
+
+    name: str
+    """Without parameters, template arguments and outer namespaces."""
+    category: str | None
+    time_ns: int
+    calls: float
+    on_side_stream: bool
+    """Whether it never ran on the stream that computes most."""
+    step_time_ns: list[list[int]]
+    """For each launch, its mean over ranks in each step, by rising step number."""
+
+
+class IdleTime(Struct, frozen=True, kw_only=True):
+    """Idle time in the mean step of one rank, while the host was in one innermost range."""
+
+    range: str
+    """Numbers in the name are replaced by N."""
+    time_ns: int
+    step_time_ns: list[list[int]]
 
 
 def working_steps(entry: RankFigures) -> list[StepFigures]:
@@ -150,12 +224,18 @@ class Analysis(Struct, frozen=True, kw_only=True):
     source: Source = Source()
     summary: Summary
     ranks: list[RankFigures]
+    kernels: list[KernelTime] = []
+    """Longest first, as is `idle`."""
+    idle: list[IdleTime] = []
     warnings: list[TraceWarning] = []
 
     def to_polars(self, table: str = "ranks") -> "pl.DataFrame":
-        """`ranks`, or the `steps` or `operations` of every rank, with a row for each."""
+        """`ranks`, `kernels`, `idle`, or the `steps` or `operations` of every rank."""
         models: dict[str, type[Struct]] = {"steps": StepFigures, "operations": Operation}
-        check_table(table, ["ranks", *models])
+        of_job: dict[str, type[Struct]] = {"kernels": KernelTime, "idle": IdleTime}
+        check_table(table, ["ranks", *models, *of_job])
+        if table in of_job:
+            return frame_of(of_job[table], getattr(self, table))
         ranks = frame_of(RankFigures, self.ranks)
         owners = ranks.select("launch", "rank", "device")
         if table == "ranks":

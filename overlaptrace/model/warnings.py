@@ -45,6 +45,7 @@ class Code(StrEnum):
     CACHE_UNAVAILABLE = "cache_unavailable"
     SILENT_STEPS = "silent_steps"
     SIDES_DIFFER = "sides_differ"
+    LEFT_OUT = "left_out"
     FEW_LAUNCHES = "few_launches"
     NO_REPORT = "no_report"
     WORKLOAD_UNAVAILABLE = "workload_unavailable"

@@ -1,25 +1,33 @@
 """The result of `analyze`, laid out for reading and as CSV."""
 
 from collections.abc import Iterator, Sequence
-from statistics import median
+from statistics import fmean
 
 from msgspec.structs import asdict
 
+from overlaptrace.analysis.overlap.sampling import stall_text
+from overlaptrace.analysis.overlap.steps import step_time_ns
+from overlaptrace.analysis.overlap.typical import typical_of, typical_of_ranks, weighted_steps
 from overlaptrace.model.results import (
     Analysis,
     Figures,
-    RankFigures,
     Source,
     Summary,
+    TypicalStep,
     add_figures,
-    working_steps,
 )
+from overlaptrace.output.budget import budget_blocks
 from overlaptrace.output.data import Record, link_cell, to_csv
 from overlaptrace.output.document import Block, Document, Heading, Table, Text
 from overlaptrace.support.grouping import grouped
 from overlaptrace.support.text import count_of, duration, percent, rate, size
 
 _MOST_ROWS = 16
+_STEPS_FROM = {
+    "ranges": " (found from repeating ranges)",
+    "optimizer": " (found from optimiser steps)",
+    "graphs": " (found from CUDA graph launches)",
+}
 _FIGURE_HEADERS = ("Overlap", "Exposed", "Hidden", "Comm", "Compute")
 _CSV_COLUMNS = (
     *("scope", "launch", "rank", "device", "step", "duration_ns", "host_ns"),
@@ -39,7 +47,7 @@ def describe_source(source: Source, summary: Summary) -> str:
     facts = [
         count_of(summary.launches, "launch") if summary.launches > 1 else None,
         ranks,
-        count_of(summary.steps, "step"),
+        count_of(summary.steps, "step") + _STEPS_FROM.get(source.steps_from or "", ""),
         source.device,
         f"emulated link {rate(source.link.bytes_per_s)}" if source.link else None,
     ]
@@ -47,30 +55,47 @@ def describe_source(source: Source, summary: Summary) -> str:
     return f"{name}: {', '.join(filter(None, facts))}"
 
 
-def headline(source: Source, summary: Summary) -> Text:
+def headline(source: Source, summary: Summary, typical: TypicalStep | None = None) -> Text:
+    """`typical` stands in for that of a summary which was saved without one."""
+    typical = typical or summary.typical
+    assert typical is not None
     is_whole = source.step_marker is None and summary.steps == 1
-    what = "Whole trace (no steps; see --step-marker)" if is_whole else "Median step"
-    step = f"{what}: {duration(summary.step_time_ns)}"
+    what = "Whole trace (no steps; see --step-marker)" if is_whole else "Typical step"
+    step = f"{what}: {duration(typical.step_ns)}"
     if summary.overlap_pct is None:
         return Text(f"Overlap n/a: no communication was recorded. {step}", "strong")
-    exposed = f"{duration(summary.step_exposed_ns)} of communication exposed"
-    return Text(f"Overlap {percent(summary.overlap_pct)}. {step}, with {exposed}", "strong")
+    if typical.overlap_pct is None:
+        return Text(f"Overlap {percent(summary.overlap_pct)}, all outside steps. {step}", "strong")
+    exposed = f"{duration(typical.exposed_ns)} of communication exposed"
+    return Text(f"Overlap {percent(typical.overlap_pct)}. {step}, with {exposed}", "strong")
 
 
 def analysis_document(analysis: Analysis, every_row: bool = False) -> Document:
-    blocks: list[Block] = [Text(source_line(analysis)), headline(analysis.source, analysis.summary)]
-    blocks += [Text(line) for line in _details(analysis)]
-    blocks += _rank_table(analysis, every_row)
-    blocks += _step_table(analysis, every_row)
-    return blocks
+    typical = typical_of(analysis)
+    return [
+        Text(source_line(analysis)),
+        headline(analysis.source, analysis.summary, typical),
+        *map(Text, _details(analysis, typical)),
+        *budget_blocks(analysis, every_row),
+        *_rank_table(analysis, typical, every_row),
+        *_step_table(analysis, every_row),
+    ]
 
 
-def _details(analysis: Analysis) -> Iterator[str]:
+def _details(analysis: Analysis, typical: TypicalStep) -> Iterator[str]:
     summary, overhead = analysis.summary, analysis.source.overhead
+    if typical.cycle_steps > 1:
+        yield f"Steps repeat in a cycle of {typical.cycle_steps}; the typical step is its mean."
+    if stalls := stall_text(weighted_steps(analysis.ranks)):
+        yield stalls
+    if typical.overlap_pct is not None and percent(typical.overlap_pct) != percent(
+        summary.overlap_pct
+    ):
+        yield f"Overlap over everything that was recorded: {percent(summary.overlap_pct)}"
     if summary.ranks > 1 and summary.worst_rank is not None:
         yield f"Worst rank: {summary.worst_rank}, at {percent(summary.worst_rank_overlap_pct)}"
-    if summary.step_comm_bytes:
-        yield f"Traffic: {size(summary.step_comm_bytes)} a step on each rank"
+    if typical.comm_bytes:
+        yield f"Traffic: {size(typical.comm_bytes)} a step on each rank"
     for what, time in (
         ("only wait or signal", sum(entry.wait_ns for entry in analysis.ranks)),
         ("also compute", sum(entry.fused_ns for entry in analysis.ranks)),
@@ -92,7 +117,7 @@ def _cells(figures: Figures, divisor: int = 1) -> list[str]:
     return [percent(figures.overlap_pct), *(duration(time / divisor) for time in times)]
 
 
-def _rank_table(analysis: Analysis, every_row: bool) -> list[Block]:
+def _rank_table(analysis: Analysis, typical: TypicalStep, every_row: bool) -> list[Block]:
     by_rank = grouped(analysis.ranks, lambda entry: (entry.rank, entry.device))
     several_devices = len(by_rank) > analysis.summary.ranks
     totals = {key: Figures(**add_figures(entries)) for key, entries in by_rank.items()}
@@ -103,23 +128,19 @@ def _rank_table(analysis: Analysis, every_row: bool) -> list[Block]:
         [
             f"{rank} (GPU {device})" if several_devices else str(rank),
             *_cells(totals[rank, device]),
-            _median_step(by_rank[rank, device]),
+            duration(typical_of_ranks(by_rank[rank, device]).step_ns),
         ]
         for rank, device in shown
     ]
     if len(totals) > 1:
-        overall = ["all", *_cells(analysis.summary), duration(analysis.summary.step_time_ns)]
+        overall = ["all", *_cells(analysis.summary), duration(typical.step_ns)]
         rows.append([Text(cell, "strong") for cell in overall])
     scope = "all launches" if analysis.summary.launches > 1 else "the whole trace"
     return [
         Heading(f"Ranks, summed over {scope}"),
-        Table(["Rank", *_FIGURE_HEADERS, "Median step"], rows),
+        Table(["Rank", *_FIGURE_HEADERS, "Typical step"], rows),
         *_left_out(len(shown), len(totals), "ranks"),
     ]
-
-
-def _median_step(entries: list[RankFigures]) -> str:
-    return duration(median(step.duration_ns for entry in entries for step in working_steps(entry)))
 
 
 def _step_table(analysis: Analysis, every_row: bool) -> list[Block]:
@@ -134,7 +155,7 @@ def _step_table(analysis: Analysis, every_row: bool) -> list[Block]:
         [
             str(step),
             *_cells(totals[step], len(by_step[step])),
-            duration(sum(each.duration_ns for each in by_step[step]) / len(by_step[step])),
+            duration(fmean(map(step_time_ns, by_step[step]))),
         ]
         for step in sorted(shown)
     ]

@@ -1,5 +1,7 @@
 """Measured noise and the settings that suit it, for reading and as CSV."""
 
+import math
+
 from overlaptrace.model.comparison import Calibration, Noise
 from overlaptrace.output.data import link_cell, to_csv
 from overlaptrace.output.document import Document, Heading, Table, Text, Verbatim
@@ -17,7 +19,8 @@ def calibration_document(calibration: Calibration) -> Document:
         Text(f"Measured on: {side_text(calibration.measured)}.", "quiet"),
         Text(
             "Spread is one standard deviation. Detectable is the smallest worsening that the gate "
-            f"catches four times in five, at {launches} a side.",
+            f"catches four times in five, at {launches} a side. The drift settings apply to "
+            "comparisons of one or two launches a side.",
             "quiet",
         ),
         Heading(f"Record {launches} a side, and put this in overlaptrace.toml"),
@@ -36,6 +39,11 @@ def settings_text(calibration: Calibration) -> str:
     if calibration.skip_steps:
         lines.append(f"skip_steps = {calibration.skip_steps}")
     lines += [f"{noise.setting} = {noise.tolerance}" for noise in calibration.noise]
+    lines += [
+        f"{noise.drift_setting} = {min(math.ceil(noise.spread * 10) / 10, 100)}"
+        for noise in calibration.noise
+        if noise.drift_setting
+    ]
     return "\n".join(lines)
 
 

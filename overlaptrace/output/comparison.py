@@ -2,17 +2,11 @@
 
 from collections.abc import Iterator
 
-from overlaptrace.model.comparison import Check, Comparison, GateResult, Side
+from overlaptrace.model.comparison import Check, Comparison, GateResult, RunFigures
+from overlaptrace.output.changes import move_cells, move_line, notable_moves, traffic_lines
 from overlaptrace.output.data import Record, link_cell, to_csv
 from overlaptrace.output.document import Block, Bullets, Document, Heading, Table, Text
-from overlaptrace.output.verdict import (
-    basis_text,
-    operation_name,
-    outcome_text,
-    shift_cells,
-    side_text,
-    verdict_text,
-)
+from overlaptrace.output.verdict import basis_text, outcome_text, side_text, verdict_text
 from overlaptrace.support.text import MISSING, duration, percent, size
 
 _CHANGES = ("overlap", "exposed", "step_time")
@@ -32,16 +26,15 @@ _CHANGE_COLUMNS = tuple(
     for figure, unit in (("overlap", "pct"), ("exposed", "ns"), ("duration", "ns"))
     for part in ("change", "low", "high")
 )
+_TYPICAL_COLUMNS = ("overlap_pct", "exposed_ns", "step_ns")
 _MOVES_SHOWN = 3
-# A move below this share of the base's exposed time is not worth a row.
-_SMALLEST_MOVE = 0.02
 
 
 def comparison_document(comparison: Comparison) -> Document:
     results = comparison.candidates
     sides = [comparison.base, *(result.candidate for result in results)]
     blocks: list[Block] = [
-        Heading("Per step and rank"),
+        Heading("The typical step of one rank"),
         Table(
             ["", "Overlap", "Exposed", "Communication", "Bytes", "Step time"],
             [_side_row(side) for side in sides],
@@ -67,18 +60,18 @@ def comparison_document(comparison: Comparison) -> Document:
     return blocks
 
 
-def _side_row(side: Side) -> list[str]:
+def _side_row(side: RunFigures) -> list[str]:
     return [
         side.name,
-        percent(side.overlap_pct),
-        duration(side.exposed_ns),
-        duration(side.comm_ns),
-        size(side.comm_bytes),
-        duration(side.duration_ns),
+        percent(side.typical.overlap_pct),
+        duration(side.typical.exposed_ns),
+        duration(side.typical.comm_ns),
+        size(side.typical.comm_bytes),
+        duration(side.typical.step_ns),
     ]
 
 
-def _descriptions(sides: list[Side]) -> list[Text]:
+def _descriptions(sides: list[RunFigures]) -> list[Text]:
     if len(set(map(side_text, sides))) == 1:
         return [Text(f"Each: {side_text(sides[0])}.", "quiet")]
     return [Text(f"{side.name}: {side_text(side)}.", "quiet") for side in sides]
@@ -113,17 +106,15 @@ def _remarks(result: GateResult) -> Iterator[str]:
         yield f"{name}: the gate would not judge this. {result.message}"
     elif result.verdict != "pass":
         yield f"{name}: {result.message}"
-    for note in result.notes:
+    moved = [move_line(move) for move in notable_moves(result)[:1] if move.overlap]
+    for note in [*result.notes, *moved, *traffic_lines(result)]:
         yield f"{name}: {note}"
 
 
 def _moves(result: GateResult) -> list[list[str]]:
-    smallest = _SMALLEST_MOVE * (result.base.exposed_ns or 0)
-    moved = [shift for shift in result.by_operation if abs(shift.change_ns) > smallest]
-    moved.sort(key=lambda shift: -abs(shift.change_ns))
     return [
-        ["" if position else result.candidate.name, *operation_name(shift), *shift_cells(shift)]
-        for position, shift in enumerate(moved[:_MOVES_SHOWN])
+        ["" if position else result.candidate.name, *move_cells(move)]
+        for position, move in enumerate(notable_moves(result)[:_MOVES_SHOWN])
     ]
 
 
@@ -136,11 +127,16 @@ def comparison_csv(comparison: Comparison) -> str:
             for each in comparison.candidates
         ),
     ]
-    return to_csv([*_SIDE_COLUMNS, *_CHANGE_COLUMNS, "verdict", "basis", "link"], records)
+    typical = [f"typical_{name}" for name in _TYPICAL_COLUMNS]
+    return to_csv([*_SIDE_COLUMNS, *_CHANGE_COLUMNS, "verdict", "basis", "link", *typical], records)
 
 
-def _side_record(side: Side) -> Record:
-    return {name: getattr(side, name) for name in _SIDE_COLUMNS} | {"link": link_cell(side.source)}
+def _side_record(side: RunFigures) -> Record:
+    return {
+        **{name: getattr(side, name) for name in _SIDE_COLUMNS},
+        **{f"typical_{name}": getattr(side.typical, name) for name in _TYPICAL_COLUMNS},
+        "link": link_cell(side.source),
+    }
 
 
 def _change_record(result: GateResult) -> Record:

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from overlaptrace.model.comparison import GateResult
-from overlaptrace.output.verdict import check_line, context_lines, gain_lines
+from overlaptrace.output.changes import rise_lines
+from overlaptrace.output.verdict import check_line, context_lines
 from overlaptrace.support.text import printable
 
 _SUITE = "overlaptrace.gate"
@@ -24,7 +25,7 @@ def to_junit(result: GateResult) -> str:
             SubElement(case, "skipped", message=line)
         else:
             failure = SubElement(case, "failure", type=check.outcome, message=line)
-            failure.text = _lines([result.message, *result.notes, *gain_lines(result)])
+            failure.text = _lines([result.message, *result.notes, *rise_lines(result)])
     summary = [f"Verdict: {result.verdict}. {result.message}", *context_lines(result)]
     SubElement(suite, "system-out").text = _lines(summary)
     return _document(suite)

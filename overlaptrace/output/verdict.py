@@ -1,11 +1,13 @@
 """The gate's result for reading, and as CSV."""
 
-from collections.abc import Iterator, Sequence
-
-from overlaptrace.model.comparison import Check, GateResult, OperationShift, RankShift, Shift, Side
+from overlaptrace.model.comparison import Check, GateResult, RunFigures
+from overlaptrace.model.warnings import one_of_each_kind
+from overlaptrace.output.changes import change_blocks, traffic_lines
 from overlaptrace.output.data import link_cell, to_csv
 from overlaptrace.output.document import Block, Bullets, Document, Heading, Table, Text, Tone
-from overlaptrace.support.text import MISSING, count_of, duration, percent, rate, shorten
+from overlaptrace.regression import wording
+from overlaptrace.regression.checks import is_excused
+from overlaptrace.support.text import MISSING, count_of, duration, percent, rate
 
 _TONES: dict[str, Tone] = {
     "pass": "good",
@@ -13,8 +15,6 @@ _TONES: dict[str, Tone] = {
     "inconclusive": "caution",
     "skipped": "quiet",
 }
-_SHIFTS_SHOWN = 5
-_LABEL_WIDTH = 48
 _CHECK_COLUMNS = (
     "name",
     "title",
@@ -33,7 +33,7 @@ _CHECK_COLUMNS = (
 
 
 def value_text(check: Check, value: float | None) -> str:
-    return percent(value) if check.metric == "overlap_pct" else duration(value)
+    return wording.value_text(check.metric, value)
 
 
 def _amount(check: Check, value: float | None, *, signed: bool = False) -> str:
@@ -61,12 +61,16 @@ def interval_text(check: Check) -> str:
 
 def limit_text(check: Check) -> str:
     """The tolerance, or the budget."""
+    if check.outcome == "skipped":
+        return MISSING
     if check.budget is None:
         return _amount(check, check.tolerance)
     return f"{'≥' if check.metric == 'overlap_pct' else '≤'} {value_text(check, check.budget)}"
 
 
 def outcome_text(check: Check) -> Text:
+    if is_excused(check):
+        return Text("accepted", "good")
     return Text("improved" if check.improved else check.outcome, _TONES[check.outcome])
 
 
@@ -80,7 +84,7 @@ def basis_text(result: GateResult) -> str:
     """What served as the sample."""
     base, candidate = result.base, result.candidate
     if result.basis == "tolerance":
-        return "A side has one step, so noise is unknown: judged by the tolerances alone."
+        return f"A side has one step, so noise is unknown.{_drift_text(result)}"
     if result.basis == "launches":
         sample = f"launches ({base.launches} against {candidate.launches})"
     else:
@@ -89,10 +93,19 @@ def basis_text(result: GateResult) -> str:
     confidence = (
         f" Each ± is a confidence interval of {min(levels):.4g} % or more." if levels else ""
     )
-    return f"The samples are {sample}.{confidence}"
+    return f"The samples are {sample}.{confidence}{_drift_text(result)}"
 
 
-def side_text(side: Side) -> str:
+def _drift_text(result: GateResult) -> str:
+    allowances = [
+        f"{_amount(check, check.drift_allowance)} of {check.title.lower()}"
+        for check in result.checks
+        if check.drift_allowance and check.name != "worst_rank"
+    ]
+    return f" Drift between launches could explain {', '.join(allowances)}." if allowances else ""
+
+
+def side_text(side: RunFigures) -> str:
     source = side.source
     parts = [
         source.workload,
@@ -105,20 +118,6 @@ def side_text(side: Side) -> str:
     return ", ".join(part for part in parts if part)
 
 
-def operation_name(shift: OperationShift) -> list[str]:
-    """Its collective and its label, as two cells."""
-    return [shift.collective or "unnamed", shorten(shift.label or "", _LABEL_WIDTH)]
-
-
-def _rank_name(shift: RankShift) -> str:
-    return str(shift.rank) if shift.device is None else f"{shift.rank} (GPU {shift.device})"
-
-
-def shift_cells(shift: Shift) -> list[str]:
-    change = duration(shift.change_ns, signed=True)
-    return [duration(shift.base_ns), duration(shift.candidate_ns), change]
-
-
 def verdict_document(result: GateResult) -> Document:
     verdict = verdict_text(result)
     blocks: list[Block] = [
@@ -129,7 +128,7 @@ def verdict_document(result: GateResult) -> Document:
     if result.notes:
         blocks.append(Bullets(result.notes))
     blocks += [
-        Heading("Checks, per step"),
+        Heading("Checks, for the typical step of one rank"),
         Table(
             ["Check", "Result", "Base", "Candidate", "Change", "Interval", "Limit"],
             [_check_row(check) for check in result.checks],
@@ -138,10 +137,9 @@ def verdict_document(result: GateResult) -> Document:
         Text(basis_text(result), "quiet"),
         Text(f"Base: {side_text(result.base)}.", "quiet"),
         Text(f"Candidate: {side_text(result.candidate)}.", "quiet"),
+        *change_blocks(result),
     ]
-    if result.verdict != "pass":
-        blocks += where_blocks(result)
-    if result.verdict == "inconclusive":
+    if result.verdict == "inconclusive" and any(check.launches_needed for check in result.checks):
         advice = "overlaptrace calibrate RUN prints tolerances that suit this machine's noise."
         blocks += [Heading("Next"), Text(advice)]
     return blocks
@@ -161,32 +159,8 @@ def _check_row(check: Check) -> list[str | Text]:
         value_text(check, check.candidate),
         change_text(check),
         interval_text(check),
-        limit_text(check) if check.outcome != "skipped" else MISSING,
+        limit_text(check),
     ]
-
-
-def where_blocks(result: GateResult) -> Iterator[Block]:
-    """The operations and ranks that gained exposed time, largest first."""
-    figures = ["Base", "Candidate", "Change"]
-    operations = [
-        [*operation_name(shift), *shift_cells(shift)]
-        for shift in result.by_operation
-        if shift.change_ns > 0
-    ]
-    ranks = [
-        [_rank_name(shift), *shift_cells(shift)] for shift in result.by_rank if shift.change_ns > 0
-    ]
-    yield from _largest("Operations", ["Collective", "Label", *figures], operations)
-    if len(result.by_rank) > 1:
-        yield from _largest("Ranks", ["Rank", *figures], ranks)
-
-
-def _largest(what: str, headers: list[str], rows: Sequence[Sequence[str]]) -> Iterator[Block]:
-    if rows:
-        yield Heading(f"{what} that gained exposed time, per step")
-        yield Table(headers, rows[:_SHIFTS_SHOWN], text_columns=len(headers) - 3)
-    if len(rows) > _SHIFTS_SHOWN:
-        yield Text(f"{len(rows) - _SHIFTS_SHOWN:,} more are in --format json.", "quiet")
 
 
 def check_line(check: Check) -> str:
@@ -196,24 +170,13 @@ def check_line(check: Check) -> str:
     return f"{check.title}: {check.outcome}: {', '.join(filter(None, parts))}"
 
 
-def gain_lines(result: GateResult) -> Iterator[str]:
-    """The operations, then the ranks, that gained most exposed time."""
-    operations = [
-        (" ".join(filter(None, (each.collective or "unnamed", each.label))), each.change_ns)
-        for each in result.by_operation
-    ]
-    ranks = [(f"rank {_rank_name(each)}", each.change_ns) for each in result.by_rank]
-    for name, change_ns in operations[:_SHIFTS_SHOWN] + ranks[:_SHIFTS_SHOWN]:
-        if change_ns > 0:
-            yield f"{name}: {duration(change_ns, signed=True)} exposed per step"
-
-
 def context_lines(result: GateResult) -> list[str]:
     return [
         *result.notes,
+        *traffic_lines(result),
         basis_text(result),
         *(f"{side.name}: {side_text(side)}." for side in (result.base, result.candidate)),
-        *(f"warning: {warning.message}" for warning in result.warnings),
+        *(f"warning: {warning.message}" for warning in one_of_each_kind(result.warnings)),
     ]
 
 

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, median, stdev
+from statistics import fmean, stdev
 
+from overlaptrace.analysis.overlap.typical import Series
 from overlaptrace.model.comparison import Calibration, Metric, Noise
-from overlaptrace.model.gate_settings import GateSettings, time_ns
+from overlaptrace.model.gate_settings import DRIFT_SETTINGS, GateSettings, time_ns
 from overlaptrace.model.results import Analysis
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.regression.checks import check_level, rank_levels
 from overlaptrace.regression.inference import launches_to_detect, planned, t_above
 from overlaptrace.regression.refusals import side_faults
-from overlaptrace.regression.samples import Measured, Series
+from overlaptrace.regression.samples import SampledRun, launches_of
 from overlaptrace.regression.verdict import side_warnings
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import count_of
@@ -33,7 +34,9 @@ def calibrate_result(
     launches: int | None = None,
 ) -> Calibration:
     """Tolerances for `launches` a side, or for as many as it takes to detect `drop` points."""
-    side = Measured(analysis, settings.skip_steps, analysis.source.name or "this run")
+    side = SampledRun(
+        analysis, analysis.source.name or "this run", launches_of(analysis, settings.skip_steps)
+    )
     _require_repeats(side, settings)
     ranks = len(side.entries)
     level = check_level(settings, ranks)
@@ -52,6 +55,7 @@ def calibrate_result(
             spread=max(spreads),
             tolerance=min(tolerance, 100) if metric == "overlap_pct" else tolerance,
             detectable=planned(max(spreads), launches).detectable(tolerance, at),
+            drift_setting=None if setting.startswith("rank_") else DRIFT_SETTINGS[metric],
         )
 
     found = [
@@ -70,17 +74,17 @@ def calibrate_result(
             ),
         ]
     return Calibration(
-        measured=side.side,
+        measured=side.figures,
         launches=launches,
         skip_steps=settings.skip_steps,
         noise=found,
         warnings=side_warnings([side])
-        + _roughness(len(side.launches))
-        + _bluntness(found[0], drop),
+        + _too_few_measured(len(side.launches))
+        + _too_insensitive(found[0], drop),
     )
 
 
-def _require_repeats(side: Measured, settings: GateSettings) -> None:
+def _require_repeats(side: SampledRun, settings: GateSettings) -> None:
     if faults := side_faults(side, settings.skip_steps):
         raise InputError("\n".join(faults))
     if len(side.launches) < _FEWEST_MEASURED:
@@ -100,7 +104,7 @@ def _spreads(series: Sequence[Series], metric: Metric, settings: GateSettings) -
     """Standard deviations between launches: in points for overlap, else in per cent."""
     spreads = []
     for each in series:
-        values = [median(steps) for steps in getattr(each, metric)]
+        values = list(map(fmean, getattr(each, "step_ns" if metric == "duration_ns" else metric)))
         if len(values) < 2:
             continue
         if metric == "overlap_pct":
@@ -129,7 +133,7 @@ def _round_up(value: float) -> float:
     return float(math.ceil(value)) if value > 10 else math.ceil(value * 10) / 10
 
 
-def _roughness(measured: int) -> list[TraceWarning]:
+def _too_few_measured(measured: int) -> list[TraceWarning]:
     if measured >= _ENOUGH_MEASURED:
         return []
     text = (
@@ -139,7 +143,7 @@ def _roughness(measured: int) -> list[TraceWarning]:
     return [TraceWarning(Code.FEW_LAUNCHES, text)]
 
 
-def _bluntness(overlap: Noise, drop: float) -> list[TraceWarning]:
+def _too_insensitive(overlap: Noise, drop: float) -> list[TraceWarning]:
     text = (
         f"These settings would miss a fall in overlap of up to {min(overlap.detectable, 100):.0f} "
         "points. Use more launches or a quieter machine."

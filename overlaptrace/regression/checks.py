@@ -1,22 +1,26 @@
 """Judges the change in overlap, exposed time, step time and the worst rank."""
 
 import dataclasses
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from statistics import NormalDist
 
 from msgspec.structs import replace
 
-from overlaptrace.model.comparison import Check, Metric, Outcome
+from overlaptrace.analysis.overlap.typical import Series
+from overlaptrace.model.comparison import Check, CheckStatus, Metric
 from overlaptrace.model.gate_settings import GateSettings, time_ns
 from overlaptrace.regression.inference import Estimate, estimate, launches_to_detect
-from overlaptrace.regression.samples import Measured, Series
-from overlaptrace.regression.tradeoffs import share_removed, unexplained_fall
+from overlaptrace.regression.samples import SampledRun
+from overlaptrace.regression.traffic import share_removed, unexplained_fall
 
 OVERLAP = Check(name="overlap", title="Overlap", metric="overlap_pct", outcome="skipped")
 EXPOSED = Check(name="exposed", title="Exposed time", metric="exposed_ns", outcome="skipped")
 STEP_TIME = Check(name="step_time", title="Step time", metric="duration_ns", outcome="skipped")
 
-SEVERITY: dict[Outcome, int] = {"skipped": 0, "pass": 1, "inconclusive": 2, "regression": 3}
-_ROUNDING = 1e-9
+SEVERITY: dict[CheckStatus, int] = {"skipped": 0, "pass": 1, "inconclusive": 2, "regression": 3}
+_ROUNDING = 1e-6
+_FASTER_LEVEL = 0.05
 
 
 def worsening(metric: Metric, change: float) -> float:
@@ -29,7 +33,7 @@ def excess(check: Check) -> float:
 
 
 def is_excused(check: Check) -> bool:
-    """Whether a check passed although it is beyond tolerance, because traffic was removed."""
+    """Whether a check passed although it is beyond tolerance."""
     return check.outcome == "pass" and _beyond(excess(check), 1)
 
 
@@ -46,7 +50,7 @@ def rank_levels(level: float, ranks: int) -> tuple[float, float]:
     return level / 4, level / 4 / ranks
 
 
-def change_checks(base: Measured, candidate: Measured, settings: GateSettings) -> list[Check]:
+def change_checks(base: SampledRun, candidate: SampledRun, settings: GateSettings) -> list[Check]:
     """Overlap, exposed time and step time in that order; then, given several, the worst rank."""
     ranks = max(len(base.entries), len(candidate.entries))
     level = check_level(settings, ranks)
@@ -57,6 +61,7 @@ def change_checks(base: Measured, candidate: Measured, settings: GateSettings) -
         exposed_tolerance=settings.exposed_tolerance,
         removal_level=level,
         removed_overall=share_removed(base.overall, candidate.overall, level),
+        drift_deviations=_drift_deviations(base, candidate, level),
     )
     checks = [
         judge.overlap(base.overall, candidate.overall),
@@ -64,6 +69,32 @@ def change_checks(base: Measured, candidate: Measured, settings: GateSettings) -
         judge.step_time(base.overall, candidate.overall),
     ]
     return checks if ranks < 2 else [*checks, _worst_rank(base, candidate, judge, ranks)]
+
+
+def _drift_deviations(base: SampledRun, candidate: SampledRun, level: float) -> float:
+    """How many standard deviations of one launch two unchanged sides may lie apart."""
+    counts = (len(side.launches) or 1 for side in (base, candidate))
+    return NormalDist().inv_cdf(1 - level) * math.sqrt(sum(1 / count for count in counts))
+
+
+def is_faster(base: SampledRun, candidate: SampledRun, step_time: Check) -> bool:
+    """Whether the step is shown to be shorter: by a test between launches, or by its tolerance."""
+    found = estimate(base.overall.step_ns, candidate.overall.step_ns)
+    if found is None:
+        return False
+    if found.basis != "launches" or min(len(base.launches), len(candidate.launches)) == 1:
+        return _beyond(-excess(step_time), 1)
+    return _beyond(-found.change, found.margin(_FASTER_LEVEL))
+
+
+def excuse_exposure(checks: Sequence[Check]) -> list[Check]:
+    """Passes every fall in overlap and rise in exposed time, as is right for a faster step."""
+    return [
+        replace(check, outcome="pass", launches_needed=None)
+        if check.outcome in ("regression", "inconclusive")
+        else check
+        for check in checks
+    ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +106,7 @@ class _Judge:
     removal_level: float
     removed_overall: float
     """Removal may show in the mean of all ranks, yet be lost in the noise of one."""
+    drift_deviations: float
 
     def for_ranks(self, level: float) -> "_Judge":
         overlap = self.settings.rank_overlap_tolerance
@@ -98,38 +130,53 @@ class _Judge:
             return check
         # With less traffic a lower ratio is expected. What counts is the rest, and exposed time.
         rest = dataclasses.replace(found, candidate=found.base - unexplained_fall(found, removed))
-        graver = max(
+        worse = max(
             self._check(OVERLAP, rest, self.overlap_tolerance),
             self.exposed(base, candidate),
             key=lambda each: SEVERITY[each.outcome],
         )
-        if SEVERITY[graver.outcome] >= SEVERITY[check.outcome]:
+        if SEVERITY[worse.outcome] >= SEVERITY[check.outcome]:
             return check
-        return replace(check, outcome=graver.outcome, launches_needed=graver.launches_needed)
+        return replace(check, outcome=worse.outcome, launches_needed=worse.launches_needed)
 
     def exposed(self, base: Series, candidate: Series) -> Check:
-        return self._time(EXPOSED, base, candidate, self.exposed_tolerance)
+        found = estimate(base.exposed_ns, candidate.exposed_ns)
+        return self._time(EXPOSED, found, self.exposed_tolerance)
 
     def step_time(self, base: Series, candidate: Series) -> Check:
-        return self._time(STEP_TIME, base, candidate, self.settings.step_time_tolerance)
+        found = estimate(base.step_ns, candidate.step_ns)
+        return self._time(STEP_TIME, found, self.settings.step_time_tolerance)
 
-    def _time(self, blank: Check, base: Series, candidate: Series, percent: float) -> Check:
-        found = estimate(getattr(base, blank.metric), getattr(candidate, blank.metric))
+    def _time(self, blank: Check, found: Estimate | None, percent: float) -> Check:
         if found is None:
             return blank
         tolerance = max(found.base * percent / 100, time_ns(self.settings.time_floor))
         check = self._check(blank, found, tolerance)
         return replace(check, change_pct=100 * found.change / found.base if found.base else None)
 
+    def _drift(self, metric: Metric, found: Estimate) -> tuple[float, float]:
+        """The assumed spread between launches, and the worsening that it could explain."""
+        if found.basis == "launches":
+            return 0.0, 0.0
+        drift = self.settings.drift_of(metric)
+        if metric == "overlap_pct":
+            return drift, drift * self.drift_deviations
+        # A slow launch multiplies times, so they stray further up than down.
+        return found.base * drift / 100, found.base * math.expm1(
+            drift / 100 * self.drift_deviations
+        )
+
     def _check(self, blank: Check, found: Estimate, tolerance: float) -> Check:
         harm, margin = worsening(blank.metric, found.change), found.margin(self.level)
-        outcome: Outcome = "pass"
+        drift, allowance = self._drift(blank.metric, found)
+        noise = math.hypot(margin, allowance)
+        outcome: CheckStatus = "pass"
         needed = None
-        if _beyond(harm, max(tolerance, margin)):
+        if _beyond(harm, max(tolerance, noise)):
             outcome = "regression"
         elif _beyond(harm, tolerance):
             outcome = "inconclusive"
-            needed = launches_to_detect(harm, found.spread, self.level)
+            needed = launches_to_detect(harm, drift or found.spread, self.level)
         tested = found.basis != "tolerance"
         return replace(
             blank,
@@ -140,8 +187,11 @@ class _Judge:
             interval=(found.change - margin, found.change + margin) if tested else None,
             confidence_pct=100 - 200 * self.level if tested else None,
             tolerance=tolerance,
+            drift_allowance=allowance or None,
             improved=_beyond(-harm, max(tolerance, margin)),
-            detectable=found.detectable(tolerance, self.level),
+            detectable=found.detectable(
+                max(tolerance, noise) if allowance else tolerance, self.level
+            ),
             launches_needed=needed,
         )
 
@@ -150,8 +200,8 @@ def _beyond(value: float, limit: float) -> bool:
     return value > limit + _ROUNDING
 
 
-def _worst_rank(base: Measured, candidate: Measured, judge: _Judge, ranks: int) -> Check:
-    """The gravest of the tests of single ranks; of equals, one that can name its rank."""
+def _worst_rank(base: SampledRun, candidate: SampledRun, judge: _Judge, ranks: int) -> Check:
+    """The most severe of the tests of single ranks; of equals, one that can name its rank."""
     moving, fixed = map(judge.for_ranks, rank_levels(judge.level, ranks))
 
     def tests() -> Iterator[tuple[Check, str, bool]]:
@@ -162,9 +212,9 @@ def _worst_rank(base: Measured, candidate: Measured, judge: _Judge, ranks: int) 
         yield moving.overlap(base.least_overlapped, candidate.least_overlapped), "rank", False
         yield moving.exposed(base.most_exposed, candidate.most_exposed), "rank", False
 
-    def gravity(test: tuple[Check, str, bool]) -> tuple[int, bool, bool, float]:
+    def severity(test: tuple[Check, str, bool]) -> tuple[int, bool, bool, float]:
         check, _, named = test
         return SEVERITY[check.outcome], not is_excused(check), named, excess(check)
 
-    check, whose, _ = max(tests(), key=gravity)
+    check, whose, _ = max(tests(), key=severity)
     return replace(check, name="worst_rank", title=f"{check.title} of worst {whose}")

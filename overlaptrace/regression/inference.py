@@ -6,21 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
-from statistics import NormalDist, fmean, median
+from statistics import NormalDist, fmean
 
+from overlaptrace.analysis.overlap.typical import Samples, mean_of
 from overlaptrace.model.comparison import Basis
-
-Samples = Sequence[Sequence[float]]
-"""For each launch, the values of its steps. No launch is empty."""
 
 POWER = 0.8
 # Over both sides. Below it the t distribution is so wide that next to nothing is significant.
 MIN_LAUNCHES = 6
 MAX_LAUNCHES_A_SIDE = 10_000
 
-_CLIPPED_SHARE = 0.2
-# Yuen's error is that of a trimmed mean; for normal data a median's is this much larger.
-_MEDIAN_OVER_TRIMMED = 1.17
 _MAX_CORRELATION = 0.6
 # Past this only the noise in the estimated spread matters, and the exact search grows slow.
 _FAR_TAIL = 30
@@ -43,11 +38,6 @@ def _noncentrality(level: float, freedom: int, power: float) -> float:
     if critical > _FAR_TAIL:
         return critical * math.sqrt(chdtri(freedom, 1 - power) / freedom)
     return float(nctdtrinc(freedom, 1 - power, critical))
-
-
-def typical(samples: Samples) -> float | None:
-    """The mean over launches of the median over steps."""
-    return fmean(map(median, samples)) if samples else None
 
 
 @dataclass(frozen=True)
@@ -80,7 +70,7 @@ class Estimate:
 
 def estimate(base: Samples, candidate: Samples) -> Estimate | None:
     """Uses launches where there are enough, else steps. None if a side has no values."""
-    before, after = typical(base), typical(candidate)
+    before, after = mean_of(base), mean_of(candidate)
     if before is None or after is None:
         return None
     if len(base) + len(candidate) >= MIN_LAUNCHES:
@@ -108,34 +98,29 @@ def _launch_error(base: Samples, candidate: Samples) -> tuple[float, int, float]
     # Pooled, not Welch: an unchanged build has one variance, and at 3 launches a side Welch's
     # 2 degrees of freedom would let even a total loss of overlap off as inconclusive.
     freedom = len(base) + len(candidate) - 2
-    squares = sum(_squares(list(map(median, side))) for side in (base, candidate))
+    squares = sum(_squares(list(map(fmean, side))) for side in (base, candidate))
     spread = math.sqrt(squares / freedom)
     return spread * math.sqrt(1 / len(base) + 1 / len(candidate)), freedom, spread
 
 
 def _step_error(sides: Sequence[Sequence[float]]) -> tuple[float, int, float]:
-    """Yuen's error, which a stray slow step cannot inflate, widened for correlated neighbours."""
-    residuals = [_centred(_winsorized(side)) for side in sides]
-    kept = [len(side) - 2 * int(len(side) * _CLIPPED_SHARE) for side in sides]
-    freedom = sum(kept) - 2
+    """The error of the difference of two means of steps, widened for correlated neighbours."""
+    residuals = list(map(_centred, sides))
+    freedom = sum(map(len, sides)) - 2
     squares = sum(value * value for side in residuals for value in side)
     if not squares:
         return 0.0, freedom, 0.0
     neighbours = sum(first * second for side in residuals for first, second in pairwise(side))
     correlation = min(max(neighbours / squares, 0), _MAX_CORRELATION)
     spread = math.sqrt(squares / freedom)
-    widening = _MEDIAN_OVER_TRIMMED * math.sqrt((1 + correlation) / (1 - correlation))
-    return widening * spread * math.sqrt(sum(1 / count for count in kept)), freedom, spread
-
-
-def _winsorized(values: Sequence[float]) -> list[float]:
-    ordered, clipped = sorted(values), int(len(values) * _CLIPPED_SHARE)
-    return [min(max(value, ordered[clipped]), ordered[-1 - clipped]) for value in values]
+    widening = math.sqrt((1 + correlation) / (1 - correlation))
+    return widening * spread * math.sqrt(sum(1 / len(side) for side in sides)), freedom, spread
 
 
 def _centred(values: Sequence[float]) -> list[float]:
-    mean = fmean(values)
-    return [value - mean for value in values]
+    shifted = [value - values[0] for value in values]  # Equal values then give exactly 0.
+    mean = fmean(shifted)
+    return [value - mean for value in shifted]
 
 
 def _squares(values: Sequence[float]) -> float:

@@ -1,14 +1,20 @@
 """Reasons not to judge. Each of these could otherwise pass as an improvement."""
 
+import json
+import math
+import re
 from collections.abc import Iterable, Iterator
 from statistics import fmean
 
-from overlaptrace.analysis.overlap.sampling import cycle_length
+from overlaptrace.analysis.overlap.cycles import cycle_length
+from overlaptrace.analysis.overlap.steps import LaunchSteps
 from overlaptrace.model.gate_settings import Mismatch
-from overlaptrace.model.results import RankFigures
+from overlaptrace.model.results import OTHER_KERNELS, KernelTime, RankFigures
 from overlaptrace.model.warnings import Code
-from overlaptrace.regression.samples import Measured, RankKey
-from overlaptrace.support.text import count_of, rate
+from overlaptrace.regression.pairing import has_steps
+from overlaptrace.regression.samples import RankKey, SampledRun
+from overlaptrace.regression.traffic import differ, total_calls
+from overlaptrace.support.text import count_of, duration, rate
 
 _UNSAFE: dict[str, str] = {
     Code.CUT_OFF: "is cut off",
@@ -21,9 +27,11 @@ _UNSAFE: dict[str, str] = {
     Code.NO_STEPS_MATCHED: "has no step that the step marker matches",
 }
 _LISTED_RANKS = 8
+# A kernel that took over from a collective takes at least this share of the time that went.
+_REPLACING_SHARE = 0.05
 
 
-def side_faults(side: Measured, skip_steps: int) -> list[str]:
+def side_faults(side: SampledRun, skip_steps: int) -> list[str]:
     """What rules one side out, whatever it is compared with."""
     faults = {
         warning.code: f"{side.name} {_UNSAFE[warning.code]}. {warning.message}"
@@ -44,7 +52,7 @@ def side_faults(side: Measured, skip_steps: int) -> list[str]:
     return []
 
 
-def missing_communication(base: Measured, candidate: Measured) -> list[str]:
+def missing_communication(base: SampledRun, candidate: SampledRun) -> list[str]:
     advice = "Check that the job still communicates, and that its kernels are recognised."
     if not candidate.overall.overlap_pct:
         if base.overall.overlap_pct:
@@ -69,39 +77,93 @@ def _fell_silent(before: list[RankFigures], after: list[RankFigures]) -> bool:
 
     usual = min(map(share, before))
     # Steps that fall silent in a regular cycle are accumulating gradients.
-    return any(share(entry) <= usual / 2 and not cycle_length([entry]) for entry in after if usual)
+    silent = [entry for entry in after if usual and share(entry) <= usual / 2]
+    return any(not share(entry) or cycle_length([LaunchSteps([entry])]) == 1 for entry in silent)
 
 
-def mismatches(base: Measured, candidate: Measured) -> Iterator[tuple[Mismatch, str]]:
+def lost_collectives(base: SampledRun, candidate: SampledRun) -> list[str]:
+    """Fewer calls in a trace that lost kernels, where nothing says which kernels those were."""
+    warnings = candidate.analysis.warnings
+    loss = next((each for each in warnings if each.code == Code.LAUNCHES_WITHOUT_KERNELS), None)
+    if loss is None or not (calls := _calls_gone(base, candidate)):
+        return []
+    return [f"{candidate.name} has {_fewer(calls)}, and may have lost them. {loss.message}"]
+
+
+def unknown_kernels(base: SampledRun, candidate: SampledRun) -> list[str]:
+    """Calls that are gone, where a kernel that counts as compute seems to do their work."""
+    calls = _calls_gone(base, candidate)
+    if not calls or candidate.analysis.source.device == "cpu":
+        return []
+    known = {(each.name, each.category): each.calls for each in base.analysis.kernels}
+    time_gone = base.figures.typical.comm_ns - candidate.figures.typical.comm_ns
+
+    def took_over(kernel: KernelTime) -> bool:
+        new_calls = kernel.calls - known.get((kernel.name, kernel.category), 0)
+        if new_calls < calls / 4 or kernel.time_ns < _REPLACING_SHARE * time_gone:
+            return False
+        as_often = bool(known) and math.isclose(new_calls, calls, rel_tol=0.2)
+        return (kernel.category == "other") + kernel.on_side_stream + as_often >= 2
+
+    found = [k for k in candidate.analysis.kernels if k.name != OTHER_KERNELS and took_over(k)]
+    return [
+        f"{candidate.name} has {_fewer(calls)}, and runs {kernel.name} for "
+        f"{duration(kernel.time_ns)} a step, which no rule knows as communication. If it is, add "
+        f"this to overlaptrace.toml:\n[[rules]]\npattern = {_pattern(kernel.name)}\n"
+        'kind = "comm"\n'
+        for kernel in found[:1]
+    ]
+
+
+def _calls_gone(base: SampledRun, candidate: SampledRun) -> float:
+    """How many fewer calls a step makes; 0 if their bytes went into other calls."""
+    before, after = total_calls(base, candidate)
+    sent, still_sent = (side.figures.typical.comm_bytes for side in (base, candidate))
+    if before is None or after is None or (sent and still_sent and still_sent >= sent):
+        return 0.0
+    return before - after if after < before and differ(before, after) else 0.0
+
+
+def _fewer(calls: float) -> str:
+    return f"{calls:,.4g} fewer communication call{'' if calls == 1 else 's'} a step"
+
+
+def _pattern(name: str) -> str:
+    """A TOML string that matches a kernel's short name."""
+    return json.dumps(re.escape(name.rpartition("::")[2].removesuffix("…")), ensure_ascii=False)
+
+
+def mismatches(base: SampledRun, candidate: SampledRun) -> Iterator[tuple[Mismatch, str]]:
     """Ways in which the sides were not measured alike. What a trace does not say cannot differ."""
     sides = base, candidate
     sources = [side.analysis.source for side in sides]
     links = [source.link and source.link.bytes_per_s for source in sources]
-    ranks = [{frozenset(launch) for launch in side.launches.values()} for side in sides]
+    ranks = [
+        {frozenset(map(side.rank_key, launch.steps.entries)) for launch in side.launches}
+        for side in sides
+    ]
 
-    def differ(what: str, values: Iterable[object]) -> str:
+    def contrast(what: str, values: Iterable[object]) -> str:
         before, after = values
         return f"The sides differ in {what}: {before} in {base.name}, {after} in {candidate.name}."
 
     if len({source.device for source in sources} - {None}) > 1:
-        yield "device", differ("device", (source.device for source in sources))
+        yield "device", contrast("device", (source.device for source in sources))
     if len({source.world_size for source in sources} - {None}) > 1:
-        yield "world-size", differ("world size", (source.world_size for source in sources))
+        yield "world-size", contrast("world size", (source.world_size for source in sources))
     if all(ranks) and len(ranks[0] | ranks[1]) > 1:
         texts = (" or ".join(sorted(map(_ranks, launches))) for launches in ranks)
-        yield "ranks", differ("recorded ranks", texts)
+        yield "ranks", contrast("recorded ranks", texts)
     if links[0] != links[1]:
         texts = (f"emulated link at {rate(link)}" if link else "no emulation" for link in links)
-        yield "link", differ("link", texts)
-    if _marks_steps(base) != _marks_steps(candidate):
-        texts = ("marked steps" if _marks_steps(side) else "the whole trace" for side in sides)
-        yield "steps", differ("what a step is", texts)
+        yield "link", contrast("link", texts)
+    if has_steps(base.analysis) != has_steps(candidate.analysis):
+        texts = (
+            "marked steps" if has_steps(side.analysis) else "the whole trace" for side in sides
+        )
+        yield "steps", contrast("what a step is", texts)
     elif len({source.step_marker for source in sources} - {None}) > 1:
-        yield "steps", differ("step marker", (source.step_marker for source in sources))
-
-
-def _marks_steps(side: Measured) -> bool:
-    return any(step.host_ns is not None for entry in side.analysis.ranks for step in entry.steps)
+        yield "steps", contrast("step marker", (source.step_marker for source in sources))
 
 
 def _ranks(keys: Iterable[RankKey]) -> str:

@@ -1,20 +1,21 @@
-"""Turns an analysis into samples: for each launch, one value a step."""
+"""One side of a comparison as samples: for each launch, values whose mean is its typical step."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from statistics import fmean, median
+from statistics import fmean
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from overlaptrace.analysis.overlap.sampling import Sample, samples_of, step_count
-from overlaptrace.model.comparison import Side
-from overlaptrace.model.results import Analysis, RankFigures, StepFigures
-from overlaptrace.regression.inference import Samples, typical
-
-Launch = Sequence[RankFigures]
+from overlaptrace.analysis.overlap.median_step import median_steps
+from overlaptrace.analysis.overlap.sampling import Sampling, WeightedSteps, own_sampling, weigh
+from overlaptrace.analysis.overlap.steps import LaunchSteps, steps_by_launch
+from overlaptrace.analysis.overlap.typical import Series, series_of, typical_step
+from overlaptrace.model.comparison import RunFigures
+from overlaptrace.model.results import Analysis, Operation, RankFigures, StepFigures
+from overlaptrace.support.grouping import grouped
 
 
 class RankKey(NamedTuple):
@@ -32,151 +33,202 @@ class OperationKey(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Series:
-    """The figures of one rank, or of the mean rank. A figure that is unknown has no launches."""
+class OperationFigures:
+    """One operation in the typical step. None is unknown."""
 
-    overlap_pct: Samples
-    exposed_ns: Samples
-    duration_ns: Samples
-    comm_ns: Samples
-    comm_bytes: Samples
+    exposed_ns: float = 0
+    calls: float | None = 0
+    bytes: float | None = 0
+    mean_exposed_ns: float = 0
+    """This and `hidden_by` are plain means over all steps."""
+    hidden_by: Mapping[str, float] = field(default_factory=dict)
 
 
-class Measured:
-    """One side of a comparison, less its warm-up steps."""
+def launches_of(analysis: Analysis, skip_steps: int) -> list[LaunchSteps]:
+    """The steps of each launch, less its warm-up."""
+    kept = [entry for entry in analysis.ranks if len(entry.steps) > skip_steps]
+    return steps_by_launch([_without_first(entry, skip_steps) for entry in kept])
 
-    def __init__(self, analysis: Analysis, skip_steps: int, name: str) -> None:
+
+class SampledRun:
+    """One side of a comparison. Without a `sampling` it is sampled as `analyze` would."""
+
+    def __init__(
+        self,
+        analysis: Analysis,
+        name: str,
+        launches: Sequence[LaunchSteps],
+        sampling: Sampling | None = None,
+    ) -> None:
         self.analysis = analysis
         self.name = name
-        self.launches: dict[int, dict[RankKey, RankFigures]] = defaultdict(dict)
-        devices = Counter((entry.launch, entry.rank) for entry in analysis.ranks)
-        for entry in analysis.ranks:
-            if len(entry.steps) > skip_steps:
-                several = devices[entry.launch, entry.rank] > 1
-                key = RankKey(entry.rank, entry.device if several else None)
-                self.launches[entry.launch][key] = _without_first(entry, skip_steps)
+        self.sampling = sampling or own_sampling(launches)
+        self.launches = weigh(launches, self.sampling)
+        self._devices = Counter((entry.launch, entry.rank) for entry in analysis.ranks)
+
+    def rank_key(self, entry: RankFigures) -> RankKey:
+        several = self._devices[entry.launch, entry.rank] > 1
+        return RankKey(entry.rank, entry.device if several else None)
 
     @cached_property
     def overall(self) -> Series:
-        return _series([list(launch.values()) for launch in self.launches.values()])
+        return series_of(self.launches)
 
     @cached_property
     def entries(self) -> dict[RankKey, list[RankFigures]]:
         """Each rank's entry in every launch that recorded it."""
-        entries = defaultdict(list)
-        for launch in self.launches.values():
-            for key, entry in launch.items():
-                entries[key].append(entry)
-        return dict(entries)
+        every = (entry for launch in self.launches for entry in launch.steps.entries)
+        return grouped(every, self.rank_key)
 
     @cached_property
-    def by_rank(self) -> dict[RankKey, Series]:
-        return {key: _series([[each] for each in found]) for key, found in self.entries.items()}
-
-    @cached_property
-    def least_overlapped(self) -> Series:
-        return self._worst(lambda sample: -_overlap_or_full(sample))
-
-    @cached_property
-    def most_exposed(self) -> Series:
-        return self._worst(lambda sample: fmean(step.exposed_ns for step in sample))
-
-    @cached_property
-    def operations(self) -> dict[OperationKey, Samples]:
-        """Exposed time per step. Every operation has a value for each step of `overall`."""
-        launches = [_operation_steps(list(launch.values())) for launch in self.launches.values()]
-        nothing = [[0.0] * len(steps) for steps in self.overall.exposed_ns]
+    def ranks(self) -> dict[RankKey, list[WeightedSteps]]:
+        """Each rank is weighed alone, since its stall may vanish in the mean of all ranks."""
+        if len(self.entries) == 1:
+            return dict.fromkeys(self.entries, self.launches)
+        of_launch = {launch.steps.launch: launch.steps for launch in self.launches}
         return {
-            key: [found.get(key, zeros) for found, zeros in zip(launches, nothing, strict=True)]
-            for key in dict.fromkeys(key for found in launches for key in found)
+            key: weigh([of_launch[each.launch].of_rank(each) for each in own], self.sampling)
+            for key, own in self.entries.items()
         }
 
     @cached_property
-    def side(self) -> Side:
-        return Side(
+    def by_rank(self) -> dict[RankKey, Series]:
+        return {key: series_of(launches) for key, launches in self.ranks.items()}
+
+    @cached_property
+    def least_overlapped(self) -> Series:
+        def exposed_share(launch: WeightedSteps) -> float:
+            return launch.mean(launch.steps.exposed_ns) / (launch.mean(launch.steps.comm_ns) or 1)
+
+        return self._worst(exposed_share)
+
+    @cached_property
+    def most_exposed(self) -> Series:
+        return self._worst(lambda launch: launch.mean(launch.steps.exposed_ns))
+
+    def _worst(self, badness: Callable[[WeightedSteps], float]) -> Series:
+        """Follows whichever rank is worst in each launch, since a straggler can move."""
+        every = (launch for own in self.ranks.values() for launch in own)
+        by_launch = grouped(every, lambda launch: launch.steps.launch)
+        return series_of([max(ranks, key=badness) for ranks in by_launch.values()])
+
+    @cached_property
+    def operations(self) -> dict[OperationKey, OperationFigures]:
+        found = [_operations(launch) for launch in self.launches]
+        absent = OperationFigures()
+        return {
+            key: _mean_operation([own.get(key, absent) for own in found])
+            for key in dict.fromkeys(key for own in found for key in own)
+        }
+
+    @cached_property
+    def comm_rows(self) -> float | None:
+        """The rows of communication in a step, which stand in where calls were not saved."""
+        if not all(
+            each.steps.all_have(lambda s: s.comm_rows is not None) for each in self.launches
+        ):
+            return None
+        return fmean([each.mean(each.steps.comm_rows) for each in self.launches] or [0])
+
+    @cached_property
+    def has_budget(self) -> bool:
+        """False for a result saved without step budgets, kernels, idle time, or calls."""
+        return all(entry.steps[0].budget is not None for entry in self.analysis.ranks)
+
+    @cached_property
+    def figures(self) -> RunFigures:
+        def of_median_step(figure: Callable[[Sequence[StepFigures]], float | None]) -> float | None:
+            values = median_steps([launch.steps.entries for launch in self.launches], figure)
+            return fmean(values) if values else None
+
+        def mean_of_ranks(figure: str) -> float | None:
+            return of_median_step(lambda steps: fmean(getattr(s, figure) or 0 for s in steps))
+
+        return RunFigures(
             name=self.name,
             source=self.analysis.source,
             launches=len(self.launches),
             ranks=len({key.rank for key in self.entries}),
-            steps=sum(step_count(sample) for samples in self._samples for sample in samples),
-            overlap_pct=typical(self.overall.overlap_pct),
-            exposed_ns=typical(self.overall.exposed_ns),
-            duration_ns=typical(self.overall.duration_ns),
-            comm_ns=typical(self.overall.comm_ns),
-            comm_bytes=typical(self.overall.comm_bytes),
+            steps=sum(map(len, self.overall.step_ns)),
+            typical=typical_step(self.overall, self.sampling),
+            overlap_pct=of_median_step(_overlap_pct),
+            exposed_ns=mean_of_ranks("exposed_ns"),
+            duration_ns=mean_of_ranks("duration_ns"),
+            comm_ns=mean_of_ranks("comm_ns"),
+            comm_bytes=mean_of_ranks("comm_bytes") if self.overall.comm_bytes else None,
         )
 
-    @cached_property
-    def silent_steps(self) -> int:
-        """How many steps were left out because no rank communicated in them."""
-        return sum(
-            len({step.step for entry in launch.values() for step in entry.steps}) - len(samples)
-            for launch, samples in zip(self.launches.values(), self._samples, strict=True)
-            if step_count(samples[0]) == 1
-        )
 
-    @cached_property
-    def _samples(self) -> list[list[Sample]]:
-        return [samples_of(list(launch.values())) for launch in self.launches.values()]
-
-    def _worst(self, badness: Callable[[Sample], float]) -> Series:
-        """Follows whichever rank is worst in each launch, since a straggler can move."""
-
-        def score(entry: RankFigures) -> float:
-            return median(map(badness, samples_of([entry])))
-
-        return _series([[max(launch.values(), key=score)] for launch in self.launches.values()])
-
-
-def _overlap_or_full(sample: Sample) -> float:
-    comm_ns = sum(step.comm_ns for step in sample)
-    return sum(step.hidden_ns for step in sample) / comm_ns if comm_ns else 1.0
+def _overlap_pct(steps: Sequence[StepFigures]) -> float | None:
+    comm_ns = sum(step.comm_ns for step in steps)
+    return 100 * sum(step.hidden_ns for step in steps) / comm_ns if comm_ns else None
 
 
 def _without_first(entry: RankFigures, count: int) -> RankFigures:
     if not count:
         return entry
+    kept = 1 - count / len(entry.steps)
     operations = [
-        replace(each, step_exposed_ns=each.step_exposed_ns[count:]) for each in entry.operations
+        replace(
+            each,
+            step_exposed_ns=each.step_exposed_ns[count:],
+            step_calls=each.step_calls and each.step_calls[count:],
+            step_bytes=each.step_bytes and each.step_bytes[count:],
+            hidden_by={name: round(kept * time) for name, time in each.hidden_by.items()},
+        )
+        for each in entry.operations
     ]
-    return replace(entry, steps=entry.steps[count:], operations=operations)
+    return replace(entry, steps=entry.steps[count:], operations=operations, start_wait_ns=0)
 
 
-def _series(launches: Iterable[Launch]) -> Series:
-    grouped = list(map(samples_of, launches))
-
-    def mean_rank(figure: Callable[[StepFigures], int]) -> Samples:
-        return [[sum(map(figure, ranks)) / len(ranks) for ranks in steps] for steps in grouped]
-
-    comm, hidden = mean_rank(lambda step: step.comm_ns), mean_rank(lambda step: step.hidden_ns)
-    sizes_known = all(
-        step.comm_bytes is not None or not step.comm_ns
-        for steps in grouped
-        for ranks in steps
-        for step in ranks
-    )
-    return Series(
-        overlap_pct=[
-            [100 * part / whole for part, whole in zip(parts, wholes, strict=True)]
-            for parts, wholes in zip(hidden, comm, strict=True)
-            if any(wholes)
-        ],
-        exposed_ns=mean_rank(lambda step: step.exposed_ns),
-        duration_ns=mean_rank(lambda step: step.duration_ns),
-        comm_ns=comm,
-        comm_bytes=mean_rank(lambda step: step.comm_bytes or 0) if sizes_known else [],
-    )
-
-
-def _operation_steps(launch: Launch) -> dict[OperationKey, list[float]]:
-    totals: dict[OperationKey, Counter[int]] = defaultdict(Counter)
-    for entry in launch:
+def _operations(launch: WeightedSteps) -> dict[OperationKey, OperationFigures]:
+    entries = launch.steps.entries
+    by_key = defaultdict[OperationKey, list[tuple[RankFigures, Operation]]](list)
+    for entry in entries:
         for operation in entry.operations:
-            total = totals[OperationKey(operation.collective, operation.label)]
-            for step, exposed_ns in zip(entry.steps, operation.step_exposed_ns, strict=True):
-                total[step.step] += exposed_ns
-    samples = [({step.step for step in sample}, len(sample)) for sample in samples_of(launch)]
+            by_key[OperationKey(operation.collective, operation.label)].append((entry, operation))
+    rank_steps = sum(len(entry.steps) for entry in entries)
+
+    def typical(own: list[tuple[RankFigures, Operation]], figure: str) -> float | None:
+        totals = defaultdict[int, float](float)
+        for entry, operation in own:
+            if (values := getattr(operation, figure)) is None:
+                return None
+            for step, value in zip(entry.steps, values, strict=True):
+                totals[step.step] += value
+        return launch.mean(launch.steps.totals_as_column(totals))
+
     return {
-        key: [sum(total[number] for number in numbers) / count for numbers, count in samples]
-        for key, total in totals.items()
+        key: OperationFigures(
+            exposed_ns=typical(own, "step_exposed_ns") or 0,
+            calls=typical(own, "step_calls"),
+            bytes=typical(own, "step_bytes"),
+            mean_exposed_ns=sum(sum(each.step_exposed_ns) for _, each in own) / rank_steps,
+            hidden_by=summed([each.hidden_by for _, each in own], rank_steps),
+        )
+        for key, own in by_key.items()
     }
+
+
+def _mean_operation(launches: Sequence[OperationFigures]) -> OperationFigures:
+    calls, size = (total([getattr(each, name) for each in launches]) for name in ("calls", "bytes"))
+    return OperationFigures(
+        exposed_ns=fmean(each.exposed_ns for each in launches),
+        calls=calls and calls / len(launches),
+        bytes=size and size / len(launches),
+        mean_exposed_ns=fmean(each.mean_exposed_ns for each in launches),
+        hidden_by=summed([each.hidden_by for each in launches], len(launches)),
+    )
+
+
+def total(values: Sequence[float | None]) -> float | None:
+    """The sum, which is unknown if any of the values is."""
+    return None if None in values else sum(filter(None, values))
+
+
+def summed(tables: Sequence[Mapping[str, float]], divisor: int = 1) -> dict[str, float]:
+    sums = defaultdict[str, float](float)
+    for table in tables:
+        for name, time in table.items():
+            sums[name] += time / divisor
+    return dict(sums)

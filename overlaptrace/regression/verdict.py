@@ -1,8 +1,10 @@
 """Judges one candidate against the base. `compare` and `gate` both end up here."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
+from overlaptrace.analysis.overlap.typical import mean_of
 from overlaptrace.model.comparison import (
     Basis,
     Check,
@@ -12,92 +14,105 @@ from overlaptrace.model.comparison import (
     Verdict,
 )
 from overlaptrace.model.gate_settings import GateSettings
-from overlaptrace.model.results import Analysis
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.regression import wording
-from overlaptrace.regression.budgets import budget_checks, unmatched_budgets
-from overlaptrace.regression.checks import change_checks
-from overlaptrace.regression.inference import MIN_LAUNCHES, estimate, typical
+from overlaptrace.regression.budgets import budget_checks, unusable_budgets
+from overlaptrace.regression.checks import change_checks, excess, excuse_exposure, is_faster
+from overlaptrace.regression.doubts import doubts_about, in_doubt
+from overlaptrace.regression.inference import MIN_LAUNCHES, estimate
+from overlaptrace.regression.moves import find_moves
+from overlaptrace.regression.parts import part_changes
 from overlaptrace.regression.refusals import (
+    lost_collectives,
     mismatches,
     missing_communication,
     side_faults,
+    unknown_kernels,
 )
-from overlaptrace.regression.samples import Measured
+from overlaptrace.regression.samples import OperationFigures, SampledRun
+from overlaptrace.regression.traffic import traffic_changes
 from overlaptrace.support.errors import ExitCode
 from overlaptrace.support.text import count_of
 
-PAIR_CODES = ("sides_differ", "few_launches")
+PAIR_CODES = (Code.SIDES_DIFFER, Code.FEW_LAUNCHES, Code.LEFT_OUT)
 """The warnings that concern a base and a candidate together."""
 
 
-def measure_sides(analyses: Sequence[Analysis], settings: GateSettings) -> list[Measured]:
-    """The base comes first. Sides that share a name get their role added to it."""
-    several = len(analyses) > 2
-    roles = [
-        "base",
-        *(f"candidate {n}" if several else "candidate" for n in range(1, len(analyses))),
-    ]
-    uses = Counter(analysis.source.name for analysis in analyses)
-    sides = []
-    for analysis, role in zip(analyses, roles, strict=True):
-        name = analysis.source.name
-        unique = role if not name else name if uses[name] == 1 else f"{name} ({role})"
-        sides.append(Measured(analysis, settings.skip_steps, unique))
-    return sides
-
-
-def judge(base: Measured, candidate: Measured, settings: GateSettings) -> GateResult:
-    checks = change_checks(base, candidate, settings) + budget_checks(base, candidate, settings)
+def judge(base: SampledRun, candidate: SampledRun, settings: GateSettings) -> GateResult:
     refusals = _refusals(base, candidate, settings)
+    measured = change_checks(base, candidate, settings)
+    step_time = measured[2]
+    faster = not settings.strict and is_faster(base, candidate, step_time)
+    checks = excuse_exposure(measured) if faster else measured
+    excused = checks != measured
+    checks = [*checks, *budget_checks(base, candidate, settings)]
+    doubts = [] if refusals else doubts_about(base, candidate, checks)
+    if doubts:
+        checks = list(map(in_doubt, checks))
     verdict = _verdict(checks)
     exposed = estimate(base.overall.exposed_ns, candidate.overall.exposed_ns)
     basis = "tolerance" if exposed is None else exposed.basis
+    moves = find_moves(base, candidate)
+    parts = part_changes(base, candidate, moves, slower=excess(step_time) > 1)
+    notes = wording.notes(base, candidate, checks, settings, excused=excused)
     return GateResult(
         verdict=None if refusals else verdict,
         exit_code=int(ExitCode.UNUSABLE if refusals else _exit_code(verdict, settings)),
-        message=" ".join(refusals) or wording.message(verdict, checks),
+        message=" ".join(refusals) or wording.message(verdict, checks, parts, doubts),
         basis=basis,
-        base=base.side,
-        candidate=candidate.side,
+        base=base.figures,
+        candidate=candidate.figures,
         checks=checks,
         by_operation=_by_operation(base, candidate),
         by_rank=_by_rank(base, candidate),
-        notes=[] if refusals else list(wording.notes(base, candidate, checks, settings)),
+        moves=moves,
+        traffic=traffic_changes(base, candidate),
+        by_part=parts,
+        notes=[] if refusals or doubts else list(notes),
         refusals=refusals,
-        warnings=[*side_warnings([base, candidate]), *_warnings(base, candidate, basis, settings)],
+        warnings=[
+            *side_warnings([base, candidate]),
+            *_warnings(base, candidate, basis, settings),
+            *(TraceWarning(Code.LEFT_OUT, text) for text in _left_out(base, candidate, checks)),
+        ],
     )
 
 
-def side_warnings(sides: Sequence[Measured]) -> list[TraceWarning]:
+def side_warnings(sides: Sequence[SampledRun]) -> list[TraceWarning]:
     """Each warning once; one that does not hold for all sides names those that it holds for."""
     owners: dict[TraceWarning, dict[str, None]] = {}
     for side in sides:
         warnings = list(side.analysis.warnings)
-        if side.silent_steps:
-            left_out = f"Left out {count_of(side.silent_steps, 'step')} without communication."
+        if silent := sum(launch.silent_steps for launch in side.launches):
+            left_out = f"Left out {count_of(silent, 'step')} without communication."
             warnings.append(TraceWarning(Code.SILENT_STEPS, left_out))
         for warning in warnings:
             owners.setdefault(warning, {})[side.name] = None
     return [
         warning
         if len(names) == len(sides) or warning.message.startswith(f"{', '.join(names)}: ")
-        else TraceWarning(warning.code, f"{', '.join(names)}: {warning.message}")
+        else replace(warning, message=f"{', '.join(names)}: {warning.message}")
         for warning, names in owners.items()
     ]
 
 
-def _refusals(base: Measured, candidate: Measured, settings: GateSettings) -> list[str]:
+def _refusals(base: SampledRun, candidate: SampledRun, settings: GateSettings) -> list[str]:
     # Later kinds of reason are mostly consequences of earlier ones, so only the first is given.
     return (
         [fault for side in (base, candidate) for fault in side_faults(side, settings.skip_steps)]
+        or lost_collectives(base, candidate)
+        or [
+            f"{text}If it is not, pass --allow kernels."
+            for text in unknown_kernels(base, candidate)
+            if "kernels" not in settings.allow
+        ]
         or missing_communication(base, candidate)
         or [
             f"{text} To judge them all the same, pass --allow {kind}."
             for kind, text in mismatches(base, candidate)
             if kind not in settings.allow
         ]
-        or unmatched_budgets(candidate, settings)
+        or unusable_budgets(candidate, settings)
     )
 
 
@@ -116,7 +131,7 @@ def _exit_code(verdict: Verdict, settings: GateSettings) -> ExitCode:
 
 
 def _warnings(
-    base: Measured, candidate: Measured, basis: Basis, settings: GateSettings
+    base: SampledRun, candidate: SampledRun, basis: Basis, settings: GateSettings
 ) -> Iterator[TraceWarning]:
     for kind, text in mismatches(base, candidate):
         if kind in settings.allow:
@@ -137,15 +152,37 @@ def _warnings(
     if basis != "launches":
         yield TraceWarning(
             Code.FEW_LAUNCHES,
-            "There are too few launches to measure the noise between them, which can pass for a "
-            f"change. Record at least {MIN_LAUNCHES // 2} a side (`run --repeats`).",
+            "There are too few launches to measure the drift between them, so only a change beyond "
+            f"the assumed drift can fail. Record at least {MIN_LAUNCHES // 2} a side (--repeats).",
         )
 
 
-def _by_operation(base: Measured, candidate: Measured) -> list[OperationShift]:
+def _left_out(base: SampledRun, candidate: SampledRun, checks: Sequence[Check]) -> Iterator[str]:
+    """What could not be compared, because a side lacks the figure."""
+    for side, other in ((base, candidate), (candidate, base)):
+        if other.has_budget and not side.has_budget and side.analysis.summary.budget is None:
+            yield (
+                f"{side.name} was saved without a step budget, kernels, or calls and bytes by "
+                "collective, so those comparisons are left out. Save it again to get them."
+            )
+        gaps = [gap for launch in other.launches for gap in launch.steps.gap_ns]
+        if not side.sampling.gaps and any(gaps):
+            yield (
+                f"{side.name} does not record the time between steps, so that time is left out "
+                "on both sides."
+            )
+    for check in checks:
+        if check.name == "budget" and check.outcome == "skipped":
+            name = (candidate if check.candidate is None else base).name
+            yield f'The check "{check.title}" is left out, because {name} lacks that figure.'
+
+
+def _by_operation(base: SampledRun, candidate: SampledRun) -> list[OperationShift]:
     shifts = []
     for key in base.operations | candidate.operations:
-        before, after = (typical(side.operations.get(key, [])) or 0.0 for side in (base, candidate))
+        before, after = (
+            side.operations.get(key, OperationFigures()).exposed_ns for side in (base, candidate)
+        )
         shifts.append(
             OperationShift(
                 **key._asdict(), base_ns=before, candidate_ns=after, change_ns=after - before
@@ -154,10 +191,10 @@ def _by_operation(base: Measured, candidate: Measured) -> list[OperationShift]:
     return sorted(shifts, key=lambda shift: -shift.change_ns)
 
 
-def _by_rank(base: Measured, candidate: Measured) -> list[RankShift]:
+def _by_rank(base: SampledRun, candidate: SampledRun) -> list[RankShift]:
     shifts = []
     for key in filter(candidate.by_rank.__contains__, base.by_rank):
-        before, after = (typical(side.by_rank[key].exposed_ns) or 0.0 for side in (base, candidate))
+        before, after = (mean_of(side.by_rank[key].exposed_ns) or 0.0 for side in (base, candidate))
         shifts.append(
             RankShift(**key._asdict(), base_ns=before, candidate_ns=after, change_ns=after - before)
         )

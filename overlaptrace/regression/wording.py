@@ -2,41 +2,93 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from statistics import fmean
 
-from overlaptrace.model.comparison import Check, Verdict
+from overlaptrace.analysis.overlap.sampling import stall_text
+from overlaptrace.model.comparison import Check, Metric, PartChange, Verdict
 from overlaptrace.model.gate_settings import GateSettings
+from overlaptrace.model.results import BETWEEN_STEPS, NO_RANGE
 from overlaptrace.regression.checks import check_level, is_excused
-from overlaptrace.regression.inference import typical
-from overlaptrace.regression.samples import Measured
-from overlaptrace.regression.tradeoffs import bytes_change, share_removed
-from overlaptrace.support.text import duration, percent, size
+from overlaptrace.regression.samples import SampledRun
+from overlaptrace.regression.traffic import (
+    bytes_change,
+    calls_of,
+    differ,
+    share_removed,
+    total_calls,
+)
+from overlaptrace.support.text import MISSING, duration, percent, shorten, size
 
+PART_NAMES = {
+    "compute": "compute",
+    "exposed": "exposed communication",
+    "copy": "copies",
+    "idle": "idle time",
+}
+_PLACES = {BETWEEN_STEPS: "between the steps' ranges", NO_RANGE: "outside any named range"}
 _NOTABLE_SHARE = 0.1
+_NAME_WIDTH = 64
 
 
-def message(verdict: Verdict, checks: Sequence[Check]) -> str:
+def value_text(metric: Metric, value: float | None) -> str:
+    if metric == "calls":
+        return MISSING if value is None else f"{round(value, 3):,.16g}"
+    return {"overlap_pct": percent, "comm_bytes": size}.get(metric, duration)(value)
+
+
+def pair_text(metric: Metric, first: float | None, second: float | None) -> tuple[str, str]:
+    """Two values, with all their digits where two sizes would otherwise read the same."""
+    texts = value_text(metric, first), value_text(metric, second)
+    if metric == "comm_bytes" and texts[0] == texts[1] and differ(first, second):
+        return f"{value_text('calls', first)} B", f"{value_text('calls', second)} B"
+    return texts
+
+
+def message(
+    verdict: Verdict, checks: Sequence[Check], parts: Sequence[PartChange], doubts: Sequence[str]
+) -> str:
     deciding = [check for check in checks if check.outcome == verdict]
+    if verdict == "pass":
+        limits = [
+            f"{_amount(check, check.detectable)} of {check.title.lower()}"
+            for check in deciding
+            if check.detectable is not None and check.name != "worst_rank"
+        ]
+        return f"No regression. The smallest changes it could have detected: {', '.join(limits)}."
+    if verdict == "inconclusive" and doubts:
+        return " ".join(doubts)
     overall = {check.metric for check in deciding if check.name in ("overlap", "exposed")}
     changes = " ".join(
-        f"{_worse(check)}."
+        f"{_worse(check)}{_growth(parts) if check.name == 'step_time' else ''}."
         for check in deciding
-        if verdict != "pass" and (check.name != "worst_rank" or check.metric not in overall)
+        if check.name != "worst_rank" or check.metric not in overall
     )
     if verdict == "regression":
         return changes
-    if verdict == "inconclusive":
-        needed = max(check.launches_needed or 0 for check in deciding)
-        return (
-            f"{changes} That is beyond tolerance, but noise could explain it. "
-            f"About {needed:,} launches a side should settle it."
-        )
-    limits = [
-        f"{_amount(check, check.detectable)} of {check.title.lower()}"
-        for check in deciding
-        if check.detectable is not None and check.name != "worst_rank"
-    ]
-    return f"No regression. The smallest changes it could have detected: {', '.join(limits)}."
+    needed = max(check.launches_needed or 0 for check in deciding)
+    noise = "drift between launches" if any(c.drift_allowance for c in deciding) else "noise"
+    return (
+        f"{changes} That is beyond tolerance, but {noise} could explain it. "
+        f"About {needed:,} launches a side should settle it."
+    )
+
+
+def _growth(parts: Sequence[PartChange]) -> str:
+    """The part that grew most, and any that grew on one rank."""
+    if not parts:
+        return ""
+    largest = max(parts, key=lambda part: part.change_ns)
+    named = [part for part in parts if part is largest or part.rank is not None]
+    named.sort(key=lambda part: part.rank is None)
+    return ": " + "; ".join(map(_part_growth, named))
+
+
+def _part_growth(part: PartChange) -> str:
+    amount = duration(part.change_ns)
+    if part.rank is not None:
+        amount = f"{duration(part.rank_change_ns)} on rank {part.rank}"
+    where = _PLACES.get(part.name or "") or f"in {shorten(part.name or '', _NAME_WIDTH)}"
+    most = f", most of all {where}" if part.name else ""
+    return f"{PART_NAMES[part.part]} grew by {amount}{most}"
 
 
 def _amount(check: Check, amount: float) -> str:
@@ -49,34 +101,82 @@ def _amount(check: Check, amount: float) -> str:
 def _worse(check: Check) -> str:
     is_overlap = check.metric == "overlap_pct"
     if check.budget is not None:
-        show, side = (percent, "below") if is_overlap else (duration, "above")
-        return f"{check.title} is {show(check.candidate)}, {side} {show(check.budget)}"
+        value, limit = pair_text(check.metric, check.candidate, check.budget)
+        return f"{check.title} is {value}, {'below' if is_overlap else 'above'} {limit}"
     amount = _amount(check, abs(check.change or 0))
     return f"{check.title} {'fell' if is_overlap else 'rose'} by {amount}"
 
 
 def notes(
-    base: Measured, candidate: Measured, checks: Sequence[Check], settings: GateSettings
+    base: SampledRun,
+    candidate: SampledRun,
+    checks: Sequence[Check],
+    settings: GateSettings,
+    *,
+    excused: bool,
 ) -> Iterator[str]:
-    """Says where one figure alone would mislead."""
-    overlap, exposed, step_time = checks[:3]
-    before, after = base.side, candidate.side
-    sent = bytes_change(base.overall, candidate.overall)
-    times = f"{duration(before.comm_ns)} to {duration(after.comm_ns)} a step"
-    if sent:
+    """Says where one figure alone would mislead. `excused` is for a faster step that decided."""
+    if excused:
+        yield _faster_step(checks)
+    yield from _traffic(base, candidate)
+    yield from _trade_offs(base, candidate, checks, settings, excused=excused)
+    yield from _collectives_gone(base, candidate)
+    for side in (base, candidate):
+        if text := stall_text(side.launches):
+            yield f"{side.name}: {text}"
+
+
+def _faster_step(checks: Sequence[Check]) -> str:
+    _, exposed, step_time = checks[:3]
+    text = f"The step is {_amount(step_time, -(step_time.change or 0))} shorter, so "
+    if (rise := exposed.change or 0) <= 0:
+        return (
+            f"{text}the lower overlap passes. Hiding or shortening the exposed communication "
+            f"could gain up to {duration(exposed.candidate)} a step."
+        )
+    return (
+        f"{text}the rise in exposed time passes. Hiding or shortening that communication could "
+        f"now gain up to {duration(exposed.candidate)} a step, which is {duration(rise)} more "
+        "than before."
+    )
+
+
+def _traffic(base: SampledRun, candidate: SampledRun) -> Iterator[str]:
+    """Changes in the totals. `GateResult.traffic` has them by collective, where that is known."""
+    sizes = base.figures.typical.comm_bytes, candidate.figures.typical.comm_bytes
+    texts = " to ".join(pair_text("comm_bytes", *sizes))
+    by_collective = None not in (calls_of(base), calls_of(candidate))
+    if sent := bytes_change(base.overall, candidate.overall):
         yield (
-            f"It moves {percent(100 * abs(sent), decimals=0)} "
-            f"{'fewer' if sent < 0 else 'more'} bytes ({size(before.comm_bytes)} to "
-            f"{size(after.comm_bytes)} a step)"
+            f"It moves {percent(100 * abs(sent), decimals=0)} {'fewer' if sent < 0 else 'more'} "
+            f"bytes ({texts} a step)"
             + (": that traffic was removed, not overlapped." if sent < 0 else ".")
         )
-    elif (
+    elif not by_collective and differ(*sizes):
+        yield f"The bytes of a step went from {texts}."
+    if not by_collective and differ(*(calls := total_calls(base, candidate))):
+        yield f"The calls of a step went from {' to '.join(pair_text('calls', *calls))}."
+
+
+def _trade_offs(
+    base: SampledRun,
+    candidate: SampledRun,
+    checks: Sequence[Check],
+    settings: GateSettings,
+    *,
+    excused: bool,
+) -> Iterator[str]:
+    overlap, exposed, step_time = checks[:3]
+    before, after = base.figures.typical, candidate.figures.typical
+    times = f"{duration(before.comm_ns)} to {duration(after.comm_ns)} a step"
+    if (
         exposed.improved
+        and not bytes_change(base.overall, candidate.overall)
         and not overlap.improved
         and share_removed(base.overall, candidate.overall, check_level(settings, len(base.entries)))
     ):
         yield f"Less is exposed because communication got shorter ({times}), not better overlapped."
-    if is_excused(overlap):
+    if is_excused(overlap) and not excused:
         yield (
             f"Overlap is lower because hidden communication was removed ({times} in all). "
             "Exposed time stayed within its tolerance, so this passes."
@@ -88,30 +188,20 @@ def notes(
             "Exposed time did not rise, but the data do not show that enough traffic was removed "
             "to explain the lower overlap. If it was, more launches will show that."
         )
-    yield from _unseen(base, candidate)
     if overlap.improved and step_time.outcome == "regression":
         yield "The better overlap was bought with slower steps."
     if step_time.improved and exposed.outcome == "regression":
         yield "Steps are faster although more is exposed: there may be less compute to hide behind."
 
 
-def _unseen(base: Measured, candidate: Measured) -> Iterator[str]:
-    """Exposed time that the checks cannot see."""
+def _collectives_gone(base: SampledRun, candidate: SampledRun) -> Iterator[str]:
     before, after = ({key.collective for key in side.operations} for side in (base, candidate))
     exposed = Counter[str | None]()
-    for key, samples in base.operations.items():
-        exposed[key.collective] += round(typical(samples) or 0)
+    for key, operation in base.operations.items():
+        exposed[key.collective] += round(operation.exposed_ns)
     for collective, time in exposed.items():
         if collective not in after and after <= before and time > _NOTABLE_SHARE * exposed.total():
             yield (
                 f"{collective or 'An unnamed collective'} was exposed for {duration(time)} a step "
                 "and is gone. If it still runs, check that its kernel is recognised."
-            )
-    for key, samples in candidate.operations.items():
-        mean = fmean(map(fmean, samples))
-        if not typical(samples) and mean > _NOTABLE_SHARE * (candidate.side.exposed_ns or 0):
-            yield (
-                f"{' '.join(filter(None, key)) or 'An unnamed collective'} is exposed in too few "
-                f"steps to move the median, but for {duration(mean)} a step on average. A budget "
-                "would judge it."
             )

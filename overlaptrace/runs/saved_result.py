@@ -67,7 +67,13 @@ def _fault_in(result: Analysis) -> str | None:
         figures: list[Figures] = [entry, *entry.steps]
         if not entry.steps:
             return f"rank {entry.rank} has no steps"
-        if any(len(each.step_exposed_ns) != len(entry.steps) for each in entry.operations):
+        if len({step.budget is None for step in entry.steps}) > 1:
+            return f"only some steps of rank {entry.rank} have a budget"
+        if any(
+            values is not None and len(values) != len(entry.steps)
+            for each in entry.operations
+            for values in (each.step_exposed_ns, each.step_calls, each.step_bytes)
+        ):
             return f"the operations of rank {entry.rank} do not match its steps"
         if any(step.duration_ns < 0 for step in entry.steps) or not all(
             0 <= each.hidden_ns <= each.comm_ns < 2**63

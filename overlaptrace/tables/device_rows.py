@@ -27,6 +27,7 @@ from overlaptrace.tables.classifier import classify_work
 # A few kernels are always still queued when a capture ends.
 _LOST_SHARE_WORTH_A_WARNING = 0.01
 _LOST_SHARE_THAT_SPOILS_FIGURES = 0.05
+_COLLECTIVE_RANGE = r"^(nccl:|comm:|nccl[A-Z])"
 
 
 def device_rows(process: RawProcess, rules: Sequence[Rule]) -> pl.DataFrame:
@@ -41,7 +42,7 @@ def device_rows(process: RawProcess, rules: Sequence[Rule]) -> pl.DataFrame:
         rows = _as_communication(
             rows, marked, surrounding(marked, rows["thread"], rows["launch_ns"])
         )
-    process.warnings += _lost_kernel_warnings(process)
+    process.warnings += _lost_kernel_warnings(process, rows)
     return rows.with_columns(
         *(pl.when(IS_COMM).then(column).alias(column) for column in ("role", *MESSAGE)),
         category=pl.when(IS_COMPUTE).then("category"),
@@ -141,7 +142,7 @@ def _untimed_transfer_warnings(rows: pl.DataFrame) -> list[TraceWarning]:
     return [TraceWarning(Code.DROPPED_COMMUNICATION, message)] if count else []
 
 
-def _lost_kernel_warnings(process: RawProcess) -> list[TraceWarning]:
+def _lost_kernel_warnings(process: RawProcess, rows: pl.DataFrame) -> list[TraceWarning]:
     names = process.calls["name"].unique()
     kernel_names = names.filter(names.str.contains(r"Launch(Cooperative)?Kernel|GraphLaunch"))
     launches = process.calls.filter(NAME.is_in(kernel_names.implode()))
@@ -161,17 +162,42 @@ def _lost_kernel_warnings(process: RawProcess) -> list[TraceWarning]:
             "--cuda-graph-trace=node."
         )
         return [TraceWarning(Code.OPAQUE_GRAPHS, message)]
+    warnings = _lost_collective_warnings(process, rows, lost)
     if lost.height <= _LOST_SHARE_WORTH_A_WARNING * launches.height:
-        return []
+        return warnings
     message = (
         f"{lost.height:,} of {launches.height:,} kernel launches have no kernel in the trace, so "
         "the figures miss that work. The capture ended before they ran, the profiler's buffer "
         "overflowed, or they were captured into a graph. Synchronise before the capture ends, "
         "or record fewer steps."
     )
-    warnings = [TraceWarning(Code.LAUNCHES_WITHOUT_KERNELS, message)]
+    warnings.append(TraceWarning(Code.LAUNCHES_WITHOUT_KERNELS, message))
     if lost.height > _LOST_SHARE_THAT_SPOILS_FIGURES * launches.height:
         share = percent(100 * lost.height / launches.height, decimals=0)
         message = f"with {share} of the kernels missing, the figures cannot be compared."
         warnings.append(TraceWarning(Code.KERNELS_MISSING, message))
     return warnings
+
+
+def _lost_collective_warnings(
+    process: RawProcess, rows: pl.DataFrame, lost: pl.DataFrame
+) -> list[TraceWarning]:
+    """Collectives are few among all kernels, so their loss is counted apart."""
+    places = process.ranges.filter(NAME.str.contains(_COLLECTIVE_RANGE)), process.messages
+    found = [surrounding(each, lost["thread"], lost["start_ns"]) >= 0 for each in places]
+    times = lost["start_ns"].to_numpy()[found[0] | found[1]]
+    recorded = rows.filter(IS_COMM)["launch_ns"]
+    launched = len(times) + len(recorded)
+    # Those after the last recorded one may only have been outrun by the end of the capture.
+    earlier = np.sum(times < np.max(recorded.drop_nulls().to_numpy(), initial=0))
+    if (
+        earlier <= _LOST_SHARE_WORTH_A_WARNING * launched
+        and len(times) <= _LOST_SHARE_THAT_SPOILS_FIGURES * launched
+    ):
+        return []
+    message = (
+        f"{len(times):,} of {launched:,} collectives were launched and have no kernel in the "
+        "trace, so communication is understated. Synchronise before the capture ends, or record "
+        "fewer steps."
+    )
+    return [TraceWarning(Code.KERNELS_MISSING, message)]

@@ -42,7 +42,14 @@ def test_a_quiet_machine_keeps_the_default_tolerances():
 def test_the_printed_settings_can_be_loaded(tmp_path):
     path = tmp_path / "overlaptrace.toml"
     path.write_text(settings_text(calibrate(RUN, launches=8)))
-    expected = GateSettings(launches=8, overlap_tolerance=4.8, exposed_tolerance=12)
+    expected = GateSettings(
+        launches=8,
+        overlap_tolerance=4.8,
+        exposed_tolerance=12,
+        drift=0,
+        exposed_drift=7.5,
+        overlap_drift=3,
+    )
     assert load_settings(path).gate == expected
 
 

@@ -24,9 +24,9 @@ def test_interval_between_launches_is_students(base, candidate):
     assert found.change + found.margin(0.0025) == pytest.approx(high)
 
 
-def test_a_launch_is_the_median_of_its_steps():
-    found = estimate([[10, 11, 500]] * 3, [[20, 0, 21, 22]] * 3)
-    assert (found.base, found.candidate) == (11, 20.5)
+def test_every_launch_counts_the_same_however_many_steps_it_has():
+    found = estimate([[10, 11, 12], [21], [31]], [[20, 22]] * 3)
+    assert (found.base, found.candidate) == (21, 21)
 
 
 def test_more_steps_do_not_stand_in_for_launches():
@@ -35,13 +35,11 @@ def test_more_steps_do_not_stand_in_for_launches():
     assert many == estimate(launches(base), launches(candidate))
 
 
-def test_error_between_steps_is_yuens_scaled_to_a_median():
-    base, candidate = [40, 45, 39, 44, 38, 46, 41, 900], [30, 36, 29, 35, 31, 37, 28]
-    found = estimate([base], [candidate])
-    yuen = stats.ttest_ind(candidate, base, trim=0.2)
-    trimmed_change = stats.trim_mean(candidate, 0.2) - stats.trim_mean(base, 0.2)
-    assert (found.basis, found.freedom) == ("steps", yuen.df)
-    assert found.error == pytest.approx(1.17 * trimmed_change / yuen.statistic)
+def test_error_between_uncorrelated_steps_is_students():
+    base, candidate = [40, 45, 39, 44, 38, 46, 41, 47], [30, 36, 29, 35, 31, 37, 28]
+    found, student = estimate([base], [candidate]), stats.ttest_ind(candidate, base)
+    assert (found.basis, found.freedom) == ("steps", student.df)
+    assert found.change / found.error == pytest.approx(student.statistic)
 
 
 def test_steps_that_trend_count_for_less_than_the_same_steps_shuffled():

@@ -17,7 +17,7 @@ SHAPES = pytest.mark.parametrize("shape", [(5, 3), (1, 5), (1, 1)])
 def judge(shape, base, candidate, **settings):
     launches, steps = shape
     sides = (steady(*ranks, launches=launches, steps=steps) for ranks in (base, candidate))
-    return gate(*sides, **settings)
+    return gate(*sides, drift=0, **settings)
 
 
 @SHAPES
@@ -165,8 +165,8 @@ def test_steps_without_communication_do_not_hide_the_one_with_it():
 
 
 def test_a_few_steps_without_communication_are_left_out():
-    result = gate(steady(), analysis([[[Step()] * 3 + [Step(0, 0, time=900)]]] * 5))
-    assert (result.verdict, result.checks[1].change) == ("pass", 0)
+    result = gate(steady(), analysis([[[Step()] * 3 + [Step(0, 0, time=90)]]] * 5))
+    assert (result.verdict, result.checks[1].change, result.checks[2].change) == ("pass", 0, 0)
     assert result.warnings[0].message == "candidate: Left out 5 steps without communication."
 
 
@@ -178,15 +178,17 @@ def test_gradient_accumulation_is_judged_by_whole_cycles():
     slower = gate(accumulating, repeating(Step(), *[Step(0, 0, time=300)] * 3))
     assert (slower.verdict, slower.checks[2].change) == ("regression", 75 * MS)
     longer = gate(accumulating, repeating(Step(), *[Step(0, 0)] * 3, times=3, more=1))
-    assert [check.change for check in longer.checks] == [0, 0, 0]
+    assert [check.change for check in longer.checks] == pytest.approx([0, 0, 0], abs=1e-6)
 
 
-def test_a_collective_in_few_steps_is_noted_and_its_budget_holds():
+def test_a_collective_that_ran_once_is_noted_and_its_budget_holds():
     once = Step(140, split={("all_reduce", "grads"): 40, ("broadcast", None): 100})
-    candidate = analysis([[[Step()] * 4 + [once]]] * 5)
-    assert "broadcast is exposed in too few steps" in gate(steady(), candidate).notes[0]
+    candidate = analysis([[[Step()] * 4 + [once]]] + [[[Step()] * 5]] * 4)
+    result = gate(steady(), candidate)
+    assert (result.verdict, result.checks[1].change) == ("pass", 0)
+    assert "Step 4 of launch 0 stalled, with 100 ms more exposed" in result.notes[0]
     budget = gate(steady(), candidate, budgets=(Budget(collective="broadcast", max_exposed="1ms"),))
-    assert (budget.verdict, budget.checks[-1].candidate) == ("regression", 20 * MS)
+    assert (budget.verdict, budget.checks[-1].candidate) == ("regression", 4 * MS)
 
 
 def test_a_collective_that_is_gone_with_nothing_in_its_place_is_noted():

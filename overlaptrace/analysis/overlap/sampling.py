@@ -1,49 +1,263 @@
-"""Chooses the samples of a launch, of which the median stands for its typical step.
+"""Weighs the steps of a launch, so that what recurs counts and what happens once does not.
 
-Usually each step is one. Under gradient accumulation steps are not alike, and the median step
-would miss the all-reduce, so a whole cycle of steps is one sample.
+Every place in a cycle of steps gets the same weight, however often it was captured. A step that is
+far from the others at its place is an outlier. With fewer than three outliers in a run they get no
+weight. With more they count, though none for much more than the third largest.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import median, median_low
+from typing import NamedTuple
 
-from overlaptrace.model.results import RankFigures, StepFigures, working_steps
-from overlaptrace.support.grouping import grouped
+from overlaptrace.analysis.overlap.cycles import (
+    DEVIATIONS,
+    Signal,
+    Signals,
+    cycle_length,
+    signals_of,
+    step_times,
+)
+from overlaptrace.analysis.overlap.steps import LaunchSteps
+from overlaptrace.support.text import count_of, duration
 
-Sample = list[StepFigures]
-"""One or more consecutive steps on every rank. Its value is their mean."""
-
-
-def samples_of(launch: Sequence[RankFigures]) -> list[Sample]:
-    steps = _by_step(launch)
-    communicating = [ranks for ranks in steps if any(step.comm_ns for step in ranks)]
-    length = cycle_length(launch)
-    if length is None and 0 < 2 * len(communicating) <= len(steps):
-        length = len(steps)
-    if length is None:
-        return communicating or steps
-    return [
-        [step for ranks in steps[first : first + length] for step in ranks]
-        for first in range(0, len(steps) - length + 1, length)
-    ]
-
-
-def step_count(sample: Sample) -> int:
-    return len({step.step for step in sample})
+_RECURS_AT = 3
+_CAP_OVER_THIRD_LARGEST = 1.5
+# One stall often spills into the next step.
+_STEPS_OF_ONE_STALL = 2
+_DEVIATION_OVER_MAD = 1.48
 
 
-def cycle_length(launch: Sequence[RankFigures]) -> int | None:
-    """After how many steps their numbers of calls repeat, if these differ and repeat at all."""
-    counts = [sum(map(_calls, ranks)) for ranks in _by_step(launch)]
-    letters = {count: chr(position) for position, count in enumerate(set(counts))}
-    pattern = "".join(map(letters.__getitem__, counts))
-    length = pattern.find(pattern[: (len(pattern) + 1) // 2], 1)
-    return length if length > 1 and pattern[length:] == pattern[:-length] else None
+@dataclass(frozen=True)
+class Sampling:
+    """How the launches of a run are sampled. The two sides of a comparison agree on it."""
+
+    cycle: int = 1
+    gaps: bool = True
+    """Whether the time between steps counts."""
+    extra_calls_recur: bool = False
+    """A step with extra calls is in every launch, so it is part of a cycle too long to be seen."""
+    longest_capture: int | None = None
+    """What comes once in each capture is spread over this many steps, on both sides."""
 
 
-def _calls(step: StepFigures) -> int:
-    return int(step.comm_ns > 0) if step.comm_rows is None else step.comm_rows
+class Outlier(NamedTuple):
+    """One or two steps in a row that are far from their like in one figure."""
+
+    launch: int
+    """Its position among the launches."""
+    positions: list[int]
+    figure: str
+    excess: float
 
 
-def _by_step(launch: Sequence[RankFigures]) -> list[list[StepFigures]]:
-    steps = grouped((step for entry in launch for step in working_steps(entry)), lambda s: s.step)
-    return [steps[number] for number in sorted(steps)]
+@dataclass(frozen=True)
+class WeightedSteps:
+    steps: LaunchSteps
+    sampling: Sampling
+    weights: list[float]
+    """One for each step. They sum to 1."""
+    stalls: list[Outlier] = field(default_factory=list)
+    """The outliers that were left out, or that count for less than half."""
+    silent_steps: int = 0
+    """How many steps were left out for having no communication."""
+
+    @property
+    def step_ns(self) -> list[float]:
+        if not self.sampling.gaps:
+            return self.steps.duration_ns
+        return step_times(self.steps, self.sampling.cycle)
+
+    def mean(self, values: Sequence[float]) -> float:
+        # From the first value, so that equal values give exactly that value.
+        pairs = zip(self.weights, values, strict=True)
+        return values[0] + sum(weight * (value - values[0]) for weight, value in pairs)
+
+    def samples(self, values: Sequence[float]) -> list[float]:
+        """A value for each step that counts: their mean is `mean`, and their scatter is noise.
+
+        The differences between the places of a cycle are not noise, so they are taken out.
+        """
+        mean, cycle = self.mean(values), self.sampling.cycle
+        count = sum(weight > 0 for weight in self.weights)
+        samples = []
+        for place in range(min(cycle, len(values))):
+            own = list(zip(self.weights[place::cycle], values[place::cycle], strict=True))
+            first = own[0][1]
+            centre = first + sum(w * (v - first) for w, v in own) / sum(w for w, _ in own)
+            samples += [mean + count * w * (value - centre) for w, value in own if w]
+        return samples
+
+
+def own_sampling(launches: Sequence[LaunchSteps]) -> Sampling:
+    return Sampling(cycle=cycle_length(launches))
+
+
+def shared_sampling(sides: Sequence[Sequence[LaunchSteps]]) -> list[Sampling]:
+    """A sampling for each side of a comparison, such that captures of unlike length agree."""
+    cycles = [cycle_length(launches) for launches in sides]
+    launches = [steps for side in sides for steps in side]
+    shared = Sampling(
+        gaps=all(any(gap is not None for steps in side for gap in steps.gap_ns) for side in sides),
+        extra_calls_recur=all(
+            max(each.comm_rows) > median_low(each.comm_rows) for each in launches
+        ),
+    )
+    if not all(sides):
+        return [shared] * len(sides)
+    if max(cycles) > 1:
+        return [replace(shared, cycle=cycle if cycle > 1 else max(cycles)) for cycle in cycles]
+    if len(set(map(len, launches))) > 1:
+        counts = {_outliers_in_a_launch(side) for side in sides}
+        if len(counts) == 1 and counts != {0}:
+            shared = replace(shared, longest_capture=max(map(len, launches)))
+    return [shared] * len(sides)
+
+
+def _outliers_in_a_launch(launches: Sequence[LaunchSteps]) -> int:
+    found: list[set[int]] = [set() for _ in launches]
+    for outlier in _outliers(launches, 1):
+        found[outlier.launch].update(outlier.positions)
+    return median_low(map(len, found))
+
+
+def weigh(launches: Sequence[LaunchSteps], sampling: Sampling) -> list[WeightedSteps]:
+    outliers = list(_outliers(launches, sampling.cycle))
+    caps = _caps(outliers)
+    shares: list[dict[int, float]] = [{} for _ in launches]
+    stalls: list[list[Outlier]] = [[] for _ in launches]
+    for outlier in outliers:
+        steps, own = launches[outlier.launch], shares[outlier.launch]
+        share = min(1.0, caps[outlier.figure, outlier.excess > 0] / abs(outlier.excess))
+        if _is_part_of_a_long_cycle(steps, outlier, sampling):
+            share = 1.0
+        if share < 0.5:
+            stalls[outlier.launch].append(outlier)
+        share *= len(steps) / (sampling.longest_capture or len(steps))
+        own.update({at: min(share, own.get(at, 1.0)) for at in outlier.positions})
+    weighted = []
+    for steps, own, stalled in zip(launches, shares, stalls, strict=True):
+        silent = _silent_steps(steps) if sampling.cycle == 1 else []
+        weights = _weights(len(steps), sampling.cycle, own | dict.fromkeys(silent, 0.0))
+        stalled = [each for each in stalled if not set(each.positions) <= set(silent)]
+        weighted.append(WeightedSteps(steps, sampling, weights, stalled, len(silent)))
+    return weighted
+
+
+def _outliers(launches: Sequence[LaunchSteps], cycle: int) -> Iterator[Outlier]:
+    signals = [signals_of(steps, cycle) for steps in launches]
+    peers = [_peers(steps, cycle) for steps in launches]
+    for figure in Signals._fields:
+        of_launches: list[Signal] = [getattr(each, figure) for each in signals]
+        if all(max(each.values) - min(each.values) <= each.floor for each in of_launches):
+            continue
+        found = [_residuals(*pair) for pair in zip(of_launches, peers, strict=True)]
+        sizes = [abs(residual) for own in found for residual in own.values()]
+        limit = DEVIATIONS * _DEVIATION_OVER_MAD * median_low(sizes or [0])
+        for launch, (signal, residuals) in enumerate(zip(of_launches, found, strict=True)):
+            far = {at: r for at, r in residuals.items() if abs(r) > max(limit, signal.floor)}
+            for run in _runs(far):
+                yield Outlier(launch, run, figure, sum(far[at] for at in run))
+
+
+def _peers(steps: LaunchSteps, cycle: int) -> list[tuple[Sequence[int], Sequence[int]]]:
+    """Groups of steps, each with the steps that show what is usual for it."""
+    calls, count = steps.comm_rows, len(steps)
+    groups: list[tuple[Sequence[int], Sequence[int]]] = []
+    for place in range(min(cycle, count)):
+        own = range(place, count, cycle)
+        if len(own) > 1:
+            groups.append((own, own))
+        elif len(set(calls)) > 1:
+            # A place that was seen once is like the steps that make the same calls.
+            alike = [at for at in range(count) if calls[at] == calls[place]]
+            if len(alike) >= _RECURS_AT:
+                groups.append((own, alike))
+    return groups
+
+
+def _residuals(
+    signal: Signal, peers: list[tuple[Sequence[int], Sequence[int]]]
+) -> dict[int, float]:
+    """How far each step is from the median of its peers. That median itself tells nothing."""
+    residuals = {}
+    for own, alike in peers:
+        middle = sorted(alike, key=signal.values.__getitem__)[(len(alike) - 1) // 2]
+        residuals |= {at: signal.values[at] - signal.values[middle] for at in own if at != middle}
+    return residuals
+
+
+def _runs(residuals: dict[int, float]) -> list[list[int]]:
+    runs: list[list[int]] = []
+    for at in sorted(residuals):
+        follows = runs and runs[-1][-1] == at - 1 and residuals[at] * residuals[at - 1] > 0
+        if follows and len(runs[-1]) < _STEPS_OF_ONE_STALL:
+            runs[-1].append(at)
+        else:
+            runs.append([at])
+    return runs
+
+
+def _caps(outliers: Sequence[Outlier]) -> dict[tuple[str, bool], float]:
+    """For each figure and direction, the most that one outlier counts for."""
+    sizes: dict[tuple[str, bool], list[float]] = {}
+    for each in outliers:
+        sizes.setdefault((each.figure, each.excess > 0), []).append(abs(each.excess))
+    return {
+        key: _CAP_OVER_THIRD_LARGEST * sorted(own)[-_RECURS_AT] if len(own) >= _RECURS_AT else 0.0
+        for key, own in sizes.items()
+    }
+
+
+def _is_part_of_a_long_cycle(steps: LaunchSteps, outlier: Outlier, sampling: Sampling) -> bool:
+    usual = median_low(steps.comm_rows)
+    has_extra_calls = all(steps.comm_rows[at] > usual for at in outlier.positions)
+    return sampling.cycle == 1 and has_extra_calls and (sampling.extra_calls_recur or not usual)
+
+
+def _silent_steps(steps: LaunchSteps) -> list[int]:
+    """The few steps without communication, such as the stub at a capture's end, unless slow."""
+    if min(steps.comm_rows) or not median_low(steps.comm_rows):
+        return []
+    times = signals_of(steps).step_ns
+    slow = median(times.values) + times.floor
+    return [at for at, calls in enumerate(steps.comm_rows) if not calls and times.values[at] < slow]
+
+
+def _weights(count: int, cycle: int, shares: dict[int, float]) -> list[float]:
+    """An outlier keeps its share of a step's weight. The rest goes to the others at its place."""
+    places = min(cycle, count)
+    weights = [0.0] * count
+    for place in range(places):
+        own = range(place, count, cycle)
+        usual = [at for at in own if at not in shares]
+        odd = {at: shares[at] / len(own) for at in own if at in shares} if usual else {}
+        rest = (1 - sum(odd.values())) / len(usual or own)
+        for at in own:
+            weights[at] = odd.get(at, rest) / places
+    return weights
+
+
+def stall_text(launches: Sequence[WeightedSteps]) -> str | None:
+    """Says which steps were set aside for being slow or for making extra calls, if any were."""
+    late = sum(each.steps.late_start for each in launches)
+    stalls = [(each, stall) for each in launches for stall in each.stalls if stall.excess > 0]
+    sentences = []
+    if stalls:
+        launch, stall = max(stalls, key=lambda pair: pair[1].excess)
+        number = launch.steps.numbers[stall.positions[0]]
+        where = f" of launch {launch.steps.launch}" if len(launches) > 1 else ""
+        what = {
+            "step_ns": f"stalled for {duration(stall.excess)}",
+            "exposed_ns": f"stalled, with {duration(stall.excess)} more exposed than usual",
+            "comm_rows": f"made {stall.excess:.3g} more communication calls than usual",
+        }[stall.figure]
+        others = len({(each.launch, each.positions[0]) for _, each in stalls}) - 1
+        more = f", like {count_of(others, 'other step')}" if others else ""
+        sentences.append(f"Step {number}{where} {what}. It is set aside as a one-off{more}.")
+    if late:
+        where = f" of {count_of(late, 'launch')}" if len(launches) > 1 else ""
+        sentences.append(
+            f"The first step{where} is set aside: it waits for a rank whose profiler started late."
+        )
+    return " ".join(sentences) or None

@@ -3,8 +3,12 @@
 from collections.abc import Callable, Sequence
 from statistics import fmean, median
 
-from overlaptrace.analysis.overlap.figures import rank_figures
-from overlaptrace.analysis.overlap.sampling import Sample, samples_of, step_count
+from overlaptrace.analysis.overlap.breakdown import Breakdown, breakdown_of, job_idle, job_kernels
+from overlaptrace.analysis.overlap.budget import mean_budget
+from overlaptrace.analysis.overlap.figures import timeline_figures
+from overlaptrace.analysis.overlap.median_step import median_steps
+from overlaptrace.analysis.overlap.timeline import timelines
+from overlaptrace.analysis.overlap.typical import typical_of_ranks
 from overlaptrace.model.job import Job
 from overlaptrace.model.results import (
     Analysis,
@@ -14,9 +18,38 @@ from overlaptrace.model.results import (
     Summary,
     add_figures,
 )
+from overlaptrace.model.trace import Trace
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.support.grouping import grouped
-from overlaptrace.support.text import number_ranges
+
+
+def _analyze_rank(trace: Trace) -> list[tuple[RankFigures, Breakdown]]:
+    return [(timeline_figures(each), breakdown_of(each)) for each in timelines(trace)]
+
+
+def analyze_job(job: Job) -> Analysis:
+    reduced = job.reduce(_analyze_rank)
+    ranks, breakdowns = zip(*(pair for own in reduced.results for pair in own), strict=True)
+    return analysis_of(list(ranks), reduced.source, reduced.warnings, breakdowns)
+
+
+def analysis_of(
+    ranks: list[RankFigures],
+    source: Source,
+    warnings: Sequence[TraceWarning],
+    breakdowns: Sequence[Breakdown] = (),
+) -> Analysis:
+    """With a breakdown for each of `ranks`, it also has their kernels and idle time."""
+    summary = summarise(ranks)
+    pairs = list(zip(ranks, breakdowns, strict=True)) if breakdowns else []
+    return Analysis(
+        source=source,
+        summary=summary,
+        ranks=ranks,
+        kernels=job_kernels([(entry, own.kernels) for entry, own in pairs]) if pairs else [],
+        idle=job_idle([(entry, own.idle) for entry, own in pairs]) if pairs else [],
+        warnings=[*warnings, *_uneven_steps(ranks, summary)],
+    )
 
 
 def summarise(ranks: Sequence[RankFigures]) -> Summary:
@@ -26,57 +59,39 @@ def summarise(ranks: Sequence[RankFigures]) -> Summary:
         if (overlap := add_figures(entries)["overlap_pct"]) is not None
     ]
     worst_overlap, worst_rank = min(overlaps, default=(None, None))
-    launches = _samples_by_launch(ranks)
+    launches = list(grouped(ranks, lambda entry: entry.launch).values())
 
-    def typical(value: Callable[[StepFigures], int | None]) -> int | None:
+    def of_median_step(value: Callable[[StepFigures], int | None]) -> int | None:
         if any(value(step) is None for entry in ranks for step in entry.steps):
             return None
-        return round(
-            median(
-                median(fmean(value(step) or 0 for step in sample) for sample in samples)
-                for samples in launches
-            )
-        )
+        return round(median(median_steps(launches, lambda own: fmean(value(s) or 0 for s in own))))
 
     def of_communication(value: Callable[[StepFigures], int | None]) -> int | None:
         in_steps = any(step.comm_ns for entry in ranks for step in entry.steps)
-        return typical(value) if in_steps or not overlaps else None
+        return of_median_step(value) if in_steps or not overlaps else None
 
     return Summary(
         **add_figures(ranks),
         launches=len(launches),
         ranks=len({entry.rank for entry in ranks}),
         steps=max(len(entry.steps) for entry in ranks),
-        step_time_ns=typical(lambda step: step.duration_ns),
+        step_time_ns=of_median_step(lambda step: step.duration_ns),
         step_exposed_ns=of_communication(lambda step: step.exposed_ns),
         step_comm_ns=of_communication(lambda step: step.comm_ns),
         step_comm_bytes=of_communication(lambda step: step.comm_bytes),
         worst_rank=worst_rank,
         worst_rank_overlap_pct=worst_overlap,
+        typical=typical_of_ranks(ranks),
+        budget=mean_budget(ranks),
     )
 
 
-def analyze_job(job: Job) -> Analysis:
-    reduced = job.reduce(rank_figures)
-    ranks = [entry for own in reduced.results for entry in own]
-    return analysis_of(ranks, reduced.source, reduced.warnings)
-
-
-def analysis_of(
-    ranks: list[RankFigures], source: Source, warnings: Sequence[TraceWarning]
-) -> Analysis:
-    warnings = [*warnings, *_uneven_steps(ranks)]
-    return Analysis(source=source, summary=summarise(ranks), ranks=ranks, warnings=warnings)
-
-
-def _samples_by_launch(ranks: Sequence[RankFigures]) -> list[list[Sample]]:
-    return list(map(samples_of, grouped(ranks, lambda entry: entry.launch).values()))
-
-
-def _uneven_steps(ranks: Sequence[RankFigures]) -> list[TraceWarning]:
-    lengths = {step_count(samples[0]) for samples in _samples_by_launch(ranks)} - {1}
+def _uneven_steps(ranks: Sequence[RankFigures], summary: Summary) -> list[TraceWarning]:
+    cycle = summary.typical.cycle_steps if summary.typical else 1
+    if cycle == 1 or all(len({step.comm_rows for step in entry.steps}) == 1 for entry in ranks):
+        return []
     message = (
         "steps differ in how much they communicate, as under gradient accumulation, so figures for "
-        f"a step are means over {number_ranges(lengths)} in a row. Compare whole cycles of steps."
+        f"a step are means over {cycle} in a row."
     )
-    return [TraceWarning(Code.UNEVEN_STEPS, message)] if lengths else []
+    return [TraceWarning(Code.UNEVEN_STEPS, message)]

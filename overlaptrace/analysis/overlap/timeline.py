@@ -2,13 +2,39 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from overlaptrace.model.spans import Ints, Spans, one_after_another
-from overlaptrace.model.trace import IS_COMM, IS_COMPUTE, Trace
+from overlaptrace.model.trace import BUS_FACTOR, IS_COMM, Trace
+from overlaptrace.tables.kernel_names import short_name
+
+_short_name = lru_cache(maxsize=8192)(short_name)
+_FEW_ROWS = 2000
+
+
+def encode(column: pl.Series) -> tuple[list[Any], Ints]:
+    """A text column's distinct values, null among them, and the position of each row's value."""
+    if len(column) <= _FEW_ROWS:  # Faster than polars, which counts with thousands of small ranks.
+        found: dict[object, int] = {}
+        codes = [found.setdefault(value, len(found)) for value in column.to_list()]
+        return list(found), np.array(codes, np.int64)
+    values = column.unique().drop_nulls().sort()
+    physical = column.cast(pl.Enum(values)).to_physical().cast(pl.Int64).fill_null(len(values))
+    return [*values.to_list(), *[None] * column.has_nulls()], physical.to_numpy()
+
+
+class Windows(NamedTuple):
+    """The gap before each step, and then each step: twice as many stretches as there are steps."""
+
+    starts: Ints
+    ends: Ints
+    has_own_gap: NDArray[np.bool_]
+    """For each step. One whose gap was not recorded borrows the stretch of the median gap."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +47,50 @@ class Timeline:
     waits: pl.DataFrame
     tasks: pl.DataFrame
     sm_count: int | None
+    ranges: pl.DataFrame
+
+    @cached_property
+    def starts(self) -> Ints:
+        return self.rows["start_ns"].to_numpy()
+
+    @cached_property
+    def ends(self) -> Ints:
+        return self.rows["end_ns"].to_numpy()
+
+    @cached_property
+    def is_compute(self) -> NDArray[np.bool_]:
+        return (self.rows["kind"] == "compute").to_numpy()
+
+    @cached_property
+    def step_positions(self) -> Ints:
+        """For each row, the position of its step in `steps`, or -1."""
+        return self._positions(self.rows["step"])
+
+    @cached_property
+    def comm_step_positions(self) -> Ints:
+        return self._positions(self.comm_rows["step"])
+
+    def _positions(self, numbers: pl.Series) -> Ints:
+        known = self.steps["step"].to_numpy()
+        order = np.argsort(known)
+        wanted = (numbers.fill_null(known.min() - 1) if numbers.has_nulls() else numbers).to_numpy()
+        return np.append(order, -1)[np.searchsorted(known[order], wanted, "right") - 1]
+
+    @cached_property
+    def kernels(self) -> tuple[list[tuple[str, str | None]], Ints]:
+        """The short name and category of each distinct name, and which of them each row has."""
+        names, codes = encode(self.rows["name"])
+        examples = np.zeros(len(names), np.int64)
+        examples[codes] = np.arange(len(codes))
+        categories = self.rows["category"].gather(examples).to_list()
+        return [(_short_name(n or ""), c) for n, c in zip(names, categories, strict=True)], codes
+
+    @cached_property
+    def wire_bytes(self) -> NDArray[np.float64]:
+        """For each of `comm_rows`, the bytes over the rank's link; NaN where they are unknown."""
+        wire = pl.col("bytes") * BUS_FACTOR
+        moved = pl.when(pl.col("role") != "wait").then(wire).otherwise(wire.fill_null(0))
+        return self.comm_rows.select(moved).to_series().to_numpy()
 
     @cached_property
     def comm_rows(self) -> pl.DataFrame:
@@ -32,7 +102,27 @@ class Timeline:
 
     @cached_property
     def compute(self) -> Spans:
-        return Spans.of_rows(self.rows.select("start_ns", "end_ns", "kind").filter(IS_COMPUTE))
+        return Spans.union_of(self.starts[self.is_compute], self.ends[self.is_compute])
+
+    @cached_property
+    def busy(self) -> Spans:
+        """Whenever any row runs."""
+        return Spans.union_of(self.starts, self.ends)
+
+    @cached_property
+    def windows(self) -> Windows:
+        columns = "step", "start_ns", "end_ns"
+        numbers, starts, ends = (self.steps[name].to_numpy() for name in columns)
+        follows = np.append(False, np.diff(numbers) == 1)
+        if len(set(self.host_steps["capture"].to_list())) > 1:
+            capture_of = dict(self.host_steps.select("step", "capture").iter_rows())
+            follows[1:] &= np.diff([capture_of[number] for number in numbers]) == 0
+        gap_starts, gap_ends, known = starts.copy(), starts.copy(), np.flatnonzero(follows)
+        if len(known):
+            median = known[np.argsort(starts[known] - ends[known - 1])[(len(known) - 1) // 2]]
+            gap_starts[:], gap_ends[:] = ends[median - 1], starts[median]
+            gap_starts[known], gap_ends[known] = ends[known - 1], starts[known]
+        return Windows(np.append(gap_starts, starts), np.append(gap_ends, ends), follows)
 
     @cached_property
     def exposed(self) -> pl.DataFrame:
@@ -105,4 +195,5 @@ def timelines(trace: Trace) -> Iterator[Timeline]:
             trace.waits.filter(on_device),
             trace.tasks,
             trace.devices.filter(on_device)["sm_count"].first(),  # type: ignore[arg-type]
+            trace.ranges,
         )

@@ -1,0 +1,40 @@
+"""The step budget: each moment of a step is compute, exposed communication, a copy, or idle."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from overlaptrace.analysis.overlap.steps import working
+from overlaptrace.analysis.overlap.timeline import Timeline
+from overlaptrace.model.results import RankFigures, StepBudget
+
+
+def step_budgets(timeline: Timeline) -> list[StepBudget]:
+    """One for each step, with the gap before it. Compute goes first, then communication."""
+    windows = timeline.windows
+    sets = timeline.compute, timeline.comm - timeline.compute, timeline.busy
+    covered = [spans.covered(windows.starts, windows.ends) for spans in sets]
+    covered[1] += covered[0]
+    totals = np.stack([*covered, windows.ends - windows.starts]).reshape(4, 2, -1).sum(axis=1)
+    return [_budget(*row) for row in totals.T.tolist()]
+
+
+def _budget(compute: int, with_comm: int, busy: int, whole: int) -> StepBudget:
+    return StepBudget(
+        step_ns=whole,
+        compute_ns=compute,
+        exposed_ns=with_comm - compute,
+        copy_ns=busy - with_comm,
+        idle_ns=whole - busy,
+    )
+
+
+def mean_budget(entries: Sequence[RankFigures]) -> StepBudget | None:
+    """The plain mean over ranks and working steps; None for a result that was saved without it."""
+    found = [step.budget for entry in entries for step in entry.steps[working(entry)]]
+    budgets = [budget for budget in found if budget is not None]
+    if len(budgets) < len(found):
+        return None
+    parts = np.array([(b.compute_ns, b.exposed_ns, b.copy_ns, b.idle_ns) for b in budgets], float)
+    # Rounding the running totals keeps the parts' sum equal to the step.
+    return _budget(*map(round, parts.mean(axis=0).cumsum().tolist()))

@@ -1,0 +1,135 @@
+"""One rank's communication by operation, which is a collective under a label."""
+
+import numpy as np
+
+from overlaptrace.analysis.overlap.timeline import Timeline, encode
+from overlaptrace.model.results import Operation
+from overlaptrace.model.spans import Ints, Spans, one_after_another
+from overlaptrace.support.text import shorten
+
+_MOST_VALUES = 20_000
+_FEWEST_LABELS_KEPT = 64
+_OTHER_LABELS = "(other labels)"
+_COVERS_KEPT = 4
+_NAME_WIDTH = 160
+# The first collective of a capture holds the wait for the rank whose profiler started last.
+_START_WAIT_FACTOR = 5
+
+
+def operations_of(timeline: Timeline) -> list[Operation]:
+    """The most exposed first."""
+    if timeline.comm_rows.is_empty():
+        return []
+    keys, codes = _operation_codes(timeline)
+    count, steps = timeline.steps.height, timeline.comm_step_positions
+    # Rows outside the steps have position -1, and are summed in an extra last column.
+    cells = codes * (count + 1) + steps % (count + 1)
+
+    def by_step(values: Ints) -> list[list[int]]:
+        sums = np.zeros(len(keys) * (count + 1), np.int64)
+        np.add.at(sums, cells, values)
+        table: list[list[int]] = sums.reshape(len(keys), -1).tolist()
+        return table
+
+    exposed, calls = by_step(timeline.exposed_by_row), by_step(_begins_a_call(timeline))
+    sizes = np.bincount(cells, timeline.wire_bytes, len(keys) * (count + 1)).reshape(len(keys), -1)
+    covers = _covers(timeline, codes, len(keys))
+    operations = [
+        Operation(
+            collective=collective,
+            label=label,
+            exposed_ns=sum(exposed[at]),
+            step_exposed_ns=exposed[at][:-1],
+            calls=sum(calls[at]),
+            step_calls=calls[at][:-1],
+            bytes=whole_bytes(sizes[at].sum()),
+            step_bytes=_each_whole(sizes[at, :-1].tolist()),
+            hidden_by=covers[at],
+        )
+        for at, (collective, label) in enumerate(keys)
+    ]
+    return sorted(
+        operations, key=lambda each: (-each.exposed_ns, each.collective or "", each.label or "")
+    )
+
+
+def whole_bytes(total: float) -> int | None:
+    """None for a sum that holds an unknown size, which is NaN, or one that no message has."""
+    return round(total) if abs(total) < 2**63 else None
+
+
+def _each_whole(totals: list[float]) -> list[int] | None:
+    return None if whole_bytes(sum(totals)) is None else list(map(round, totals))
+
+
+def _operation_codes(timeline: Timeline) -> tuple[list[tuple[str | None, str | None]], Ints]:
+    """The operations, and the operation of each of `comm_rows`."""
+    collectives, collective_codes = encode(timeline.comm_rows["collective"])
+    labels, label_codes = encode(timeline.comm_rows["label"])
+    # Labels such as "batch 17" would make the result grow with the square of the steps.
+    most = max(_FEWEST_LABELS_KEPT, _MOST_VALUES // timeline.steps.height)
+    if len(labels) > most:
+        totals = np.bincount(label_codes, timeline.exposed_by_row)
+        ranked = sorted(range(len(labels)), key=lambda at: (-totals[at], labels[at] or ""))
+        dropped = [at for at in ranked[most:] if labels[at] is not None]
+        label_codes = np.where(np.isin(label_codes, dropped), len(labels), label_codes)
+    labels = [*labels, _OTHER_LABELS]
+    pairs, codes = np.unique(collective_codes * len(labels) + label_codes, return_inverse=True)
+    return [(collectives[at // len(labels)], labels[at % len(labels)]) for at in pairs], codes
+
+
+def _begins_a_call(timeline: Timeline) -> Ints:
+    """1 for one row of each call, and 0 for its other rows."""
+    rows = timeline.comm_rows
+    if timeline.device is None:
+        # Compute cuts a gloo send or receive into pieces, which share the time of their posting.
+        first = rows.select("stream", "launch_ns", "name").to_struct().is_first_distinct()
+        return (first | rows["launch_ns"].is_null()).to_numpy().astype(np.int64)
+    # A call of several kernels has its size on one of them, and 0 on the others.
+    return (rows["bytes"].to_numpy() != 0).astype(np.int64)
+
+
+def _covers(timeline: Timeline, codes: Ints, count: int) -> list[dict[str, int]]:
+    """For each operation, the labels or else kernels of the compute that hides most of it."""
+    comm = timeline.comm_rows
+    starts, ends = one_after_another(comm["start_ns"].to_numpy(), comm["end_ns"].to_numpy())
+    turns = np.flatnonzero((ends > starts) & (timeline.comm_step_positions >= 0))
+    compute = np.flatnonzero(timeline.is_compute)
+    owners, lefts, rights = Spans(starts[turns], ends[turns]).clip(
+        timeline.starts[compute], timeline.ends[compute]
+    )
+    rows, operations = compute[owners], codes[turns[np.searchsorted(ends[turns], lefts, "right")]]
+    labels, label_codes = encode(timeline.rows["label"].gather(rows))
+    kernels, kernel_codes = timeline.kernels
+    names = [*labels, *(name for name, _ in kernels)]
+    is_labelled = np.array([label is not None for label in labels], bool)[label_codes]
+    covering = np.where(is_labelled, label_codes, len(labels) + kernel_codes[rows])
+    pairs, pair_codes = np.unique(operations * len(names) + covering, return_inverse=True)
+    totals: list[dict[str, int]] = [{} for _ in range(count)]
+    for pair, time in zip(pairs.tolist(), np.bincount(pair_codes, rights - lefts), strict=True):
+        own, name = totals[pair // len(names)], shorten(names[pair % len(names)], _NAME_WIDTH)
+        own[name] = own.get(name, 0) + int(time)
+    return [dict(sorted(own.items(), key=lambda c: (-c[1], c[0]))[:_COVERS_KEPT]) for own in totals]
+
+
+def start_wait_ns(timeline: Timeline) -> int:
+    """The exposed time by which a first call outlasts all calls like it, if it does so by far."""
+    rows = timeline.comm_rows
+    if rows.height < 2:
+        return 0
+    lengths = rows["end_ns"].to_numpy() - rows["start_ns"].to_numpy()
+    longest = int(lengths.argmax())
+    if timeline.comm_step_positions[longest] or lengths[longest] < _START_WAIT_FACTOR * np.median(
+        np.delete(lengths, longest)
+    ):
+        return 0
+
+    def same(column: str) -> Ints:
+        return rows[column].eq_missing(rows[column][longest]).to_numpy()
+
+    if (same("group") & same("stream"))[:longest].any():
+        return 0
+    alike = np.delete(lengths, longest)[np.delete(same("name") & same("bytes"), longest)]
+    if not len(alike) or lengths[longest] < _START_WAIT_FACTOR * alike.max():
+        return 0
+    return int(min(lengths[longest] - alike.max(), timeline.exposed_by_row[longest]))
