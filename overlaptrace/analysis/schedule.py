@@ -10,14 +10,7 @@ from overlaptrace.analysis.overlap.timeline import Timeline
 from overlaptrace.analysis.ranks.calls import collective_calls
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import DURATION, IS_COMPUTE
-from overlaptrace.tables.kernel_names import function_name
 
-_GEMM = (
-    r"(?i)gemm|gemv|matmul|cutlass|xmma|nvjet|cijk_|wgmma|[dw]grad|conv(\d|olution|olve|_)|scudnn"
-    r"|^aten::(_scaled_|_grouped_|add|b|badd|addb)?b?mm|^aten::linear"
-)
-_NOT_GEMM = r"(?i)flash|fmha|attention|attn|splitk_?reduce|transpose|computeoffsets"
-_OPTIMISER = r"(?i)multi_tensor_apply|adam|sgd|lamb_|adagrad|optimi[sz]er|aten::_f(oreach|used)_"
 # A side stream that only packs and casts for its collectives is not a compute stream.
 _COMPUTE_STREAM_SHARE = 0.3
 # How long after it could start a kernel may take to do so: a GPU's queue, or a thread's wake-up.
@@ -41,14 +34,13 @@ class Schedule:
     def kernels(self) -> pl.DataFrame:
         """Compute by start time. On a CPU, the ops of one enqueued task are one kernel."""
         kept = ("start_ns", "end_ns", "name", "stream", "step", "label", "launch_ns", "correlation")
-        rows = self.timeline.rows.lazy().filter(IS_COMPUTE).select(*kept, "grid", "block").collect()
-        names = rows["name"].unique()
-        functions = pl.Series([function_name(name) for name in names], dtype=pl.String)
-        gemms = names.filter(functions.str.contains(_GEMM) & ~functions.str.contains(_NOT_GEMM))
-        optimisers = names.filter(functions.str.contains(_OPTIMISER))
-        rows = rows.with_columns(
-            is_gemm=pl.col("name").is_in(gemms.implode()),
-            is_optimiser=pl.col("name").is_in(optimisers.implode()),
+        rows = self.timeline.rows.filter(IS_COMPUTE).select(
+            *kept,
+            "grid",
+            "block",
+            "category",
+            is_gemm=pl.col("category").is_in(["gemm", "convolution"]),
+            is_optimiser=pl.col("category") == "optimizer",
             ops=pl.lit(1, pl.UInt32),
         )
         if self.on_cpu:

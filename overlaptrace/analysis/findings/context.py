@@ -27,6 +27,7 @@ class Kernel(NamedTuple):
     launch_ns: int | None
     correlation: int | None
     grid: int | None
+    category: str
     is_gemm: bool
     is_optimiser: bool
 

@@ -1,6 +1,5 @@
 """Work that was ready, but stood behind something else."""
 
-import re
 from collections.abc import Iterator
 from itertools import takewhile
 
@@ -11,17 +10,13 @@ from overlaptrace.analysis.findings.context import Call, Context, Hit, Kernel, W
 from overlaptrace.model.explanation import Cause
 from overlaptrace.model.trace import DURATION
 from overlaptrace.support.text import duration, shorten
-from overlaptrace.tables.kernel_names import function_name, short_name
+from overlaptrace.tables.kernel_names import short_name
 
 _SMALL_SHARE = 0.25
 _MOST_SMALL_KERNELS = 6
 _KERNELS_AHEAD = 48
 _MOST_BLOCKS_ON_AN_SM = 32
 _EXCHANGES = ("all_to_all", "send_recv", "recv")
-# Kernels that prepare what a collective delivered for the large kernel after them.
-_ARRANGING = re.compile(
-    r"(?i)permut|sort|scatter|gather|index|cast|quant|transpose|chunk|direct_copy"
-)
 
 
 def device_filling_kernel(context: Context) -> Iterator[Hit]:
@@ -153,7 +148,7 @@ def _separate_work_ns(
     else:  # A token exchange, no sign of preparing its result, and one kernel worth moving.
         is_separate = (
             collective in _EXCHANGES
-            and not any(_ARRANGING.search(function_name(kernel.name)) for kernel in small)
+            and not any(kernel.category == "layout" for kernel in small)
             and behind[0].duration_ns >= _SMALL_SHARE * (small[0].start_ns - stall_ns)
         )
     run = takewhile(lambda k: not context.waits_between(stream, first, k.correlation or 0), behind)
