@@ -1,5 +1,6 @@
 """Runs a job, and says what truly happened in it."""
 
+import gc
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -114,9 +115,14 @@ def run_programs(machine, program):
     if machine.queues not in ("many", "one", "serial"):
         raise ValueError(f"no such kind of queues: {machine.queues!r}")
     hosts = [Host(machine, rank) for rank in range(machine.ranks)]
-    for host in hosts:
-        program(host)
-    Engine(machine).run(hosts)
+    # Nothing becomes garbage here, and looking for some would take half of a large job's time.
+    gc.disable()
+    try:
+        for host in hosts:
+            program(host)
+        Engine(machine).run(hosts)
+    finally:
+        gc.enable()
     return Run(machine, hosts)
 
 

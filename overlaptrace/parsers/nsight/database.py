@@ -7,18 +7,12 @@ from typing import Any
 
 from overlaptrace.support.errors import InputError
 
-_NSIGHT_TABLE_PREFIXES = ("CUPTI_", "NVTX_", "TARGET_INFO_", "META_DATA_EXPORT", "EXPORT_META")
-
 
 def damaged(path: Path, cause: str) -> InputError:
     return InputError(
         f"{path}: cannot read this SQLite file: {cause}. It is corrupt, incomplete or still "
         "compressed; export the report again with `nsys export --type=sqlite`."
     )
-
-
-def is_nsight_export(path: Path) -> bool:
-    return any(table.startswith(_NSIGHT_TABLE_PREFIXES) for table in Database(path, path).tables)
 
 
 class Database:
