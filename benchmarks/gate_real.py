@@ -14,6 +14,7 @@ import subprocess
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from itertools import permutations, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,7 +63,7 @@ class Launches:
         )
 
     def joined(self, launches: Sequence[Launch]) -> Analysis:
-        """The gate reads only the ranks' steps, so the first run's summary can stay."""
+        """A verdict needs only the ranks' steps, so the first run's summary can stay."""
         runs = [self._runs[launch.batch, launch.variant] for launch in launches]
         entries = [
             replace(entry, launch=position)
@@ -70,7 +71,7 @@ class Launches:
             for entry in run.ranks
             if entry.launch == launch.number
         ]
-        return replace(runs[0], ranks=entries)
+        return replace(runs[0], ranks=entries, kernels=[], idle=[])
 
     def report(self, title: str, pairs: Sequence[Pair], settings: GateSettings) -> Counter:
         counts = Counter(gate_results(*map(self.joined, pair), settings).verdict for pair in pairs)
@@ -119,6 +120,7 @@ def evaluate(folder: Path, per_side: int | None) -> int:
     no_change = launches.report("no change", unchanged, calibrated)
     caught = launches.report("reorder undone", undone, calibrated)
     launches.report("no change, default tolerances", unchanged, GateSettings())
+    launches.report("reorder undone, default tolerances", undone, GateSettings())
 
     draw = random.Random(0).sample
     drawn = [draw(judged, 2 * count) for _ in range(RANDOM_DRAWS)]
@@ -126,6 +128,11 @@ def evaluate(folder: Path, per_side: int | None) -> int:
     launches.report("no change, drawn at random", shuffled, calibrated)
     shuffled = [(each[:count], draw(undone_launches, count)) for each in drawn]
     launches.report("reorder undone, drawn at random", shuffled, calibrated)
+    launches.report("the same, default tolerances", shuffled, GateSettings())
+    single = [([base], [candidate]) for base, candidate in permutations(kept, 2)]
+    launches.report("no change, 1 launch, default settings", single, GateSettings())
+    single = [([base], [candidate]) for base, candidate in product(kept, undone_launches)]
+    launches.report("reorder undone, 1 launch, default settings", single, GateSettings())
 
     met = no_change["regression"] <= 1 and no_change["inconclusive"] <= 2
     met &= caught["regression"] >= 9

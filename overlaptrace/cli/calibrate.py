@@ -51,7 +51,7 @@ def command(
     from overlaptrace.settings import override
 
     result = calibrate_result(
-        analyze(split_variants(path)[0], settings=settings),
+        analyze(split_variants(path, settings.limits)[0], settings=settings),
         override(settings.gate, skip_steps=skip_steps),
         launches=launches,
         drop=detect,

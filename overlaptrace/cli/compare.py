@@ -93,7 +93,7 @@ def command(
     from overlaptrace.runs.discovery import split_variants
     from overlaptrace.support.errors import InputError
 
-    base, *candidates = (side for path in paths for side in split_variants(path))
+    base, *candidates = (side for path in paths for side in split_variants(path, settings.limits))
     if not candidates:
         raise InputError(
             f"{base}: there is nothing to compare it with. Give a candidate too, or a run of "

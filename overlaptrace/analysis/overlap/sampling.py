@@ -1,8 +1,9 @@
 """Weighs the steps of a launch, so that what recurs counts and what happens once does not.
 
 Every place in a cycle of steps gets the same weight, however often it was captured. A step that is
-far from the others at its place is an outlier. With fewer than three outliers in a run they get no
-weight. With more they count, though none for much more than the third largest.
+far from the others at its place is an outlier. Outliers recur if they are in three launches, or
+three times in one. Then they count, though none for much more than the others. Otherwise they get no
+weight.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,10 +20,13 @@ from overlaptrace.analysis.overlap.cycles import (
     step_times,
 )
 from overlaptrace.analysis.overlap.steps import LaunchSteps
+from overlaptrace.support.grouping import grouped
 from overlaptrace.support.text import count_of, duration
 
 _RECURS_AT = 3
-_CAP_OVER_THIRD_LARGEST = 1.5
+_CAP_FACTOR = 1.5
+# An outlier this many times the third largest is of another kind, and no sign that those recur.
+_UNLIKE = 3
 # One stall often spills into the next step.
 _STEPS_OF_ONE_STALL = 2
 _DEVIATION_OVER_MAD = 1.48
@@ -123,18 +127,24 @@ def _outliers_in_a_launch(launches: Sequence[LaunchSteps]) -> int:
 
 def weigh(launches: Sequence[LaunchSteps], sampling: Sampling) -> list[WeightedSteps]:
     outliers = list(_outliers(launches, sampling.cycle))
-    caps = _caps(outliers)
+    caps = {
+        kind: _cap(own, len(launches))
+        for kind, own in grouped(outliers, lambda each: (each.figure, each.excess > 0)).items()
+    }
     shares: list[dict[int, float]] = [{} for _ in launches]
     stalls: list[list[Outlier]] = [[] for _ in launches]
-    for outlier in outliers:
+    # A step that stands out in several figures goes by the one in which it does so most.
+    for outlier in sorted(outliers, key=lambda each: -abs(each.excess)):
         steps, own = launches[outlier.launch], shares[outlier.launch]
+        if not (positions := [at for at in outlier.positions if at not in own]):
+            continue
         share = min(1.0, caps[outlier.figure, outlier.excess > 0] / abs(outlier.excess))
         if _is_part_of_a_long_cycle(steps, outlier, sampling):
             share = 1.0
         if share < 0.5:
             stalls[outlier.launch].append(outlier)
         share *= len(steps) / (sampling.longest_capture or len(steps))
-        own.update({at: min(share, own.get(at, 1.0)) for at in outlier.positions})
+        own |= dict.fromkeys(positions, share)
     weighted = []
     for steps, own, stalled in zip(launches, shares, stalls, strict=True):
         silent = _silent_steps(steps) if sampling.cycle == 1 else []
@@ -198,15 +208,20 @@ def _runs(residuals: dict[int, float]) -> list[list[int]]:
     return runs
 
 
-def _caps(outliers: Sequence[Outlier]) -> dict[tuple[str, bool], float]:
-    """For each figure and direction, the most that one outlier counts for."""
-    sizes: dict[tuple[str, bool], list[float]] = {}
-    for each in outliers:
-        sizes.setdefault((each.figure, each.excess > 0), []).append(abs(each.excess))
-    return {
-        key: _CAP_OVER_THIRD_LARGEST * sorted(own)[-_RECURS_AT] if len(own) >= _RECURS_AT else 0.0
-        for key, own in sizes.items()
-    }
+def _cap(outliers: Sequence[Outlier], launches: int) -> float:
+    """The most that one of these outliers counts for; 0 if they do not recur."""
+    by_launch = grouped(outliers, lambda each: each.launch).values()
+    sizes = [sorted(abs(each.excess) for each in own) for own in by_launch]
+    largest = sorted(own[-1] for own in sizes)
+    if len(largest) == launches >= _RECURS_AT:
+        return _CAP_FACTOR * largest[(launches - 1) // 2]
+    return _CAP_FACTOR * max(map(_third_largest_alike, [largest, *sizes]))
+
+
+def _third_largest_alike(sizes: list[float]) -> float:
+    """Of sizes in rising order: the least of the largest three that are alike, or 0."""
+    triples = zip(sizes, sizes[_RECURS_AT - 1 :], strict=False)
+    return max((least for least, most in triples if most <= _UNLIKE * least), default=0)
 
 
 def _is_part_of_a_long_cycle(steps: LaunchSteps, outlier: Outlier, sampling: Sampling) -> bool:
