@@ -12,7 +12,7 @@ import polars as pl
 
 from overlaptrace.parsers.nsight.database import Database, damaged
 
-_ROWS_PER_BATCH = 1 << 17
+_ROWS_PER_BATCH = 1 << 18
 _LEAST_BYTES_PER_ROW = 4
 _WHOLE_NUMBER = "CASE WHEN ({0}) = CAST(({0}) AS INTEGER) THEN CAST(({0}) AS INTEGER) END"
 _BYTES = "CAST(nullif({0}, '') AS BLOB)"

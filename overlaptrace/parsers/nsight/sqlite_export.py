@@ -137,7 +137,7 @@ def _process(
 ) -> RawProcess:
     work = pl.concat([own.kernels, own.copies, own.memsets], how="diagonal")
     ranges, calls = _ranges(own.nvtx, work), _each_call_once(own.calls)
-    untimed = Counter(work.filter(~_IS_TIMED)["name"])
+    untimed = Counter(work.select(NAME.filter(~_IS_TIMED)).to_series())
     untimed.update(ranges.filter(~_IS_TIMED & _IS_TASK)["name"])
     work, ranges, graphs = (table.filter(_IS_TIMED) for table in (work, ranges, own.graphs))
     syncs = sync_rows(own.syncs, own.records, calls, work)

@@ -47,14 +47,19 @@ def _kind(calls: pl.DataFrame) -> pl.Expr:
 def _with_sources(syncs: pl.DataFrame, records: pl.DataFrame) -> pl.DataFrame:
     """Adds the latest record of each row's event. Correlation ids rise in the order of calls."""
     sources = records.select("event", on_stream="stream", on_correlation="correlation")
-    return syncs.sort("correlation").join_asof(
-        sources.drop_nulls().sort("on_correlation"),
+    return _in_order(syncs, "correlation").join_asof(
+        _in_order(sources.drop_nulls(), "on_correlation"),
         left_on="correlation",
         right_on="on_correlation",
         by="event",
         check_sortedness=False,
         coalesce=False,
     )
+
+
+def _in_order(rows: pl.DataFrame, column: str) -> pl.DataFrame:
+    """Sorted by the column, with no copy in the usual case that it already is."""
+    return rows if rows[column].is_sorted() else rows.sort(column)
 
 
 def _device(work: pl.DataFrame) -> pl.Expr:

@@ -137,8 +137,7 @@ class Export:
             "global_id": "[globalTid]",
             "correlation": "[correlationId]",
         }
-        where = f"[nameId] NOT IN ({self._calls_without_a_kind()})"
-        scan = Scan(_ACTIVITY + "RUNTIME", calls, where=where, optional=["end"])
+        scan = Scan(_ACTIVITY + "RUNTIME", calls, where=self._has_a_kind(), optional=["end"])
         yield "calls", (scan, self._calls)
 
         nvtx = {
@@ -162,14 +161,15 @@ class Export:
         scan = Scan(_ACTIVITY + "CUDA_EVENT", _EVENT, optional=_EVENT_COLUMNS)
         yield "records", (scan, lambda rows: rows)
 
-    def _calls_without_a_kind(self) -> str:
-        """The ids of their names. Over half of all calls only poll, and are left in the file."""
+    def _has_a_kind(self) -> str:
+        """The SQL condition for a call to keep. Over half only poll, and are left in the file."""
         names = self.database.rows(
             "StringIds", "id", "value", where="value GLOB 'cu*' AND length(value) < 80"
         )
-        return ",".join(
-            str(key) for key, name in names if type(key) is int and call_kind(str(name)) is None
-        )
+        polls = [key for key, name in names if type(key) is int and call_kind(str(name)) is None]
+        # A few comparisons are quicker than NOT IN, which searches a B-tree for each row.
+        cases = " ".join(f"WHEN {key} THEN 0" for key in polls)
+        return f"CASE [nameId] {cases} ELSE 1 END" if polls else "1"
 
     def _on_wall_clock(self, rows: pl.DataFrame) -> pl.DataFrame:
         times = pl.col("start_ns", "end_ns")
