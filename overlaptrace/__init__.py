@@ -4,9 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from overlaptrace.api import analyze, compare, explain, gate, load
+    from overlaptrace.api import analyze, compare, explain, gate, load, load_graph, predict
     from overlaptrace.model.comparison import Comparison, GateResult
     from overlaptrace.model.explanation import Explanation
+    from overlaptrace.model.prediction import Prediction
     from overlaptrace.model.results import Analysis
     from overlaptrace.model.trace import Trace
     from overlaptrace.profiling.capture import capture
@@ -20,6 +21,7 @@ __all__ = [
     "InputError",
     "JobError",
     "OverlaptraceError",
+    "Prediction",
     "Trace",
     "analyze",
     "capture",
@@ -27,14 +29,17 @@ __all__ = [
     "explain",
     "gate",
     "load",
+    "load_graph",
+    "predict",
 ]
 
 # Imported on first use, so that the command line starts without polars or torch.
 _HOMES = {
-    "api": ("analyze", "compare", "explain", "gate", "load"),
+    "api": ("analyze", "compare", "explain", "gate", "load", "load_graph", "predict"),
     "model.comparison": ("Comparison", "GateResult"),
     "support.errors": ("InputError", "JobError", "OverlaptraceError"),
     "model.explanation": ("Explanation",),
+    "model.prediction": ("Prediction",),
     "model.results": ("Analysis",),
     "model.trace": ("Trace",),
     "profiling.capture": ("capture",),

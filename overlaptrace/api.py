@@ -4,13 +4,14 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, Unpack
 
 from overlaptrace.analysis.explain import explain_job
 from overlaptrace.analysis.overlap.summary import analyze_job
 from overlaptrace.model.comparison import Comparison, GateResult
 from overlaptrace.model.explanation import Explanation
 from overlaptrace.model.job import Job, LoadedJob
+from overlaptrace.model.prediction import Prediction
 from overlaptrace.model.results import Analysis
 from overlaptrace.model.settings import Settings
 from overlaptrace.model.trace import Trace
@@ -22,6 +23,9 @@ from overlaptrace.tables.job import open_job
 
 if TYPE_CHECKING:
     from distributed import Client
+
+    from overlaptrace.analysis.graph.changes.options import Options
+    from overlaptrace.analysis.graph.simulation import Simulation
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Iterable[PathLike]
@@ -66,6 +70,47 @@ def explain(
     """Where and why communication is exposed, and what to change."""
     with _job(sources, step_marker, settings, client) as job:
         return explain_job(job)[1]
+
+
+def load_graph(
+    *sources: Paths | Trace,
+    step_marker: str | None = None,
+    settings: SettingsLike = None,
+    client: "Client | None" = None,
+) -> "Simulation":
+    """The job's dependency graph, on which `predict` can try many changes without reading again."""
+    # The graph needs scipy, which the other commands start without.
+    from overlaptrace.analysis.graph.join import build_graph
+    from overlaptrace.analysis.graph.simulation import Simulation
+
+    with _job(sources, step_marker, settings, client) as job:
+        return Simulation(build_graph(job))
+
+
+def predict(
+    *sources: "Paths | Trace | Simulation",
+    step_marker: str | None = None,
+    settings: SettingsLike = None,
+    client: "Client | None" = None,
+    **changes: "Unpack[Options]",
+) -> Prediction:
+    """The critical path, and the step time under changes, which are named as the flags are.
+
+    For example `predict("traces", link="2x", scale={"attention": 0.5})`. Raises InputError for a
+    trace that cannot be replayed, and for a change that cannot be made.
+    """
+    from overlaptrace.analysis.graph.changes.options import changes_from
+    from overlaptrace.analysis.graph.simulation import Simulation
+    from overlaptrace.analysis.predict import prediction_of
+
+    chosen = changes_from(changes)
+    files = [source for source in sources if not isinstance(source, Simulation)]
+    if len(files) == len(sources):
+        graph = load_graph(*files, step_marker=step_marker, settings=settings, client=client)
+        return prediction_of(graph, chosen)
+    if len(sources) > 1 or step_marker is not None or not isinstance(sources[0], Simulation):
+        raise InputError("a graph is complete. Pass further paths or step_marker to load_graph().")
+    return prediction_of(sources[0], chosen)
 
 
 def compare(

@@ -20,6 +20,7 @@ COMMANDS = (
     "record",
     "analyze",
     "explain",
+    "predict",
     "compare",
     "gate",
     "calibrate",

@@ -1,0 +1,131 @@
+"""Selects rows by what a user sees in the results.
+
+A selector is a label, a collective, a group, a kernel's name or a range around the launch. In it
+`*` stands for any text and `#` for any number. A prefix such as `label:` limits it to one of
+those, and ` & ` joins conditions, as in `collective:all_gather & rank:3`.
+"""
+
+import re
+from collections.abc import Iterable
+from difflib import get_close_matches
+from functools import reduce
+
+import numpy as np
+import polars as pl
+
+from overlaptrace.analysis.graph.edges import Mask
+from overlaptrace.analysis.graph.graph import Graph
+from overlaptrace.model.spans import Ints, Spans
+from overlaptrace.support.errors import InputError
+from overlaptrace.support.text import shorten
+from overlaptrace.tables.kernel_names import function_name, short_name
+
+_COLUMNS = {"label": "label", "collective": "collective", "group": "group", "kernel": "name"}
+_FIELDS = (*_COLUMNS, "range", "category", "rank")
+_NEAREST = 5
+
+
+def select_rows(graph: Graph, selector: str) -> Mask:
+    chosen = reduce(np.logical_and, (_rows(graph, term) for term in selector.split(" & ")))
+    if not chosen.any():
+        raise InputError(f"no row meets all the conditions of {selector!r}. Try them one by one.")
+    return chosen
+
+
+def select_communication(graph: Graph, selector: str) -> Mask:
+    chosen = select_rows(graph, selector) & graph.where(pl.col("kind") == "comm")
+    if not chosen.any():
+        kinds = ", ".join(graph.rows["collective"].drop_nulls().unique().sort()) or "none"
+        raise InputError(f"{selector!r} selects no communication. The collectives here: {kinds}.")
+    return chosen
+
+
+def matching_names(pattern: str, names: Iterable[str]) -> list[str]:
+    """An exact name is taken as it is, even if it holds a wildcard."""
+    names = list(names)
+    if pattern in names:
+        return [pattern]
+    wildcards = {"*": ".*", "#": r"(?:[0-9]+|\#)"}
+    pieces = re.split(r"([*#])", re.sub(r"\*+", "*", pattern))
+    expression = "".join(wildcards.get(piece, _literal(piece)) for piece in pieces)
+    known = pl.Series(names, dtype=pl.String)
+    return known.filter(known.str.contains(f"(?s)^{expression}$")).to_list()
+
+
+def _literal(text: str) -> str:
+    return str(pl.escape_regex(text))
+
+
+def nothing_matches(what: str, pattern: str, names: Iterable[str]) -> InputError:
+    known = sorted({shorten(name, 80) for name in names})
+    lowered = {name.lower(): name for name in known}
+    holding = [name for name in known if pattern.lower() in name.lower()]
+    close = [lowered[name] for name in get_close_matches(pattern.lower(), lowered, _NEAREST, 0.2)]
+    nearest = list(dict.fromkeys([*holding, *close]))[:_NEAREST] or known[:_NEAREST]
+    hint = f"The nearest are {', '.join(map(repr, nearest))}." if nearest else "The trace has none."
+    return InputError(f"{pattern!r} matches no {what}. {hint}")
+
+
+def time_in_ranges(graph: Graph, names: list[str], owners: Ints, starts: Ints, ends: Ints) -> Ints:
+    """How much of each stretch of a rank's own time lies in its ranges of these names.
+
+    `owners` is sorted.
+    """
+    covered = np.zeros(len(owners), np.int64)
+    ranges = graph.ranges.filter(pl.col("name").is_in(names))
+    for (owner,), own in ranges.partition_by("owner", as_dict=True).items():
+        at = slice(*np.searchsorted(owners, [owner, owner + 1]))
+        covered[at] = Spans.of_rows(own).covered(starts[at], ends[at])
+    return covered
+
+
+def launched_in_ranges(graph: Graph, names: list[str]) -> Mask:
+    launches = graph.rows["launch_ns"].fill_null(0).to_numpy()
+    return time_in_ranges(graph, names, graph.rows["owner"].to_numpy(), launches, launches + 1) > 0
+
+
+def range_names(graph: Graph) -> list[str]:
+    return graph.ranges["name"].drop_nulls().unique().to_list()
+
+
+def _rows(graph: Graph, term: str) -> Mask:
+    field, _, rest = term.partition(":")
+    if field in _FIELDS and not rest.startswith(":"):
+        fields, pattern = [field], rest
+    else:
+        fields, pattern = [*_COLUMNS, "range"], term
+    chosen = np.zeros(graph.row_count, bool)
+    for field in fields:
+        chosen |= _in_field(graph, field, pattern)
+    if not chosen.any() and "kernel" in fields and pattern:
+        # Kernels' names are too long to type, so a part of one will do.
+        chosen = _in_field(graph, "kernel", f"*{pattern}*")
+    if chosen.any():
+        return chosen
+    known = (name for field in fields for name in _names(graph, field))
+    what = fields[0] if len(fields) == 1 else "label, collective, group or kernel"
+    raise nothing_matches(what, pattern, map(_shown, known))
+
+
+def _shown(name: str) -> str:
+    return short_name(name) if len(name) > 60 else name
+
+
+def _column(field: str) -> pl.Expr:
+    return pl.col(_COLUMNS.get(field, field)).cast(pl.String)
+
+
+def _names(graph: Graph, field: str) -> list[str]:
+    if field == "range":
+        return range_names(graph)
+    return graph.rows.select(_column(field).drop_nulls().unique()).to_series().to_list()
+
+
+def _in_field(graph: Graph, field: str, pattern: str) -> Mask:
+    names = _names(graph, field)
+    found = matching_names(pattern, names)
+    if field == "range":
+        return launched_in_ranges(graph, found)
+    if field == "kernel":
+        found += [name for name in names if pattern in (short_name(name), function_name(name))]
+    return graph.where(_column(field).is_in(pl.Series(found, dtype=pl.String).implode()))

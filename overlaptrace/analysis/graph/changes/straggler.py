@@ -1,0 +1,216 @@
+"""Gives a slow rank, or a pipeline's slow stage, the speed of the others."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import connected_components
+
+from overlaptrace.analysis.graph.changes.draft import Draft
+from overlaptrace.analysis.graph.edges import Kind, Mask
+from overlaptrace.analysis.graph.graph import Graph
+from overlaptrace.model.spans import Ints
+from overlaptrace.support.errors import InputError
+from overlaptrace.support.text import number_ranges
+
+_PLACE = ("step_at", "what", "nth")
+# A rank is compared with others only if they have this share of its work at the same places.
+_ALIKE = 0.5
+
+
+@dataclass(frozen=True)
+class FixStraggler:
+    """These ranks' rows and host gaps take their peers' median at the same place in the step.
+
+    With no ranks, every rank takes the median. In a pipeline peers are the ranks of one stage, and
+    a stage that has more to do than the median of the others is levelled to that.
+    """
+
+    ranks: tuple[int, ...] = ()
+
+    @property
+    def arguments(self) -> list[str]:
+        each = [word for rank in self.ranks for word in ("--fix-straggler", str(rank))]
+        return each or ["--fix-straggler"]
+
+    def apply(self, draft: Draft) -> None:
+        graph = draft.graph
+        self._check(graph)
+        stages = _stages(graph)
+        ranks = graph.ranks.with_columns(stage=stages, owner=pl.int_range(pl.len()))
+        ranks = ranks.with_columns(chosen=_chosen(draft, ranks, self.ranks))
+        is_pipeline = (
+            ranks.select(pl.col("stage").n_unique().over("launch")).to_series() > 1
+        ).any()
+        took_peers = _take_peers_times(draft, ranks, every_rank=not self.ranks)
+        if is_pipeline:
+            _level_stages(draft, ranks, named=bool(self.ranks))
+        elif not took_peers:
+            raise InputError(
+                "no other rank does the same work, so there is none to take times from. "
+                "Use --scale or --scale-host to say what would get faster."
+            )
+
+    def _check(self, graph: Graph) -> None:
+        present = set(graph.ranks["rank"])
+        if absent := set(self.ranks) - present:
+            raise InputError(
+                f"there is no rank {min(absent)}. The ranks here are {number_ranges(present)}."
+            )
+        calls = graph.matching.calls
+        lost = calls.filter(pl.col("unmatched").is_not_null() & (pl.col("unmatched") != "signal"))
+        if (
+            len(present) < 2
+            or calls.is_empty()
+            or lost["comm_ns"].sum() > calls["comm_ns"].sum() / 2
+        ):
+            raise InputError(
+                "a straggler can be fixed only where collectives are matched across ranks, and "
+                f"{lost.height:,} of {calls.height:,} calls are not. Record every rank, over the "
+                "same steps."
+            )
+
+
+def _stages(graph: Graph) -> Ints:
+    """A number for each rank, shared by those that collectives link and transfers do not part."""
+    owners = graph.ranks.select("launch", "rank", owner=pl.int_range(pl.len()))
+    calls = graph.matching.calls.drop_nulls("collective_id").join(owners, on=["launch", "rank"])
+    transfers = calls.filter("between_two").select("launch", "rank", "partner").unique()
+    if transfers.is_empty():
+        return graph.ranks["launch"].rank("dense").to_numpy().astype(np.int64)
+    members = calls.filter(~pl.col("between_two")).select(
+        "collective_id", "launch", "rank", "owner"
+    )
+    # A group that holds both ends of a transfer spans stages. One that holds a stage and a far
+    # one, as for tied embeddings, is told by its members' different work.
+    spanning = members.join(transfers, on=["launch", "rank"]).join(
+        members,
+        left_on=["collective_id", "partner"],
+        right_on=["collective_id", "rank"],
+        how="semi",
+    )
+    position = (
+        calls.filter("between_two")
+        .group_by("owner")
+        .agg(position=pl.col("collective").sort_by("start_ns").head(8).str.join(" "))
+    )
+    links = (
+        members.join(spanning, on="collective_id", how="anti")
+        .join(position, on="owner", how="left")
+        .select("owner", first=pl.col("owner").min().over("collective_id", "position"))
+        .unique()
+    )
+    shape = (owners.height, owners.height)
+    matrix = csr_array((np.ones(links.height), (links["owner"], links["first"])), shape=shape)
+    return np.asarray(connected_components(matrix, directed=False)[1], np.int64)
+
+
+def _busy(draft: Draft) -> tuple[Ints, Ints]:
+    """Each rank's own time: in rows that do not communicate, and on the host."""
+    graph, count = draft.graph, draft.graph.ranks.height
+    work = draft.work.length * graph.where(pl.col("kind") != "comm")
+    host = draft.host.length * (draft.host.kind == Kind.HOST)
+    return (
+        np.bincount(graph.rows["owner"], work, count).astype(np.int64),
+        np.bincount(graph.moments["owner"], host, count).astype(np.int64),
+    )
+
+
+def _chosen(draft: Draft, ranks: pl.DataFrame, named: tuple[int, ...]) -> pl.Series:
+    """Of two ranks, the median is the one that waits for the other."""
+    if named:
+        return ranks["rank"].is_in(named)
+    waiting = draft.graph.matching.calls.filter(~pl.col("between_two")).group_by("launch", "rank")
+    ranks = ranks.join(
+        waiting.agg(pl.sum("wait_ns")), on=["launch", "rank"], how="left", maintain_order="left"
+    )
+    waits_less = pl.col("wait_ns").fill_null(0).rank("ordinal") == 1
+    return ranks.select(((pl.len() > 2) | waits_less).over("stage")).to_series()
+
+
+def _take_peers_times(draft: Draft, ranks: pl.DataFrame, every_rank: bool) -> bool:
+    graph = draft.graph
+    ranks = ranks.with_columns(
+        is_peer=~pl.col("chosen") | (pl.col("chosen").all().over("stage") & every_rank)
+    ).with_columns(peers=pl.col("is_peer").sum().over("stage"))
+    is_local = graph.where(pl.col("kind") != "comm")
+    rows = graph.rows.select("owner", "step", "start_ns", what="name", length=draft.work.length)
+    work, alike = _peers_medians(graph, ranks, rows, is_local)
+    moments = graph.moments.select(
+        "owner",
+        "step",
+        start_ns="time_ns",
+        what=pl.format("{} {}", "phase", pl.col("name").fill_null("")),
+        length=draft.host.length,
+    )
+    host, _ = _peers_medians(graph, ranks, moments, draft.host.kind == Kind.HOST)
+    draft.work.length[:] = np.where(alike[graph.rows["owner"]], work, draft.work.length)
+    draft.host.length[:] = np.where(alike[graph.moments["owner"]], host, draft.host.length)
+    # A rank that was behind when the capture began had lost that time in earlier steps.
+    firsts = np.flatnonzero(draft.host.kind == Kind.ORIGIN)
+    begins = ranks[graph.moments["owner"].gather(firsts)].with_columns(at=draft.host.length[firsts])
+    usual = begins.select(pl.col("at").filter("is_peer").median().over("stage")).to_series()
+    earlier = np.minimum(begins["at"], usual.fill_null(begins["at"]).cast(pl.Int64))
+    draft.host.length[firsts] = np.where(alike[begins["owner"]], earlier, begins["at"])
+    if alike.any() and not every_rank:
+        draft.assume("The slow rank can do its work as fast as its peers, and only their work.")
+    elif alike.any():
+        draft.assume("Every rank can do its work in the median rank's time.")
+    return bool(alike.any())
+
+
+def _peers_medians(
+    graph: Graph, ranks: pl.DataFrame, items: pl.DataFrame, counted: Mask
+) -> tuple[Ints, Mask]:
+    """Each item's new length, and for each rank whether it is chosen and has peers like it.
+
+    What most peers lack at that place is the slow rank's own extra work, and takes no time.
+    """
+    steps = graph.steps.select("owner", "step", step_at=pl.int_range(pl.len()).over("owner"))
+    placed = (
+        items.with_row_index("at")
+        .filter(counted)
+        .join(steps, on=["owner", "step"])
+        .join(ranks.select("owner", "stage", "chosen", "is_peer", "peers"), on="owner")
+        .sort("owner", "start_ns", "at")
+        .with_columns(nth=pl.int_range(pl.len()).over("owner", "step_at", "what"))
+    )
+    theirs = placed.filter("is_peer").group_by("stage", *_PLACE)
+    own = placed.filter("chosen", pl.col("peers") > 0).join(
+        theirs.agg(median=pl.median("length"), count=pl.len()), on=["stage", *_PLACE], how="left"
+    )
+    own = own.with_columns(shared=2 * pl.col("count").fill_null(0) >= pl.col("peers"))
+    lengths, alike = items["length"].to_numpy().copy(), np.zeros(ranks.height, bool)
+    new = own.select(pl.when("shared").then("median").otherwise(0).cast(pl.Int64)).to_series()
+    lengths[own["at"].to_numpy()] = new.to_numpy()
+    shares = own.group_by("owner").agg(pl.mean("shared")).filter(pl.col("shared") >= _ALIKE)
+    alike[shares["owner"].to_numpy()] = True
+    return lengths, alike
+
+
+def _level_stages(draft: Draft, ranks: pl.DataFrame, named: bool) -> None:
+    """Scales the chosen stages, or else the slowest, down to the median of the others."""
+    graph = draft.graph
+    work, host = _busy(draft)
+    stages = (
+        ranks.with_columns(work=work, host=host)
+        .group_by("launch", "stage", maintain_order=True)
+        .agg(pl.median("work", "host"), pl.col("chosen").any(), "owner")
+    )
+    if not named:
+        busy = pl.col("work") + pl.col("host") * graph.on_cpu
+        stages = stages.with_columns(chosen=busy == busy.max().over("launch"))
+    factors = {key: np.ones(ranks.height) for key in ("work", "host")}
+    for stage in stages.filter("chosen").iter_rows(named=True):
+        others = stages.filter(~pl.col("chosen"), launch=stage["launch"])
+        for key, own in factors.items():
+            if others.height and stage[key]:
+                own[stage["owner"]] = min(np.median(others[key].to_numpy()) / stage[key], 1)
+    is_local, is_host = graph.where(pl.col("kind") != "comm"), draft.host.kind == Kind.HOST
+    draft.scale_work(is_local, factors["work"][graph.rows["owner"]][is_local])
+    scaled = draft.host.length * factors["host"][graph.moments["owner"]]
+    draft.host.length[is_host] = scaled[is_host]
+    draft.assume(
+        "The stage's surplus work disappears. If other stages take it over, the gain is less."
+    )

@@ -1,0 +1,109 @@
+"""The graph's edges. A node is a moment, and an edge says "at least this long after"."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from enum import IntEnum
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from overlaptrace.model.spans import Ints
+
+Mask = NDArray[np.bool_]
+NONE = -1
+"""In place of a row, a moment or a node."""
+
+
+class Kind(IntEnum):
+    """Where two edges bind alike, the earlier kind counts as the cause."""
+
+    WORK = 0
+    """To a row's end: from its start or, in a matched collective, from the last arrival."""
+    STREAM = 1
+    """From the end of the row before it on its stream."""
+    WAIT = 2
+    """From the end of a row on another stream, which it was told to wait for."""
+    SMS = 3
+    """From the end of a kernel that it was not told to wait for, but that held the device."""
+    LAUNCH = 4
+    HOST = 5
+    """The host's own time between two of its moments."""
+    SYNC = 6
+    """From a row to the moment at which a host that waited for it can go on."""
+    QUEUE = 7
+    """From a row to the launch that needed its place in the launch queue."""
+    ARRIVAL = 8
+    """From a member's start to the point at which its collective can begin."""
+    ORDER = 9
+    """Takes no time: it gathers moments, such as those that end a step."""
+    ORIGIN = 10
+    """A recorded time: a rank's first moment, or work that was queued before the capture."""
+
+
+class Basis(IntEnum):
+    """How an edge is known. A replay takes the edges of one basis and of all earlier ones."""
+
+    RECORDED = 0
+    LOOSE = 1
+    """Timing shows it: the row started late, just as the other ended."""
+    POOLED = 2
+    """It delayed nothing, but is the likeliest wait that held in every step."""
+    TIGHT = 3
+    """Timing does not rule it out."""
+
+
+@dataclass(frozen=True, eq=False)
+class Edges:
+    source: Ints
+    target: Ints
+    length: Ints
+    kind: NDArray[np.uint8]
+    basis: NDArray[np.uint8]
+
+    @classmethod
+    def of(
+        cls,
+        kind: Kind | NDArray[Any],
+        source: Ints | int,
+        target: Ints,
+        length: Ints | int = 0,
+        basis: Basis | NDArray[Any] = Basis.RECORDED,
+    ) -> Self:
+        def spread(value: Any, dtype: type[np.integer[Any]]) -> NDArray[Any]:
+            return np.broadcast_to(value, len(target)).astype(dtype)
+
+        numbers = (spread(value, np.int64) for value in (source, target, length))
+        return cls(*numbers, spread(kind, np.uint8), spread(basis, np.uint8))  # type: ignore[call-arg]
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> Self:
+        if not parts:
+            return cls.of(Kind.ORDER, NONE, np.zeros(0, np.int64))
+        return cls(
+            *(np.concatenate([getattr(part, f.name) for part in parts]) for f in fields(cls))
+        )
+
+    def __getitem__(self, chosen: Ints | Mask | slice) -> Self:
+        return type(self)(*(getattr(self, f.name)[chosen] for f in fields(self)))
+
+    def __len__(self) -> int:
+        return len(self.target)
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    """The scale of a device's own delays: a GPU's queue, or the waking of a thread."""
+
+    late_ns: int
+    """A row that starts this long after it was ready was held by something."""
+    follows_ns: int
+    """What starts within this time of another's end may have waited for it."""
+    skew_ns: int
+    """A host call can seem to return this long before the work that it waited for ends."""
+    stall_ns: int
+    """A longer delay that no edge accounts for is unexplained, and enters no constant."""
+
+
+GPU = Tolerances(late_ns=8_000, follows_ns=60_000, skew_ns=30_000, stall_ns=100_000)
+CPU = Tolerances(late_ns=500_000, follows_ns=4_000_000, skew_ns=200_000, stall_ns=30_000_000)

@@ -1,0 +1,135 @@
+"""The graph of a whole job."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from overlaptrace.analysis.graph.edges import NONE, Basis, Edges, Kind, Mask
+from overlaptrace.analysis.graph.ordering import deciding_edges
+from overlaptrace.analysis.ranks.matching import Matching
+from overlaptrace.model.results import Source
+from overlaptrace.model.spans import Ints
+from overlaptrace.model.warnings import TraceWarning
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """A job's dependency graph. Build it once, and replay it under any number of changes.
+
+    With R rows, row r starts at node r and ends at node R + r, and the host's moment m is node
+    2R + m. Edges r, R + r and 2R + r are the row's work, stream and launch edges, and edge 3R + m
+    leads to the moment. The frames hold each rank's own times; nodes are on the job's clock.
+    """
+
+    source: Source
+    warnings: list[TraceWarning]
+    matching: Matching
+    ranks: pl.DataFrame
+    """`launch`, `rank`, `shift_ns` to the job's clock, `unexplained_ns` and `waits_recorded`.
+    The other frames refer to its lines as `owner`."""
+    rows: pl.DataFrame
+    """The intervals' main columns, with `row`, `lane`, `call`, `collective_id` and `unmatched`."""
+    moments: pl.DataFrame
+    steps: pl.DataFrame
+    ranges: pl.DataFrame
+    edges: Edges
+    order: Ints
+    recorded: Ints
+    """When each node happened in the trace."""
+    owners: Ints
+    """Of each node."""
+    overlap_cost: float
+    """The time that compute lost beside communication, for each unit of it that it hid."""
+
+    @property
+    def row_count(self) -> int:
+        return self.rows.height
+
+    @property
+    def node_count(self) -> int:
+        return len(self.owners)
+
+    @cached_property
+    def on_cpu(self) -> bool:
+        return self.rows["device"].null_count() == self.rows.height
+
+    @cached_property
+    def shifts(self) -> Ints:
+        return self.ranks["shift_ns"].to_numpy()
+
+    def where(self, condition: pl.Expr) -> Mask:
+        """For each row, whether it meets a condition."""
+        return self.rows.with_columns(chosen=condition.fill_null(False))["chosen"].to_numpy()
+
+    def row_of(self, nodes: Ints) -> pl.Series:
+        """The row that each node starts or ends, or null."""
+        is_row = (nodes != NONE) & (nodes < 2 * self.row_count)
+        return pl.Series(np.where(is_row, nodes % max(self.row_count, 1), NONE)).replace(NONE, None)
+
+    def describe(self, edges: Edges) -> pl.DataFrame:
+        """`kind`, `source_row` and `basis`, in words."""
+        kinds, bases = (pl.Series([each.name.lower() for each in own]) for own in (Kind, Basis))
+        return pl.DataFrame(
+            {
+                "kind": kinds.gather(edges.kind),
+                "source_row": self.row_of(edges.source),
+                "basis": bases.gather(edges.basis),
+            }
+        )
+
+    @cached_property
+    def start_causes(self) -> pl.DataFrame:
+        """For each row, the edge that allowed it to start last in the trace as recorded.
+
+        `ready_ns` is when the edge's source happened, on the rank's own clock.
+        """
+        edges = self.edges[(self.edges.target < self.row_count) & (self.edges.basis <= Basis.LOOSE)]
+        edges = edges[deciding_edges(edges, self.recorded)[: self.row_count]]
+        ready = np.where(edges.source == NONE, edges.length, self.recorded[edges.source])
+        shifts = self.shifts[self.owners[: self.row_count]]
+        return (
+            self.describe(edges)
+            .with_row_index("row")
+            .with_columns(pl.col("row").cast(pl.Int64), ready_ns=ready - shifts)
+        )
+
+    @cached_property
+    def waits(self) -> pl.DataFrame:
+        """Every `wait` and `sms` edge of every basis: `row` waits for `source_row`."""
+        edges = self.edges[np.isin(self.edges.kind, (Kind.WAIT, Kind.SMS))]
+        return self.describe(edges).with_columns(row=edges.target)
+
+    @cached_property
+    def host_waits(self) -> pl.DataFrame:
+        """Where a host waited for `source_row`, whether or not that blocked it.
+
+        The wait lies between `start_ns` and `end_ns`. `name` and `op` are those of the call that
+        returned then or, for a wait that left no call (`is_sync` is false), of the next launch.
+        """
+        edges, first = self.edges, 2 * self.row_count
+        into = edges[3 * self.row_count : 3 * self.row_count + self.moments.height]
+        # A wait that may have blocked leads to a node of its own, just before its moment.
+        freed = np.flatnonzero(into.source >= first + len(into))
+        moment_of = np.full(self.node_count, NONE)
+        moment_of[into.target] = np.arange(len(into))
+        moment_of[into.source[freed]] = freed
+        began = self.recorded.copy()
+        entries = edges[(edges.kind == Kind.ORDER) & (moment_of[edges.target] != NONE)]
+        entries = entries[(entries.source != NONE) & (entries.target >= first + len(into))]
+        began[entries.target] = self.recorded[entries.source]
+        at = np.flatnonzero(edges.kind == Kind.SYNC)
+        at = at[~self.where(pl.col("inline"))[edges.source[at] % max(self.row_count, 1)]]
+        waits = edges[at]
+        moments, start = self.moments[moment_of[waits.target]], began[waits.target]
+        return (
+            self.ranks.select("launch", "rank")[moments["owner"]]
+            .hstack(moments.select("owner", "step", "name", "op", "is_sync", end_ns="time_ns"))
+            .hstack(self.describe(waits).drop("kind"))
+            .with_columns(
+                start_ns=start - self.shifts[self.owners[waits.target]],
+                blocked_ns=np.maximum(self.recorded[waits.source] + waits.length - start, 0),
+                edge=at,
+            )
+        )

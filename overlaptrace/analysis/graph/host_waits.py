@@ -1,0 +1,179 @@
+"""What the host waits for. A wait is kept even where it did not block: after a change it may."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import polars as pl
+
+from overlaptrace.analysis.graph.edges import NONE, Basis
+from overlaptrace.analysis.graph.host import Host, Phase
+from overlaptrace.analysis.graph.recorded_waits import RecordedWaits
+from overlaptrace.analysis.graph.rows import Rows
+from overlaptrace.model.spans import Ints
+
+Found = tuple[Ints, Ints, Basis]
+"""Awaited rows, the moments that wait for them, and how that is known."""
+
+_SHORTEST_POLL_NS = 200_000
+_AFTER_A_POLL_NS = 250_000
+_QUEUE_DEPTH = 1024
+_SHALLOWEST_QUEUE = 500
+
+
+def host_waits(rows: Rows, host: Host, recorded: RecordedWaits) -> pl.DataFrame:
+    """`row`, `moment` and `basis`."""
+    at, launched = host.find(Phase.RETURN, "row")
+    found = [(launched, at, Basis.RECORDED), *_synchronisations(rows, host, recorded)]
+    found += _gloo_waits(rows, host) if rows.on_cpu else [_polls(rows, host)]
+    awaited, moments = (np.concatenate([each[side] for each in found]) for side in (0, 1))
+    basis = np.repeat([each[2].value for each in found], [len(each[0]) for each in found])
+    waits = pl.DataFrame({"row": awaited, "moment": moments, "basis": basis})
+    return waits.sort("basis").unique(["row", "moment"], keep="first", maintain_order=True)
+
+
+def _synchronisations(rows: Rows, host: Host, recorded: RecordedWaits) -> Iterator[Found]:
+    at, numbers = host.find(Phase.RETURN, "sync")
+    if not len(at):
+        return
+    syncs = host.syncs[numbers]
+    began, returned = syncs["start_ns"].to_numpy(), syncs["end_ns"].to_numpy()
+    limits, kinds = rows.tolerances, syncs["kind"].to_numpy()
+    explained = began.copy()
+
+    def done(awaited: Ints, calls: Ints, basis: Basis) -> Found:
+        kept = (awaited != NONE) & (rows.end[awaited] <= returned[calls] + limits.skew_ns)
+        np.maximum.at(explained, calls[kept], rows.end[awaited[kept]])
+        return awaited[kept], at[calls[kept]], basis
+
+    targets, is_named = _recorded_targets(syncs, recorded)
+    yield done(*targets, Basis.RECORDED)
+    whole_device = np.flatnonzero(kinds == "device_sync")
+    for lane in rows.streams:
+        yield done(rows.last_issued(lane, began[whole_device]), whole_device, Basis.RECORDED)
+    unnamed = np.flatnonzero(~is_named & (kinds == "stream_sync"))
+    yield done(_last_launched(rows, began[unnamed]), unnamed, Basis.LOOSE)
+
+    # A call that stayed long after all that it is known to need waited for what ended as it left.
+    open_calls = np.flatnonzero(~is_named | (not recorded.exist) | recorded.unsourced.any())
+    best, latest = np.full(len(open_calls), NONE), explained[open_calls] + limits.late_ns
+    latest = np.maximum(latest, returned[open_calls] - 2 * limits.follows_ns)
+    unnamed = ~is_named[open_calls] & (kinds[open_calls] != "device_sync")
+    for allowance in (0, limits.skew_ns):
+        unsolved = best == NONE
+        for lane in rows.streams:
+            ended = rows.last_ended(lane, returned[open_calls] + allowance)
+            ended = np.minimum(ended, rows.last_issued(lane, began[open_calls]))
+            better = unsolved & (ended != NONE) & (rows.end[ended] > latest)
+            best[better], latest[better] = ended[better], rows.end[ended[better]]
+            if not allowance:
+                possible = unnamed & (ended != NONE)
+                yield ended[possible], at[open_calls[possible]], Basis.TIGHT
+    yield done(best, open_calls, Basis.LOOSE)
+
+
+def _recorded_targets(
+    syncs: pl.DataFrame, recorded: RecordedWaits
+) -> tuple[tuple[Ints, Ints], Ints]:
+    is_stream = pl.col("kind") == "stream_sync"
+    named = (
+        syncs.with_row_index("call")
+        .select(
+            "call",
+            "device",
+            stream=pl.when(is_stream).then("stream").otherwise("on_stream"),
+            up_to=pl.when(is_stream).then("correlation").otherwise("on_correlation"),
+        )
+        .drop_nulls(["stream", "up_to"])
+    )
+    pairs = [
+        (row, call) for call, *target in named.iter_rows() for row in recorded.rows_up_to(*target)
+    ]
+    awaited, calls = np.array(pairs, np.int64).reshape(-1, 2).T
+    return (awaited, calls), np.isin(np.arange(syncs.height), named["call"].to_numpy())
+
+
+def _last_launched(rows: Rows, times: Ints) -> Ints:
+    order = rows.launch_order
+    return np.append(NONE, order)[np.searchsorted(rows.issued[order], times, side="right")]
+
+
+def _polls(rows: Rows, host: Host) -> Found:
+    """Polling leaves no call. It shows as a long gap after some kernel's launch, late in which
+    that kernel runs, and as a host that never gets ahead of a kernel of that name."""
+    at, launched = host.find(Phase.CALL, "row")
+    kept = host.on_chain[at] & (at + 1 < len(host.before))
+    at, launched = at[kept] + 1, launched[kept]
+    kept = (host.before[at] == at - 1) & (host.moments["phase"].to_numpy()[at] != Phase.RETURN)
+    at, launched = at[kept], launched[kept]
+    began, resumed = host.times[at - 1], host.times[at]
+    start, end = rows.start[launched], rows.end[launched]
+    released = np.minimum(end, resumed)
+    is_behind = resumed >= start
+    is_poll = (
+        is_behind
+        & (released - began >= _SHORTEST_POLL_NS)
+        & (resumed - released <= np.minimum(_AFTER_A_POLL_NS, (resumed - began) // 2))
+        & (end - resumed <= rows.tolerances.skew_ns + (start - began))
+        & ((2 * (start - began) >= released - began) | rows.is_comm[launched] & (end <= resumed))
+    )
+    seen = pl.DataFrame({"name": rows.frame["name"].gather(launched), "a": is_behind, "b": is_poll})
+    polled = (pl.col("a").mean() >= 0.9) & (pl.col("b").mean() >= 0.3) & (pl.col("b").sum() >= 2)
+    chosen = seen.select(polled.over("name")).to_series().to_numpy() & is_behind
+    return launched[chosen], at[chosen], Basis.LOOSE
+
+
+def _gloo_waits(rows: Rows, host: Host) -> list[Found]:
+    """`Work.wait()` leaves no trace: it shows as a gap in which a collective ends."""
+    on_worker = rows.is_comm & rows.queued & rows.where(pl.col("correlation").is_null())
+    awaited, chain = np.flatnonzero(on_worker), np.flatnonzero(host.on_chain)
+    if not len(awaited) or not len(chain):
+        return []
+    # The worker's range can close a little after the host has been woken.
+    times, ends, limits = host.times[chain], rows.end[awaited], rows.tolerances
+    gaps = np.diff(times, prepend=times[0])
+    is_idle = host.moments["phase"].to_numpy()[chain] != Phase.RETURN
+    is_idle |= np.isin(chain, _returns_of_posted(rows, host))
+    idle = np.flatnonzero(is_idle & (gaps >= limits.skew_ns // 2))
+    found = []
+    if len(idle):
+        after = np.searchsorted(times[idle], ends - limits.skew_ns)
+        holds = np.minimum(np.searchsorted(times[idle], ends), len(idle) - 1)
+        inside = times[idle[holds]] - gaps[idle[holds]] < ends
+        gap = idle[np.where(inside, holds, np.minimum(after, len(idle) - 1))]
+        blocked, left = ends - (times[gap] - gaps[gap]), times[gap] - ends
+        just_launched = host.launch_of[awaited] == chain[gap - 1]
+        waited = (blocked >= limits.skew_ns // 2) & (left >= -limits.skew_ns)
+        waited &= (just_launched | (left <= np.maximum(blocked, limits.late_ns))) & (
+            host.launch_of[awaited] < chain[gap]
+        )
+        found.append((awaited[waited], chain[gap[waited]], Basis.LOOSE))
+    # Whatever had ended by the end of its step was presumably needed in it.
+    step_ends, _ = host.find(Phase.STEP_END, "step_at")
+    following = np.searchsorted(host.times[step_ends], ends)
+    has_end = following < len(step_ends)
+    return [*found, (awaited[has_end], step_ends[following[has_end]], Basis.POOLED)]
+
+
+def _returns_of_posted(rows: Rows, host: Host) -> Ints:
+    at, launched = host.find(Phase.RETURN, "row")
+    return at[rows.where(pl.col("posted"))[launched]]
+
+
+def queue_waits(rows: Rows, host: Host) -> tuple[Ints, Ints, Ints]:
+    """A launch into a full queue waits for an earlier row to leave it.
+
+    Returns those rows, the launches' moments, and how long each launch was held in the trace.
+    """
+    at, launched = host.find(Phase.CALL, "row")
+    times, by_end = host.times[at], launched[np.argsort(rows.end[launched], kind="stable")]
+    depth = np.arange(1, len(at) + 1) - np.searchsorted(rows.end[by_end], times, side="right")
+    deepest = int(depth.max(initial=0))
+    took = times - host.moments["call_ns"].to_numpy()[at]
+    usual = int(np.median(took[depth <= deepest // 2 + 1])) if len(at) else 0
+    is_held = (depth >= 0.98 * deepest) & (took > 2 * usual + rows.tolerances.late_ns)
+    is_full = deepest >= _SHALLOWEST_QUEUE and is_held.sum() >= 10
+    capacity = deepest if is_full else max(deepest, _QUEUE_DEPTH)
+    if rows.on_cpu or len(at) <= capacity:
+        return at[:0], at[:0], at[:0]
+    held = np.where(is_held & is_full, took - usual, 0)
+    return by_end[:-capacity], at[capacity:], held[capacity:]

@@ -1,0 +1,273 @@
+"""Joins the ranks' parts into one graph, through their matched collectives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import polars as pl
+
+from overlaptrace.analysis.graph.edges import CPU, GPU, NONE, Basis, Edges, Kind
+from overlaptrace.analysis.graph.graph import Graph
+from overlaptrace.analysis.graph.ordering import CycleError, topological_order
+from overlaptrace.analysis.graph.rank_graph import RankGraph, rank_graph
+from overlaptrace.analysis.ranks.calls import SYNCHRONISES
+from overlaptrace.analysis.ranks.matching import Matching, match_ranks
+from overlaptrace.model.job import Job
+from overlaptrace.model.results import Source
+from overlaptrace.model.spans import Ints
+from overlaptrace.model.warnings import TraceWarning
+
+
+def build_graph(job: Job) -> Graph:
+    reduced = job.reduce(rank_graph, host=True)
+    return join_ranks(reduced.results, reduced.source, reduced.warnings)
+
+
+@dataclass
+class _Nodes:
+    """The recorded time and the owner of each node."""
+
+    times: Ints
+    owners: Ints
+    edges: list[Edges] = field(default_factory=list)
+
+    def add(self, times: Ints, owners: Ints) -> Ints:
+        first = len(self.times)
+        self.times, self.owners = np.append(self.times, times), np.append(self.owners, owners)
+        return np.arange(first, len(self.times))
+
+
+def join_ranks(
+    parts: Sequence[RankGraph],
+    source: Source,
+    warnings: Sequence[TraceWarning] = (),
+    matching: Matching | None = None,
+    overlap_cost: float = 0,
+) -> Graph:
+    """`matching` is that of the parts' calls, if it has been made already."""
+    matching = matching or match_ranks([part.calls for part in parts], source.world_size)
+    ranks = _ranks(parts, matching)
+    shifts = ranks["shift_ns"].to_numpy()
+    rows, moments, steps, ranges, host_waits = (
+        _stacked([getattr(part, table) for part in parts])
+        for table in ("rows", "moments", "steps", "ranges", "host_waits")
+    )
+    rows = _with_collectives(rows, ranks, matching)
+    sizes = np.array([(p.rows.height,) * 2 + (p.moments.height, len(p.bounds_ns)) for p in parts])
+    owners = np.repeat(np.tile(np.arange(len(parts)), 4), sizes.T.ravel())
+    times = [rows["start_ns"], rows["end_ns"], moments["time_ns"], *(p.bounds_ns for p in parts)]
+    nodes = _Nodes(np.concatenate(times) + shifts[owners], owners)
+    numbering = _Numbering(sizes)
+
+    def placed(name: str) -> Edges:
+        own: list[Edges] = [getattr(part, name) for part in parts]
+        edges, owner = Edges.concat(own), np.repeat(np.arange(len(own)), list(map(len, own)))
+        length = np.where(edges.kind == Kind.ORIGIN, edges.length + shifts[owner], edges.length)
+        length[(edges.source == NONE) & (edges.kind != Kind.ORIGIN)] = 0
+        ends = (numbering.node(owner, each) for each in (edges.source, edges.target))
+        return Edges(next(ends), next(ends), length, edges.kind, edges.basis)
+
+    at = np.arange(rows.height)
+    durations = (rows["end_ns"] - rows["start_ns"]).to_numpy()
+    work, host = Edges.of(Kind.WORK, at, rows.height + at, durations), placed("host_edges")
+    _join_collectives(rows, work, nodes)
+    _block_hosts(rows, host, numbering.waits(host_waits), nodes)
+    fixed = [work, placed("stream_edges"), placed("launch_edges"), host]
+    edges = Edges.concat([*fixed, placed("other_edges"), *nodes.edges])
+    recorded, owner = np.append(nodes.times, 0), steps["owner"].to_numpy()
+    bounds = {key: numbering.node(owner, steps[key].to_numpy()) for key in ("first", "last")}
+    return Graph(
+        source=source,
+        warnings=list(warnings),
+        matching=matching,
+        ranks=ranks,
+        rows=rows,
+        moments=moments,
+        steps=steps.with_columns(**bounds),
+        ranges=ranges,
+        edges=edges,
+        order=_order_without_cycles(edges, recorded, rows.height),
+        recorded=recorded,
+        owners=nodes.owners,
+        overlap_cost=overlap_cost,
+    )
+
+
+def _ranks(parts: Sequence[RankGraph], matching: Matching) -> pl.DataFrame:
+    """Each launch's clock starts just before the first thing that any of its ranks did."""
+
+    def line(part: RankGraph) -> tuple[int, int, int, int, int, bool]:
+        owner = part.calls.launch, part.calls.rank
+        times = (part.rows["start_ns"], part.moments["time_ns"], part.bounds_ns)
+        first = int(np.concatenate(times).min())
+        offset = matching.clocks[owner].offset_ns
+        return *owner, offset, first + offset, part.unexplained_ns, part.waits_recorded
+
+    columns = ("launch", "rank", "offset", "first", "unexplained_ns", "waits_recorded")
+    ranks = pl.DataFrame(list(map(line, parts)), columns, orient="row")
+    shift = pl.col("offset") - pl.col("first").min().over("launch") + 1
+    return ranks.with_columns(shift_ns=shift).drop("offset", "first")
+
+
+def _stacked(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
+    owners = np.repeat(np.arange(len(frames)), [frame.height for frame in frames])
+    stacked = pl.concat(frames, how="vertical_relaxed", rechunk=True)
+    return stacked.with_columns(pl.col(pl.Categorical).cast(pl.String), owner=owners)
+
+
+def _with_collectives(rows: pl.DataFrame, ranks: pl.DataFrame, matching: Matching) -> pl.DataFrame:
+    """Adds what matching knows of each row's call, whose group may have come from another rank."""
+    rows = rows.hstack(ranks.select("launch", "rank")[rows["owner"]])
+    key = ("launch", "rank", "device", "call")
+    known = matching.calls.select(
+        *(*key, "collective_id", "transfer_ns", "between_two", "group"),
+        group_size="size",
+        unmatched=pl.col("unmatched").is_not_null(),
+        call_bytes="bytes",
+    )
+    return (
+        rows.drop("group", "group_size")
+        .join(known, on=key, how="left", nulls_equal=True, maintain_order="left")
+        .with_columns(pl.coalesce("bytes", "call_bytes"), row=pl.int_range(pl.len()))
+        .drop("call_bytes")
+    )
+
+
+class _Numbering:
+    """From a rank's own numbers to the job's, in which all starts come first, then all ends."""
+
+    def __init__(self, sizes: Ints) -> None:
+        self._own_ends = np.cumsum(sizes, axis=1)
+        flat = sizes.T.ravel()
+        self._firsts = (np.cumsum(flat) - flat).reshape(4, -1).T
+        self._moves = self._firsts - (self._own_ends - sizes)
+
+    def node(self, owners: Ints, nodes: Ints) -> Ints:
+        section = sum((nodes >= self._own_ends[owners, at]).astype(np.int8) for at in range(3))
+        return np.where(nodes == NONE, NONE, nodes + self._moves[owners, section])
+
+    def waits(self, waits: pl.DataFrame) -> Edges:
+        """From the awaited rows' starts to the moments."""
+        owners, rows, moments = (waits[key].to_numpy() for key in ("owner", "row", "moment"))
+        firsts = self._firsts[owners]
+        basis = waits["basis"].to_numpy()
+        return Edges.of(Kind.SYNC, firsts[:, 0] + rows, firsts[:, 2] + moments, 0, basis)
+
+
+def _join_collectives(rows: pl.DataFrame, work: Edges, nodes: _Nodes) -> None:
+    """Makes each member's end follow the arrival of the others, by the time of the transfer.
+
+    Each arrival has a node that follows all earlier ones. A member that can leave early, such as
+    a broadcast's root, follows the last arrival before it left.
+    """
+    count = rows.height
+    matched = rows.with_columns(start=nodes.times[:count], end=nodes.times[count : 2 * count])
+    matched = matched.drop_nulls("collective_id").sort("start", "row")
+    if matched.is_empty():
+        return
+    member, operation = ("owner", "device", "call"), "collective_id"
+    needs_all = SYNCHRONISES | pl.col("collective").is_in(["recv", "send_recv"]) | pl.col("posted")
+    members = (
+        matched.group_by(member, maintain_order=True)
+        .agg(
+            pl.col(operation, "row", "start", "transfer_ns", "posted").first(),
+            pl.col("end").max(),
+            needs_all=needs_all.first(),
+            # Then no clock is needed: the shortest stay is the transfer.
+            by_duration=SYNCHRONISES.first()
+            & (pl.len() == 1)
+            & pl.col("device").is_not_null().all(),
+        )
+        .sort(operation, "start", maintain_order=True)
+    )
+    gates = nodes.add(members["start"].to_numpy(), members["owner"].to_numpy())
+    follows = np.flatnonzero(np.diff(members[operation].to_numpy()) == 0)
+    nodes.edges.append(Edges.of(Kind.ARRIVAL, members["row"].to_numpy(), gates))
+    nodes.edges.append(Edges.of(Kind.ARRIVAL, gates[follows], gates[follows + 1]))
+    arrivals = members.select(operation, arrival="start", gate=gates)
+    left = pl.when("needs_all").then(pl.col("start").max().over(operation)).otherwise("end")
+    members = (
+        members.with_columns(left=left, by_duration=pl.col("by_duration").all().over(operation))
+        .sort("left")
+        .join_asof(
+            arrivals.sort("arrival", "gate"),
+            left_on="left",
+            right_on="arrival",
+            by=operation,
+            check_sortedness=False,
+        )
+    )
+    # Of a call's rows, the one that waited is the one that the last arrival fell in.
+    tail = (pl.col("end") - pl.max_horizontal("arrival", "start")).clip(0)
+    waiting = (
+        matched.select(*member, "row", "start", "end")
+        .join(members.drop("row", "start").rename({"end": "last"}), on=member, nulls_equal=True)
+        .filter(pl.col("end") >= pl.min_horizontal("arrival", "last"))
+        .sort("start", "row")
+        .unique(member, keep="first", maintain_order=True)
+        .with_columns(
+            tail=pl.when("by_duration")
+            .then("transfer_ns")
+            # A posted call's span lasts until the host looks, which may be long after it is done.
+            .when("posted")
+            .then(tail.min().over(operation))
+            .otherwise(tail)
+        )
+    )
+    at, tails = waiting["row"].to_numpy(), waiting["tail"].to_numpy()
+    work.source[at], work.length[at] = waiting["gate"].to_numpy(), tails
+    later = ~np.isin(at, members["row"].to_numpy())
+    nodes.edges.append(Edges.of(Kind.ORDER, at[later], count + at[later], tails[later]))
+    posted = waiting["posted"].to_numpy()
+    nodes.times[count + at[posted]] = (waiting["arrival"].to_numpy() + tails)[posted]
+
+
+def _block_hosts(rows: pl.DataFrame, host: Edges, waits: Edges, nodes: _Nodes) -> None:
+    """Gives each wait a node at which the host is free again, and takes the blocked time out of
+    the host's own. A wait that is only presumed takes nothing out."""
+    count, first = rows.height, 2 * rows.height
+    on_cpu = rows["device"].null_count() == count
+    times = nodes.times
+    # A call that returned before its row had ended waited only for the row's turn.
+    has_ended = (
+        times[count + waits.source] <= times[waits.target] + (CPU if on_cpu else GPU).skew_ns
+    )
+    waits.source[has_ended] += count
+    waits.length[:] = np.minimum(times[waits.target] - times[waits.source], 0)
+    shown = (waits.basis <= Basis.LOOSE) & (host.source[waits.target - first] != NONE)
+    moments, which = np.unique(waits.target[shown] - first, return_inverse=True)
+    free = times[host.source[moments]]
+    np.maximum.at(free, which, times[waits.source[shown]] + waits.length[shown])
+    freed = nodes.add(free, nodes.owners[first + moments])
+    waits.target[shown] = freed[which]
+    nodes.edges += [waits, Edges.of(Kind.ORDER, host.source[moments], freed)]
+    host.source[moments], host.length[moments] = freed, times[first + moments] - free
+
+
+def _order_without_cycles(edges: Edges, recorded: Ints, rows: int) -> Ints:
+    """Cuts the cycles that clock error or a wrong inference made. The fit then shows the cost.
+
+    What happened has no cycle, so each has an edge that runs backwards in time, or not forwards.
+    """
+    while True:
+        try:
+            return topological_order(edges, len(recorded) - 1)
+        except CycleError as error:
+            elapsed = recorded[edges.target] - recorded[edges.source]
+            is_inferred = edges.basis > Basis.RECORDED
+            crosses = (edges.kind == Kind.WORK) & (edges.source >= 2 * rows)
+            is_wait = np.isin(edges.kind, (Kind.WAIT, Kind.SYNC, Kind.QUEUE))
+            suspects = (
+                is_inferred & (elapsed < 0),
+                (is_wait | crosses) & (elapsed < 0),
+                is_inferred,
+                is_wait | crosses,
+                elapsed <= 0,
+            )
+            cut = next(
+                each & error.on_cycles for each in suspects if (each & error.on_cycles).any()
+            )
+            alone, dropped = np.flatnonzero(cut & crosses), cut & ~crosses
+            edges.source[alone] = alone
+            edges.length[alone] = recorded[rows + alone] - recorded[alone]
+            edges.source[dropped], edges.length[dropped], edges.kind[dropped] = NONE, 0, Kind.ORDER

@@ -1,0 +1,77 @@
+"""What `predict` returns. Times are means for one step of one rank."""
+
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from overlaptrace.model.explanation import Location
+from overlaptrace.model.frames import check_table, for_pandas, frame_of
+from overlaptrace.model.results import SCHEMA_VERSION, Source
+from overlaptrace.model.warnings import TraceWarning
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import polars as pl
+
+
+class Fit(Struct, frozen=True, kw_only=True):
+    """How far the unchanged replay is from the trace."""
+
+    step_error_pct: float
+    worst_step_error_pct: float
+    """Of one step, as a mean over ranks."""
+    exposed_error_pct: float | None
+    row_start_error_ns: int
+    """The median error of a row's start, counted from the start of its step."""
+    unexplained_pct: float
+    """The share of step time in which a row was ready, and waited for no known reason."""
+    recorded_waits: int
+    inferred_waits: int
+
+
+class PathItem(Struct, frozen=True, kw_only=True):
+    """The critical path's time on one rank, in work of one kind, name and label."""
+
+    rank: int
+    kind: str
+    """compute, transfer, copy, host, or latency: the delays before rows start."""
+    name: str | None
+    label: str | None
+    """Numbers in it are replaced by `#`. For the host it is the range that the host was in."""
+    time_ns: int
+    share_pct: float
+    longest: Location
+    """Where its longest stretch lies in the trace."""
+
+
+class Prediction(Struct, frozen=True, kw_only=True):
+    schema_version: int = SCHEMA_VERSION
+    source: Source
+    ranks: int
+    steps: int
+    """The most steps that one rank recorded in one launch."""
+    changes: list[str]
+    """Each as the command line gives it."""
+    measured_step_ns: int
+    replayed_step_ns: int
+    predicted_step_ns: int
+    gain_ns: int
+    """The replayed step less the predicted one: positive when the step gets shorter."""
+    gain_range_ns: tuple[int, int]
+    gain_is_bound: bool
+    """True when the real change, be it a gain or a loss, is at most this large."""
+    assumptions: list[str]
+    fit: Fit
+    critical_path: list[PathItem]
+    """Of the unchanged replay, largest first."""
+    predicted_critical_path: list[PathItem]
+    """After the changes. Empty if there are none."""
+    warnings: list[TraceWarning]
+
+    def to_polars(self, table: str = "critical_path") -> "pl.DataFrame":
+        """`critical_path` or `predicted_critical_path`, less their places in time."""
+        check_table(table, ("critical_path", "predicted_critical_path"))
+        return frame_of(PathItem, getattr(self, table))
+
+    def to_pandas(self, table: str = "critical_path") -> "pd.DataFrame":
+        return for_pandas(self.to_polars(table))

@@ -1,0 +1,176 @@
+"""The result of `predict`, laid out to fit one screen, and as CSV."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec.structs import asdict
+
+from overlaptrace.model.prediction import PathItem, Prediction
+from overlaptrace.output.data import link_cell, to_csv
+from overlaptrace.output.document import Block, Bullets, Document, Heading, Table, Text
+from overlaptrace.support.grouping import grouped
+from overlaptrace.support.text import count_of, duration, percent, rate, shorten
+from overlaptrace.tables.kernel_names import short_name
+
+_ITEMS = 8
+_ITEMS_AFTER_A_CHANGE = 5
+_RANKS = 4
+_WIDTH = 34
+_SUMMARY = ("measured_step_ns", "replayed_step_ns", "predicted_step_ns", "gain_ns")
+_CSV_COLUMNS = (
+    *("replay", *PathItem.__struct_fields__[:-1], *_SUMMARY),
+    *("gain_low_ns", "gain_high_ns", "gain_is_bound", "link"),
+)
+
+
+def prediction_document(prediction: Prediction, every_row: bool = False) -> Document:
+    blocks: list[Block] = [Text(_source(prediction))]
+    if prediction.changes:
+        blocks += [Text(f"With {' '.join(prediction.changes)}"), *_answer(prediction)]
+    blocks.append(_fit(prediction))
+    if prediction.changes:
+        blocks.append(Heading("What is critical then"))
+        blocks.append(Text(f"Before: {_by_kind(prediction.critical_path)}.", "quiet"))
+        blocks += _path(prediction, prediction.predicted_critical_path, every_row)
+    else:
+        blocks.append(Heading("Critical path of the mean step"))
+        blocks += _path(prediction, prediction.critical_path, every_row)
+    if prediction.assumptions:
+        blocks += [Heading("This assumes" if prediction.changes else "Notes")]
+        blocks += [Bullets(prediction.assumptions)]
+    if not prediction.changes:
+        blocks.append(
+            Text("To try a change, add --link 2x, --fix-straggler or --scale NAME=0.5.", "quiet")
+        )
+    elif prediction.source.device != "cpu":
+        blocks.append(Text("No prediction has been checked against a rerun on GPUs.", "quiet"))
+    return blocks
+
+
+def prediction_csv(prediction: Prediction) -> str:
+    """A line for each item of the critical paths, each with the figures of the whole."""
+    low, high = prediction.gain_range_ns
+    whole = {key: getattr(prediction, key) for key in (*_SUMMARY, "gain_is_bound")}
+    whole |= {"gain_low_ns": low, "gain_high_ns": high, "link": link_cell(prediction.source)}
+    paths = {"unchanged": prediction.critical_path, "predicted": prediction.predicted_critical_path}
+    records = (
+        {"replay": replay, **asdict(item), **whole}
+        for replay, path in paths.items()
+        for item in path
+    )
+    return to_csv(_CSV_COLUMNS, records)
+
+
+def describe_gain(gain_ns: int, range_ns: tuple[int, int], is_bound: bool) -> str:
+    """`gains ≤ 1.20 ms (range 900 µs to 1.30 ms)`, or `loses …` with the range of the loss."""
+    sign = -1 if gain_ns < 0 else 1
+    low, high = (
+        duration(sign * each) if sign * each >= 0 else f"-{duration(abs(each))}"
+        for each in sorted(range_ns, reverse=sign < 0)
+    )
+    verb = "loses" if sign < 0 else "gains"
+    spread = "" if low == high else f" (range {low} to {high})"
+    return f"{verb} {'≤ ' * is_bound}{duration(abs(gain_ns))}{spread}"
+
+
+def _source(prediction: Prediction) -> str:
+    source, ranks = prediction.source, count_of(prediction.ranks, "rank")
+    if source.world_size and source.world_size > prediction.ranks:
+        ranks = f"{prediction.ranks:,} of {source.world_size:,} ranks"
+    facts = [
+        ranks,
+        count_of(prediction.steps, "step")
+        if source.step_marker or prediction.steps > 1
+        else "no steps (see --step-marker)",
+        source.device,
+        f"emulated link {rate(source.link.bytes_per_s)}" if source.link else None,
+    ]
+    name = " ".join(filter(None, [source.workload, source.name]))
+    return f"{name}: {', '.join(filter(None, facts))}"
+
+
+def _answer(prediction: Prediction) -> list[Block]:
+    before, after = prediction.replayed_step_ns, prediction.predicted_step_ns
+    gain = describe_gain(prediction.gain_ns, prediction.gain_range_ns, prediction.gain_is_bound)
+    change = percent(100 * (after / before - 1), signed=True, decimals=1)
+    blocks: list[Block] = [
+        Text(
+            f"Predicted step: {duration(before)} → {duration(after)} ({change}). It {gain}.",
+            "strong",
+        )
+    ]
+    if prediction.gain_is_bound:
+        blocks.append(Text("That is a bound: the real change may be smaller.", "caution"))
+    return blocks
+
+
+def _fit(prediction: Prediction) -> Text:
+    fit = prediction.fit
+    details = [
+        f"worst step {percent(fit.worst_step_error_pct, signed=True)}" * (prediction.steps > 1),
+        f"exposed time {percent(fit.exposed_error_pct, signed=True, decimals=1)}"
+        * (fit.exposed_error_pct is not None),
+        f"{percent(fit.unexplained_pct, decimals=1)} unexplained",
+    ]
+    text = (
+        f"Unchanged, the step replays in {duration(prediction.replayed_step_ns)} against "
+        f"{duration(prediction.measured_step_ns)} measured "
+        f"({percent(fit.step_error_pct, signed=True)}; {', '.join(filter(None, details))})."
+    )
+    return Text(text, "plain" if prediction.changes else "strong")
+
+
+def _shares(path: Sequence[PathItem], field: str) -> list[tuple[object, float]]:
+    totals: dict[object, float] = Counter()
+    for item in path:
+        totals[getattr(item, field)] += item.share_pct
+    return sorted(totals.items(), key=lambda each: -each[1])
+
+
+def _by_kind(path: Sequence[PathItem]) -> str:
+    shares = _shares(path, "kind")
+    return ", ".join(
+        f"{kind} {percent(share, decimals=0)}" for kind, share in shares if share >= 0.5
+    )
+
+
+def _path(prediction: Prediction, path: Sequence[PathItem], every_row: bool) -> list[Block]:
+    blocks: list[Block] = [Text(f"By kind: {_by_kind(path)}.")]
+    if prediction.ranks > 1:
+        ranks = _shares(path, "rank")
+        shown = ranks if every_row else ranks[:_RANKS]
+        words = [f"rank {rank} {percent(share, decimals=0)}" for rank, share in shown]
+        if rest := ranks[len(shown) :]:
+            share = percent(sum(share for _, share in rest), decimals=0)
+            words.append(f"{count_of(len(rest), 'other')} {share}")
+        blocks.append(Text(f"By rank: {', '.join(words)}."))
+    items = _over_ranks(path)
+    most = None if every_row else _ITEMS_AFTER_A_CHANGE if prediction.changes else _ITEMS
+
+    def words_of(text: str | None) -> str:
+        return "-" if text is None else text if every_row else shorten(text, _WIDTH)
+
+    columns = {
+        "Kind": [own[0].kind for own in items[:most]],
+        "Name": [words_of(own[0].name and short_name(own[0].name)) for own in items[:most]],
+        "Label or range": [words_of(own[0].label) for own in items[:most]],
+        "Most on": [f"rank {own[0].rank}" for own in items[:most]],
+        "Time": [duration(sum(item.time_ns for item in own)) for own in items[:most]],
+        "Share": [percent(sum(item.share_pct for item in own), decimals=0) for own in items[:most]],
+    }
+    needless = {"Most on"} if prediction.ranks == 1 else set()
+    kept = {key: own for key, own in columns.items() if key not in needless and set(own) != {"-"}}
+    rows = list(zip(*kept.values(), strict=True))
+    blocks.append(Table(list(kept), rows, text_columns=len(kept) - 2, clip=not every_row))
+    if more := items[len(rows) :]:
+        share = percent(sum(item.share_pct for own in more for item in own), decimals=0)
+        blocks.append(Text(f"{share} more in {count_of(len(more), 'row')} (--all).", "quiet"))
+    return blocks
+
+
+def _over_ranks(path: Sequence[PathItem]) -> list[list[PathItem]]:
+    """Like items of all ranks, largest first."""
+    groups = grouped(
+        path, lambda item: (item.kind, item.name and short_name(item.name), item.label)
+    )
+    return sorted(groups.values(), key=lambda own: -sum(item.time_ns for item in own))
