@@ -1,8 +1,8 @@
 """`overlaptrace record`."""
 
-import secrets
+import io
 import sys
-import time
+from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,9 +13,18 @@ from overlaptrace.cli.common import PATH, config_option, format_option
 
 if TYPE_CHECKING:
     from overlaptrace.model.settings import Settings
-    from overlaptrace.profiling.in_job.profilers.base import ProfilerName
+    from overlaptrace.profiling.experiments.recording import Recorded, Repeats
+    from overlaptrace.profiling.experiments.variants import Design
+    from overlaptrace.profiling.in_job.plan import ProfilerName
 
 _STANDARD_OUTPUT = Path("-")
+_LAUNCHES = click.IntRange(min=1, max=10_000)
+
+sync_events_option = click.option(
+    "--sync-events/--no-sync-events",
+    default=None,
+    help="Record which CUDA event each wait is for [default: with torch, not with nsight].",
+)
 
 
 @click.command("record", context_settings={"allow_interspersed_args": False})
@@ -32,6 +41,24 @@ _STANDARD_OUTPUT = Path("-")
 )
 @click.option(
     "--delay", type=float, metavar="SECONDS", help="From the start of COMMAND to that window."
+)
+@click.option("--step-range", metavar="REGEX", help="A step ends with a range of this name.")
+@click.option("--step-module", metavar="CLASS", help="A step ends with this module's forward pass.")
+@sync_events_option
+@click.option("--stop", is_flag=True, help="End the job once it has been captured and timed.")
+@click.option("--repeats", type=_LAUNCHES, metavar="N", help="Launches of each variant, in turn.")
+@click.option(
+    "--max-repeats", type=_LAUNCHES, metavar="N", help="Add launches until the verdict is clear."
+)
+@click.option(
+    "--sweep",
+    "sweeps",
+    metavar="NAME=A,B,...",
+    multiple=True,
+    help="A variant for each value, which sets the variable NAME and replaces {NAME}.",
+)
+@click.option(
+    "--ref", "refs", metavar="REF", multiple=True, help="A variant for each commit, the base first."
 )
 @click.option(
     "--figures",
@@ -51,53 +78,88 @@ def command(
     steps: int | None,
     duration: float | None,
     delay: float | None,
+    step_range: str | None,
+    step_module: str | None,
+    sync_events: bool | None,
+    stop: bool,
+    repeats: int | None,
+    max_repeats: int | None,
+    sweeps: tuple[str, ...],
+    refs: tuple[str, ...],
     figures: Path | None,
     output_format: str,
     config: Path | None,
 ) -> int:
-    """Profile some steps of an unmodified PyTorch job.
+    """Profile an unmodified PyTorch job, or compare variants of it.
 
-    Steps are found from its optimiser. The job runs to its end, and standard output stays its
-    own. On several nodes, run this on each with the same --out.
+    Steps are found from its optimiser. Standard output stays the job's own. On several nodes,
+    run this on each with the same --out. An experiment carries on from what --out holds.
 
     \b
     overlaptrace record -- torchrun --nproc-per-node 2 train.py
     overlaptrace record --delay 60 --duration 2 -- python serve.py
+    overlaptrace record --ref main --ref HEAD --repeats 5 --stop -- torchrun train.py
+    overlaptrace record --sweep MB=1,25 --repeats 3 --stop -- torchrun train.py --bucket-mb {MB}
     """
     from overlaptrace.parsers.nsight.binary import find_nsys
-    from overlaptrace.profiling.in_job.plan import CapturePlan, choose_span
-    from overlaptrace.profiling.job import check_command
-    from overlaptrace.profiling.recording import default_folder, record
-    from overlaptrace.profiling.workloads.values import read_ranks
-    from overlaptrace.runs import folder as folders
+    from overlaptrace.profiling.experiments.recording import record
+    from overlaptrace.profiling.experiments.variants import Design
+    from overlaptrace.profiling.options import capture_plan, read_ranks
     from overlaptrace.settings import load_settings
     from overlaptrace.support.errors import ExitCode
 
     settings = load_settings(config)
-    check_command(job)
-    _check_figures(figures)
-    nsys = find_nsys(settings.nsys, "--profiler nsight") if profiler == "nsight" else None
-    chosen, span = read_ranks(ranks), choose_span(skip, steps, delay, duration, time.time())
-    ours = out is None or not out.exists()
-    folder = out or default_folder()
-    plan = CapturePlan(
-        folder=str(folder.absolute()),
+    design = Design(job, sweeps, refs)
+    plan = capture_plan(
         profiler=profiler,
-        ranks=chosen,
-        span=span,
-        nsys=nsys,
-        owner=secrets.token_hex(8),
+        nsys=find_nsys(settings.nsys, "--profiler nsight") if profiler == "nsight" else None,
+        sync_events=sync_events,
+        ranks=read_ranks(ranks),
+        skip=skip,
+        steps=steps,
+        delay=delay,
+        duration=duration,
+        step_range=step_range,
+        step_module=step_module,
+        stop=stop,
     )
-    try:
-        recorded = record(job, plan, _say)
-    finally:
-        if ours:
-            folders.remove_if_empty(folder)
+    launches = _repeats(design, repeats, max_repeats, settings)
+    _check_figures(figures)
+    recorded = record(design, plan, out, launches, _say)
     if recorded.shows_figures:
-        _show(folder, settings, output_format, figures)
+        _show(recorded, design, settings, output_format, figures)
     else:
         _say("The node of the first profiled rank shows the figures.")
     return ExitCode.INTERRUPTED if recorded.interrupted else ExitCode.SUCCESS
+
+
+def _repeats(
+    design: "Design", least: int | None, most: int | None, settings: "Settings"
+) -> "Repeats | None":
+    """None for a plain recording."""
+    from overlaptrace.profiling.experiments.recording import Repeats
+    from overlaptrace.regression.stopping import FIRST_LOOK
+    from overlaptrace.support.errors import InputError
+
+    if most is None:
+        if least is None and not design.has_variants:
+            return None
+        least = least or settings.gate.launches or 1
+        return Repeats(least, least, lambda runs: True)
+    if len(design) < 2:
+        raise InputError("--max-repeats needs variants to compare. Give --sweep, or --ref twice.")
+    if least is not None and least > most:
+        raise InputError(f"--repeats {least} is more than --max-repeats {most}.")
+    first = min(max(least or 0, FIRST_LOOK), most)
+
+    def is_settled(runs: Sequence[Path]) -> bool:
+        from overlaptrace.cli.experiment import is_clear
+
+        clear = is_clear(runs, settings, looks=most - first, by_ranking=design.is_sweep)
+        _say("The verdict is clear." if clear else "The verdict is not clear yet.")
+        return clear
+
+    return Repeats(first, most, is_settled)
 
 
 def _say(line: str) -> None:
@@ -120,15 +182,24 @@ def _check_figures(path: Path | None) -> None:
     check_writable(path.parent)
 
 
-def _show(folder: Path, settings: "Settings", output_format: str, figures: Path | None) -> None:
-    import io
-
+def _show(
+    recorded: "Recorded",
+    design: "Design",
+    settings: "Settings",
+    output_format: str,
+    figures: Path | None,
+) -> None:
+    from overlaptrace.cli.experiment import print_experiment
     from overlaptrace.cli.figures import print_figures, suggest
     from overlaptrace.output.files import write_text
 
+    runs = [each.folder.path for each in recorded.variants if each.name not in recorded.failures]
     kept = io.StringIO()
     with redirect_stdout({None: sys.stderr, _STANDARD_OUTPUT: sys.stdout}.get(figures, kept)):
-        print_figures([folder], settings, output_format)
+        if len(design) > 1:
+            print_experiment(recorded, settings, output_format, judges=not design.is_sweep)
+        else:
+            print_figures(runs, settings, output_format)
     if figures is not None and figures != _STANDARD_OUTPUT:
         write_text(figures, kept.getvalue())
-    suggest(folder, f"Saved in {folder}.", to_stderr=True)
+    suggest(runs[-1], f"Saved in {recorded.folder}.", to_stderr=True)

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 import click
 
 from overlaptrace.cli.common import PATH, config_option, format_option
+from overlaptrace.cli.record import sync_events_option
 
 if TYPE_CHECKING:
     from overlaptrace.model.settings import Settings
-    from overlaptrace.profiling.in_job.profilers.base import ProfilerName
+    from overlaptrace.profiling.in_job.plan import ProfilerName
 
 _ONE_OR_MORE = click.IntRange(min=1)
 
@@ -32,7 +33,7 @@ _ONE_OR_MORE = click.IntRange(min=1)
     help="auto is cuda if every rank can have a GPU.",
 )
 @click.option(
-    "--ranks", type=_ONE_OR_MORE, help="Processes [default: 2, or what torchrun started]."
+    "--ranks", type=_ONE_OR_MORE, help="Processes [default: 2, or what torchrun or srun started]."
 )
 @click.option("--steps", type=_ONE_OR_MORE, default=5, help="Steps to profile.")
 @click.option("--warmup", type=click.IntRange(min=0), default=2, help="Steps before those.")
@@ -57,6 +58,7 @@ _ONE_OR_MORE = click.IntRange(min=1)
     metavar="SECONDS",
     help="A launch without progress for this long has hung.",
 )
+@sync_events_option
 @click.option("--no-report", is_flag=True, help="Write no report.html.")
 @format_option()
 @config_option
@@ -74,6 +76,7 @@ def command(
     assignments: tuple[str, ...],
     out: Path | None,
     timeout: int,
+    sync_events: bool | None,
     no_report: bool,
     output_format: str,
     config: Path | None,
@@ -81,45 +84,52 @@ def command(
     """Profile a workload's variants and compare them.
 
     WORKLOAD is a name from `overlaptrace list` (default mtp-1f1b), or module:attribute.
-    For several nodes, start it with `torchrun ... -m overlaptrace run`.
+    For several nodes, start it with `torchrun ... -m overlaptrace run`, or with srun.
     """
     from overlaptrace.parsers.nsight.binary import find_nsys
+    from overlaptrace.profiling.in_job.plan import CapturePlan
+    from overlaptrace.profiling.options import records_sync_events
     from overlaptrace.profiling.workloads import plan as planning
     from overlaptrace.profiling.workloads.cluster import find_cluster
-    from overlaptrace.profiling.workloads.display import RunDisplay
+    from overlaptrace.profiling.workloads.device import choose_device
     from overlaptrace.profiling.workloads.runner import run
     from overlaptrace.profiling.workloads.workload import Workload
     from overlaptrace.settings import load_settings
 
     settings = load_settings(config)
+    planning.check_torch()
     nsys = find_nsys(settings.nsys, "--profiler nsight") if profiler == "nsight" else None
     workload = Workload(name)
     cluster = find_cluster(ranks, timeout)
     with cluster.sharing_failures():
-        device = planning.choose_device(device, cluster.local_size)
-        experiment = planning.Experiment(
+        chosen = choose_device(device, cluster)
+        setup = planning.Setup(
             workload=name,
-            settings=planning.choose_settings(workload, assignments, device),
-            device=device,
-            link_rate=planning.choose_link(workload, link, device),
+            settings=planning.choose_settings(workload, assignments, chosen.kind),
+            device=chosen.kind,
+            gpu=chosen.gpu,
+            link_rate=planning.choose_link(workload, link, chosen.kind),
             world_size=cluster.world_size,
-            warmup=warmup,
-            steps=steps,
+        )
+        plan = CapturePlan(
             profiler=profiler,
             nsys=nsys,
+            sync_events=records_sync_events(profiler, sync_events),
+            # Only the workload's own ranges can show the time that its link holds a transfer.
+            marks_transfers=workload.link_rate is not None,
+            skip=warmup,
+            steps=steps,
+            timed_steps=0,
         )
-        plan = planning.RunPlan(
-            experiment=experiment,
-            variants=planning.choose_variants(workload, variants, experiment),
-            baseline=workload.baseline,
-            notes=workload.notes(device),
-            repeats=repeats or settings.gate.launches or 1,
-            timeout_s=timeout,
+        names = planning.choose_variants(workload, variants, setup)
+        if cluster.leads and chosen.reason is not None:
+            click.echo(f"--device auto chose {chosen.kind}: {chosen.reason}.", err=True)
+        launches = repeats or settings.gate.launches or 1
+        folder = run(
+            workload, names, setup, plan, cluster, out=out, repeats=launches, timeout_s=timeout
         )
-        with RunDisplay(plan, leads=cluster.leads) as display:
-            folder = run(plan, out, cluster, display)
     if cluster.leads:
-        _show([folder / variant for variant in plan.variants], settings, output_format, no_report)
+        _show([folder / variant for variant in names], settings, output_format, no_report)
 
 
 def _show(runs: list[Path], settings: "Settings", output_format: str, no_report: bool) -> None:

@@ -1,1 +1,1 @@
-"""Launches ranks under torch.profiler or Nsight Systems and writes run folders."""
+"""Runs jobs under torch.profiler or Nsight Systems, and writes run folders."""

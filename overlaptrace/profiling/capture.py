@@ -2,27 +2,34 @@
 
 import logging
 import os
+import shutil
+import sys
+import tempfile
+import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from overlaptrace.profiling.in_job.plan import (
-    CapturePlan,
-    Outcome,
-    Report,
-    check_profiler,
-    choose_ranks,
-    choose_span,
-    why_nothing_came,
-)
-from overlaptrace.profiling.in_job.profilers.base import ProfilerName
+from overlaptrace.parsers.nsight.binary import find_nsys
+from overlaptrace.profiling.in_job.plan import CaptureError, CapturePlan, ProfilerName
+from overlaptrace.profiling.in_job.report import Report
+from overlaptrace.profiling.launch.reports import absent_ranks, why_too_short
+from overlaptrace.profiling.launch.writer import LaunchWriter
+from overlaptrace.profiling.options import capture_plan, manifest_settings
+from overlaptrace.profiling.provenance import git_commit
+from overlaptrace.runs.folder import Manifest, RunFolder
+from overlaptrace.support.errors import InputError
 
 if TYPE_CHECKING:
     from overlaptrace.profiling.in_job.recorder import Recorder
 
 _BLOCK = "the block of overlaptrace.capture"
+# The module through which `record` has attached itself to this process, if it has.
+_ATTACHED = "_overlaptrace_in_job.attach"
 _log = logging.getLogger("overlaptrace")
 
 
@@ -47,6 +54,7 @@ def capture(
     steps: int | None = None,
     delay: float | None = None,
     duration: float | None = None,
+    sync_events: bool | None = None,
 ) -> Iterator[Capture]:
     """Captures `steps` steps (default 8) after the first `skip` (default 5) into `folder`.
 
@@ -55,43 +63,79 @@ def capture(
 
     Unusable arguments raise InputError. Any other failure is logged, and the job goes on.
     """
-    check_profiler(profiler)
-    plan = CapturePlan(
-        folder=str(Path(folder).absolute()),
+    plan = capture_plan(
         profiler=profiler,
-        ranks=choose_ranks(ranks),
-        span=choose_span(skip, steps, delay, duration, time.time()),
+        nsys=None,
+        sync_events=sync_events,
+        ranks=ranks,
+        skip=skip,
+        steps=steps,
+        delay=delay,
+        duration=duration,
     )
-    from overlaptrace.profiling.in_job.attach import hand_over
+    import torch  # noqa: F401 - under `record`, this import attaches the recorder
+
+    with ExitStack() as cleanup:
+        attached = sys.modules[_ATTACHED].hand_over() if _ATTACHED in sys.modules else None
+        recorder = attached or _own_recorder(Path(folder).absolute(), plan, cleanup)
+        try:
+            yield Capture(recorder)
+        finally:
+            recorder.close()
+            if recorder.report.outcome == "waiting":
+                recorder.give_up(
+                    why_too_short(recorder.plan, recorder.report.steps_seen, _BLOCK)
+                    or "step() was never called. Call it after each step, or give a duration."
+                )
+
+
+def _own_recorder(folder: Path, plan: CapturePlan, cleanup: ExitStack) -> "Recorder":
+    """A recorder whose reports go straight to the run folder, with no `record` between."""
     from overlaptrace.profiling.in_job.recorder import Recorder
 
-    attached = hand_over()
-    recorder = attached or Recorder(plan, _Messages(plan).tell)
-    if attached is None:
-        recorder.open(at_step_start=True)
+    no_nsys = None
     try:
-        yield Capture(recorder)
-    finally:
-        recorder.close()
-        if recorder.report.outcome is Outcome.WAITING:
-            recorder.give_up(
-                why_nothing_came(recorder.plan.span, recorder.report.steps_seen, _BLOCK)
-                or "step() was never called. Call it after each step, or give a duration."
-            )
+        nsys = find_nsys(None, "the nsight profiler") if plan.profiler == "nsight" else None
+    except InputError as error:
+        nsys, no_nsys = None, str(error)
+    plan = replace(plan, nsys=nsys, started_at=time.time())
+    manifest = Manifest(settings=manifest_settings(plan), git_commit=git_commit())
+    writer = LaunchWriter(RunFolder(folder), 0, manifest, plan)
+    said: set[str] = set()
 
-
-class _Messages:
-    def __init__(self, plan: CapturePlan) -> None:
-        self._plan = plan
-        self._said: set[str] = set()
-
-    def tell(self, report: Report) -> None:
-        messages = [f"overlaptrace: {notice}" for notice in report.notices]
-        if report.problem is not None:
-            messages.append(f"overlaptrace gave up its capture: {report.problem}")
-        if report.rank == 0 and (absent := self._plan.absent_ranks(report)):
-            messages.append(f"overlaptrace: {absent}")
-        for message in messages:
-            if message not in self._said:
-                self._said.add(message)
+    def on_report(report: Report) -> None:
+        for message in _messages(plan, report):
+            if message not in said:
+                said.add(message)
                 _log.warning("%s", message)
+        had_files = bool(writer.files)
+        writer.update([report], publish=True)
+        if report.outcome == "failed":
+            writer.release()
+        elif problem := writer.problem or no_nsys:
+            if report.problem is None:
+                raise CaptureError(problem)
+        elif nsys is not None and writer.files and not had_files:
+            # The job's peers must not wait for it. Python does, before it exits.
+            warn = partial(_log.warning, "overlaptrace: %s")
+            threading.Thread(target=writer.export_reports, args=(warn,)).start()
+
+    def clean_up() -> None:
+        if os.getpid() == recorder.report.pid:  # Not in a forked child that leaves the block.
+            writer.release()
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    scratch = Path(tempfile.mkdtemp(prefix="overlaptrace-"))
+    recorder = Recorder(plan, scratch, on_report)
+    cleanup.callback(clean_up)
+    recorder.open(at_step_start=True)
+    return recorder
+
+
+def _messages(plan: CapturePlan, report: Report) -> list[str]:
+    messages = [f"overlaptrace: {notice}" for notice in report.notices]
+    if report.problem is not None:
+        messages.append(f"overlaptrace gave up its capture: {report.problem}")
+    if report.rank == 0 and (absent := absent_ranks(plan, report)):
+        messages.append(f"overlaptrace: {absent}")
+    return messages

@@ -1,44 +1,68 @@
 """The run folder and its manifest, read and written.
 
-The marker is written first and the manifest last, and never over an earlier run.
+The ranks of a job, on any number of nodes, write one folder with no word between them. Each claims
+a file of its own, and whichever finishes rewrites the manifest from all of those. The marker is
+written first and the manifest last, and never over an earlier run.
 """
 
 import itertools
 import os
-import platform
 import re
 import shutil
-import subprocess
+import statistics
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
-from importlib.metadata import PackageNotFoundError, version
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from overlaptrace.model.results import Link, Overhead
 from overlaptrace.parsers.content import read_text
 from overlaptrace.runs.stored import check_version, decode_stored
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.files import replacing
+from overlaptrace.support.text import size
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
 UNFINISHED_MARKER = "UNFINISHED"
 LAUNCH_PREFIX = "launch-"
 _MARKER_TEXT = "overlaptrace is still writing this run, or was stopped before it had finished.\n"
+# The fields of a manifest that must agree for an experiment to be carried on.
+_SAME_EXPERIMENT = {
+    "command": "another command",
+    "swept": "other swept values",
+    "git_commit": "another commit",
+    "profiler": "another profiler",
+    "settings": "other options",
+}
+
+
+class LaunchRecord(Struct, frozen=True, kw_only=True):
+    """What was measured in one launch, outside its traces."""
+
+    launch: int
+    overhead: Overhead | None = None
+    peak_memory_bytes: dict[int, int] = {}
+    """For each rank, the most that tensors held on its GPU; on a CPU, its resident memory."""
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
-    """How a run was made. It never holds environment variables."""
+    """How a run was made. Of the environment it holds only the variables that were swept."""
 
     format_version: int = FORMAT_VERSION
     workload: str | None = None
     variant: str | None = None
     baseline: str | None = None
     """The variant that the workload's others are compared with."""
+    command: list[str] | None = None
+    """The recorded command, with anything that looks like a secret left out."""
+    ref: str | None = None
+    swept: dict[str, str] = {}
     settings: dict[str, Any] = {}
     link: Link | None = None
     device: str | None = None
@@ -47,6 +71,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     profiled_ranks: list[int] | None = None
     """The ranks that were chosen for profiling; null for all."""
     overhead: Overhead | None = None
+    launches: list[LaunchRecord] = []
     notes: list[str] = []
     """Shown as warnings with every result of this run."""
     versions: dict[str, str] = {}
@@ -112,53 +137,19 @@ def check_writable(folder: Path) -> None:
         raise InputError(f"{folder}: cannot write in this folder. Choose another.")
 
 
-def launch_folder(run: Path, launch: int) -> Path:
-    return run / f"{LAUNCH_PREFIX}{launch}"
+def check_space(folder: Path, needed_bytes: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if free < needed_bytes:
+        raise InputError(
+            f"{folder}: its disk has {size(free)} free, and a capture needs at least "
+            f"{size(needed_bytes)}. Free some space, or choose another place."
+        )
 
 
-def occupied(folder: Path) -> InputError:
-    return InputError(f"{folder}: a run is never written over what is there. Choose a new folder.")
-
-
-def claim(run: Path) -> None:
-    """Makes `run` an unfinished run of this process alone."""
-    make_folder(run)
-    if any(run.iterdir()):
-        raise occupied(run)
-    if not mark_unfinished(run):
-        raise occupied(run)
-
-
-def mark_unfinished(run: Path) -> bool:
-    """False if the marker was there already."""
-    return create_once(run / UNFINISHED_MARKER, _MARKER_TEXT)
-
-
-def create_once(path: Path, text: str = "") -> bool:
-    """True for the one process, of all that try, which made the file."""
-    try:
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
-    except FileExistsError:
-        return False
-    return True
-
-
-def finish(run: Path, manifest: Manifest) -> None:
-    write_json(run / MANIFEST_NAME, manifest)
-    (run / UNFINISHED_MARKER).unlink(missing_ok=True)
-
-
-def write_json(path: Path, value: object) -> None:
-    """Atomic, also when processes on several nodes write the same file."""
-    with replacing(path) as temporary:
-        temporary.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
-
-
-def move_into_place(source: Path, target: Path) -> None:
-    """Atomic at the target, even from another file system."""
-    with replacing(target) as temporary:
-        shutil.move(source, temporary)
+def occupied(folder: Path, reason: str = "") -> InputError:
+    return InputError(
+        f"{folder}: {reason}a run is never written over what is there. Choose a new folder."
+    )
 
 
 def remove_if_empty(*folders: Path) -> None:
@@ -167,29 +158,177 @@ def remove_if_empty(*folders: Path) -> None:
             folder.rmdir()
 
 
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
+class Claim(Struct, frozen=True, kw_only=True):
+    """One rank's place in one launch."""
+
+    task: tuple[str, int] | None = None
+    """The srun or mpirun, and its task, that made the claim."""
+    stage: Literal["capturing", "measured", "succeeded"] = "capturing"
+    published: bool = False
+    """Whether its trace is in the folder, and its figures belong in the manifest."""
+    overhead: Overhead = Overhead()
+    peak_memory_bytes: int | None = None
+    notes: list[str] = []
 
 
-def versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for package in ("overlaptrace", "torch"):
-        with suppress(PackageNotFoundError):
-            found[package] = version(package)
-    return found
+class RunFolder:
+    """Writes the launches of one variant."""
 
+    def __init__(self, path: Path) -> None:
+        self.path = path
 
-def git_commit() -> str | None:
-    """The commit of the repository around the working folder, if there is one."""
-    try:
-        done = subprocess.run(
-            ["git", "rev-parse", "--verify", "--quiet", "HEAD"],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=10,
-            check=False,
+    def traces(self, launch: int) -> Path:
+        return self.path / f"{LAUNCH_PREFIX}{launch}"
+
+    def holds_a_run(self) -> bool:
+        return (self.path / MANIFEST_NAME).exists() or any(self.path.glob(f"{LAUNCH_PREFIX}*/*"))
+
+    def reserve(self) -> None:
+        """Makes this an unfinished run of this process alone."""
+        make_folder(self.path)
+        if any(self.path.iterdir()) or not self._mark_unfinished():
+            raise occupied(self.path)
+
+    def is_free_for(self, task: tuple[str, int] | None) -> bool:
+        """Whether a first launch may begin. Other tasks of the same srun may be ahead."""
+        tasks = {claim.task for claim in self.claims(0).values()}
+        if not tasks:
+            return not self.holds_a_run()
+        return task is not None and all(
+            other is not None and other[0] == task[0] and other != task for other in tasks
         )
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    return done.stdout.strip() or None
+
+    def resume(self, manifest: Manifest) -> int:
+        """Clears what an interrupted launch left, and returns the number of finished launches."""
+        earlier = read_manifest(self.path)
+        for key, words in _SAME_EXPERIMENT.items() if earlier else ():
+            if getattr(earlier, key) != getattr(manifest, key):
+                raise occupied(self.path, f"it was recorded with {words}, and ")
+        listed = {each.launch for each in earlier.launches} if earlier else set()
+        finished = 0
+        while finished in listed and all(each.published for each in self.claims(finished).values()):
+            if not any(self.traces(finished).glob("*")):
+                raise occupied(self.path, f"launch {finished} has lost its traces, and ")
+            finished += 1
+        if self._claims(finished).is_dir():
+            for leftover in (self.traces(finished), self._claims(finished)):
+                shutil.rmtree(leftover, ignore_errors=True)
+            if finished in listed and earlier is not None:
+                self._write_manifest(earlier, earlier.launches[:finished])
+        if self.traces(finished).exists():
+            raise occupied(self.path)
+        return finished
+
+    def claim(self, launch: int, rank: int, claim: Claim, manifest: Manifest) -> None:
+        # A peer may have finished already, but would have described the same job.
+        earlier = read_manifest(self.path)
+        fields = ("profiler", "world_size", "profiled_ranks", "settings")
+        if earlier and any(getattr(earlier, name) != getattr(manifest, name) for name in fields):
+            raise occupied(self.path)
+        if self.traces(launch).exists() and not self._claims(launch).is_dir():
+            raise occupied(self.path)
+        make_folder(self._claims(launch))
+        if not _create_once(self._claims(launch) / str(rank), msgspec.json.encode(claim)):
+            raise occupied(self.path)
+        if earlier is None:
+            self._mark_unfinished()
+
+    def update_claim(self, launch: int, rank: int, claim: Claim) -> None:
+        _write_json(self._claims(launch) / str(rank), claim)
+
+    def claims(self, launch: int) -> dict[int, Claim]:
+        found = {}
+        for path in self._claims(launch).glob("[0-9]*"):
+            # A claim can be given up, or still be empty, as it is read.
+            with suppress(FileNotFoundError, ValueError, msgspec.DecodeError):
+                found[int(path.name)] = msgspec.json.decode(path.read_bytes(), type=Claim)
+        return dict(sorted(found.items()))
+
+    def release(self, launch: int, rank: int) -> None:
+        """Gives up a claim that came to nothing. The last to go leaves no run behind."""
+        (self._claims(launch) / str(rank)).unlink(missing_ok=True)
+        remove_if_empty(self._claims(launch))
+        if not self._claims(launch).exists():
+            remove_if_empty(self.traces(launch))
+            self.abandon_if_empty()
+
+    def abandon_if_empty(self) -> None:
+        if not self.holds_a_run():
+            (self.path / UNFINISHED_MARKER).unlink(missing_ok=True)
+
+    def forget_claims(self, launch: int) -> None:
+        """For when every rank is known to have finished."""
+        shutil.rmtree(self._claims(launch), ignore_errors=True)
+
+    def add_trace(self, launch: int, source: Path) -> Path:
+        """Moves a file in. It appears whole or not at all, even from another file system."""
+        make_folder(self.traces(launch))
+        target = self.traces(launch) / source.name
+        with replacing(target) as temporary:
+            shutil.move(source, temporary)
+        return target
+
+    def publish(self, launch: int, manifest: Manifest) -> None:
+        """Writes the manifest, with this launch as its published claims describe it."""
+        written = None
+        # Another rank may publish meanwhile, and its manifest must not be replaced by an older.
+        while (claims := self.claims(launch)) != written:
+            ranks = {rank: claim for rank, claim in claims.items() if claim.published}
+            record = LaunchRecord(
+                launch=launch,
+                overhead=_median_overhead([claim.overhead for claim in ranks.values()]),
+                peak_memory_bytes={
+                    rank: claim.peak_memory_bytes
+                    for rank, claim in ranks.items()
+                    if claim.peak_memory_bytes
+                },
+            )
+            earlier = read_manifest(self.path) or manifest
+            notes = [*earlier.notes, *(note for claim in ranks.values() for note in claim.notes)]
+            self._write_manifest(
+                replace(manifest, notes=list(dict.fromkeys(notes)), created=earlier.created),
+                [*(each for each in earlier.launches if each.launch < launch), record],
+            )
+            written = claims
+
+    def _write_manifest(self, manifest: Manifest, launches: list[LaunchRecord]) -> None:
+        if not launches:
+            (self.path / MANIFEST_NAME).unlink(missing_ok=True)
+            return
+        overhead = _median_overhead([each.overhead for each in launches if each.overhead])
+        whole = replace(manifest, launches=launches, overhead=overhead)
+        _write_json(self.path / MANIFEST_NAME, whole)
+        (self.path / UNFINISHED_MARKER).unlink(missing_ok=True)
+
+    def _claims(self, launch: int) -> Path:
+        return self.path / f".ranks-{launch}"
+
+    def _mark_unfinished(self) -> bool:
+        return _create_once(self.path / UNFINISHED_MARKER, _MARKER_TEXT.encode())
+
+
+def _median_overhead(parts: Sequence[Overhead]) -> Overhead | None:
+    def median(values: Iterable[int | None]) -> int | None:
+        known = [value for value in values if value is not None]
+        return round(statistics.median(known)) if known else None
+
+    overhead = Overhead(
+        profiled_step_ns=median(each.profiled_step_ns for each in parts),
+        unprofiled_step_ns=median(each.unprofiled_step_ns for each in parts),
+    )
+    return None if overhead == Overhead() else overhead
+
+
+def _create_once(path: Path, content: bytes) -> bool:
+    """True for the one process, of all that try, which made the file."""
+    try:
+        with path.open("xb") as file:
+            file.write(content)
+    except FileExistsError:
+        return False
+    return True
+
+
+def _write_json(path: Path, value: object) -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")

@@ -1,24 +1,24 @@
-from overlaptrace.profiling.in_job.election import Candidate, wins
+from overlaptrace.profiling.in_job.election import ProcessSigns, wins
 
 
-def winners(**candidates):
-    return {name for name, own in candidates.items() if wins(own, candidates.values())}
+def winners(**processes):
+    return {name for name, own in processes.items() if wins(own, processes.values())}
 
 
 def test_ranks_beat_their_launcher_and_their_data_loaders():
     assert winners(
-        launcher=Candidate(busy_s=0.3),
-        loader=Candidate(has_rank=True, rank=1, busy_s=0.3),
-        first=Candidate(in_process_group=True, has_rank=True, rank=0),
-        second=Candidate(in_process_group=True, has_rank=True, rank=1),
+        launcher=ProcessSigns(busy_s=0.3),
+        loader=ProcessSigns(has_rank=True, rank=1, busy_s=0.3),
+        first=ProcessSigns(in_process_group=True, has_rank=True, rank=0),
+        second=ProcessSigns(in_process_group=True, has_rank=True, rank=1),
     ) == {"first", "second"}
 
 
 def test_a_front_end_does_not_stand_in_for_a_rank_on_another_node():
-    worker = Candidate(in_process_group=True, has_rank=True, rank=8)
-    assert winners(front_end=Candidate(busy_s=0.3), worker=worker) == {"worker"}
+    worker = ProcessSigns(in_process_group=True, has_rank=True, rank=8)
+    assert winners(front_end=ProcessSigns(busy_s=0.3), worker=worker) == {"worker"}
 
 
 def test_without_ranks_the_process_on_the_gpu_wins_and_else_the_busiest():
-    assert winners(front_end=Candidate(busy_s=0.3), engine=Candidate(cuda=True)) == {"engine"}
-    assert winners(idle=Candidate(pid=2), busy=Candidate(busy_s=0.1, pid=1)) == {"busy"}
+    assert winners(front_end=ProcessSigns(busy_s=0.3), engine=ProcessSigns(cuda=True)) == {"engine"}
+    assert winners(idle=ProcessSigns(pid=2), busy=ProcessSigns(busy_s=0.1, pid=1)) == {"busy"}

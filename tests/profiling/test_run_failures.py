@@ -67,7 +67,7 @@ def test_a_hang_shows_where_each_rank_stands(cli, tmp_path, monkeypatch):
         monotonic=lambda: next(readings) if log.with_suffix(".asleep").exists() else 0,
         sleep=time.sleep,
     )
-    monkeypatch.setattr("overlaptrace.profiling.workloads.launch.time", clock)
+    monkeypatch.setattr("overlaptrace.profiling.workloads.launcher.time", clock)
     code, _, err = cli("run", TOY, *SHORT, "--set", "fault=hang", "--set", f"log={log}")
     assert code == 4
     assert "no rank made progress for 120 s" in err

@@ -1,6 +1,7 @@
 import pytest
 
-from overlaptrace.profiling.workloads.values import apply_assignments, read_ranks, read_rate
+from overlaptrace.profiling.options import read_ranks
+from overlaptrace.profiling.workloads.values import apply_assignments, read_rate
 from overlaptrace.support.errors import InputError
 
 DEFAULTS = {"layers": 1, "rate": 0.5, "fused": False, "mode": "a", "cfg": {"fc1": {"splits": 4}}}

@@ -2,24 +2,21 @@
 
 import atexit
 import multiprocessing.util
-import os
-from collections.abc import Callable
-from contextlib import suppress
+import sys
+import time
+import traceback
+from functools import partial
 from pathlib import Path
 
-import msgspec
-import torch
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+import torch.distributed as dist
 
-from overlaptrace.profiling.in_job.election import is_elected
-from overlaptrace.profiling.in_job.identity import in_process_group
-from overlaptrace.profiling.in_job.iterations import IterationEnds
-from overlaptrace.profiling.in_job.plan import PLAN_FILE, REPORT_SUFFIX, CapturePlan, Report
-from overlaptrace.profiling.in_job.recorder import Recorder
-from overlaptrace.runs.folder import write_json
+from .checkout import Checkout
+from .election import is_elected
+from .identity import in_process_group
+from .plan import STOP_FILE, CaptureError, CapturePlan
+from .recorder import Recorder
+from .report import append_report
+from .step_hooks import StepHooks
 
 _HANDED_OVER = (
     "The script calls overlaptrace.capture: it marks the steps, and the options of `record` "
@@ -29,51 +26,64 @@ _FORKED = (
     "nsys does not follow a process that was forked without an exec. Start the ranks with "
     "torchrun or the spawn method, or use the torch profiler."
 )
+# Longer than `record` waits for other nodes, so it runs out only if `record` has gone.
+_MAX_PAUSE_S = 300
 
 
 class _Attachment:
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
-        self._plan = msgspec.json.decode((scratch / PLAN_FILE).read_bytes(), type=CapturePlan)
+        self._plan = CapturePlan.read(scratch)
+        self._forked = False
         self.recorder = self._open()
-        iterations = IterationEnds(lambda: self.recorder.step())
-        self.hooks = [
-            register_optimizer_step_pre_hook(_uncompiled(iterations.before_step)),
-            register_optimizer_step_post_hook(_uncompiled(iterations.after_step)),
-        ]
+        self.hooks = StepHooks(self._plan, lambda: self.recorder.step())
         atexit.register(self._close)
         multiprocessing.util.register_after_fork(self, _Attachment._after_fork)
 
     def _open(self) -> Recorder:
-        recorder = Recorder(self._plan, self._tell)
+        recorder = Recorder(
+            self._plan,
+            self._scratch,
+            partial(append_report, self._scratch),
+            check=self._check,
+            after_last_step=self._exit,
+        )
         recorder.open(at_step_start=False, is_elected=lambda: is_elected(self._scratch))
         return recorder
 
+    def _check(self) -> None:
+        if self._forked and self._plan.profiler == "nsight":
+            raise CaptureError(_FORKED)
+        checkout = Checkout.read(self._scratch)
+        if checkout is not None and (problem := checkout.wrong_import()):
+            raise CaptureError(problem)
+
+    def _exit(self) -> None:
+        """Ends the script as sys.exit would, once no peer still needs this rank."""
+        self.recorder.close()
+        self.recorder.update(paused=True)
+        deadline = time.monotonic() + _MAX_PAUSE_S
+        while self._scratch.exists() and time.monotonic() < deadline:
+            if (self._scratch / STOP_FILE).exists():
+                break
+            time.sleep(0.05)
+        raise SystemExit(0)
+
     def _close(self) -> None:
         self.recorder.close()
+        if (error := getattr(sys, "last_value", None)) is not None:
+            self.recorder.update(error="".join(traceback.format_exception_only(error)).strip())
+        if self.recorder.report.paused and in_process_group():
+            dist.destroy_process_group()  # The script never came to its own call.
 
     def _after_fork(self) -> None:
         """A launcher's forked children are the ranks. A rank's own children are not."""
         self.recorder.close()
         if not (in_process_group() or self.recorder.report.steps_seen):
+            self._forked = True
             self.recorder = self._open()
-            self.recorder.obstacle = _FORKED if self._plan.profiler == "nsight" else None
             # Such a child leaves without running atexit.
             multiprocessing.util.Finalize(None, self._close, exitpriority=0)
-
-    def _tell(self, report: Report) -> None:
-        with suppress(FileNotFoundError):  # The job has outlived `record`.
-            write_json(self._scratch / f"{os.getpid()}{REPORT_SUFFIX}", report)
-
-
-def _uncompiled(hook: Callable[..., None]) -> Callable[..., None]:
-    """A compiled optimiser step goes unseen: tracing the hook could break the compilation."""
-
-    def unless_compiling(*arguments: object) -> None:
-        if not torch.compiler.is_compiling():
-            hook(*arguments)
-
-    return unless_compiling
 
 
 _attachments: list[_Attachment] = []
@@ -84,10 +94,9 @@ def attach(scratch: str) -> None:
 
 
 def hand_over() -> Recorder | None:
-    """Under `record`, its recorder, which from now on takes its steps from the caller."""
+    """The attached recorder, which from now on takes its steps from the caller."""
     for attachment in _attachments:
-        for hook in attachment.hooks:
-            hook.remove()
+        attachment.hooks.remove()
         attachment.recorder.notice(_HANDED_OVER)
         return attachment.recorder
     return None

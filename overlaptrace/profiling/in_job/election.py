@@ -3,24 +3,25 @@
 Without steps, nothing else tells a rank from a launcher, a front end or a data loader.
 """
 
+import json
 import multiprocessing
 import os
 import sys
 import time
 from collections.abc import Iterable
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
-import msgspec
 import torch
 
-from overlaptrace.profiling.in_job.identity import identify, in_process_group, launcher_rank
-from overlaptrace.runs.folder import write_json
+from .identity import identify, in_process_group, launcher_rank
 
 _ROUND_S = 0.3
 _IDLE_S = 0.02
 
 
-class Candidate(msgspec.Struct, frozen=True, order=True, kw_only=True):
+@dataclass(frozen=True, order=True)
+class ProcessSigns:
     """The signs that a process does a rank's work, the strongest first."""
 
     in_process_group: bool = False
@@ -31,10 +32,10 @@ class Candidate(msgspec.Struct, frozen=True, order=True, kw_only=True):
     rank: int = 0
 
 
-def wins(own: Candidate, candidates: Iterable[Candidate]) -> bool:
+def wins(own: ProcessSigns, processes: Iterable[ProcessSigns]) -> bool:
     """One process for each rank; one without a rank only where it is the likeliest of all."""
     return not any(
-        other > own and (other.rank == own.rank or not own.has_rank) for other in candidates
+        other > own and (other.rank == own.rank or not own.has_rank) for other in processes
     )
 
 
@@ -46,22 +47,23 @@ def is_elected(scratch: Path) -> bool:
     busy_s = time.process_time() - began
     if _is_a_helper(busy_s):
         return False
-    subject = identify()
-    own = Candidate(
+    info = identify()
+    own = ProcessSigns(
         in_process_group=in_process_group(),
-        cuda=subject.cuda,
+        cuda=info.cuda,
         has_rank=in_process_group() or launcher_rank() is not None,
         busy_s=busy_s,
         pid=os.getpid(),
-        rank=subject.rank,
+        rank=info.rank,
     )
     try:
-        write_json(scratch / f"{own.pid}.candidate", own)
+        with (scratch / "election").open("a") as file:
+            file.write(json.dumps(astuple(own)) + "\n")
         time.sleep(_ROUND_S)
-        posted = [path.read_bytes() for path in scratch.glob("*.candidate")]
+        posted = (scratch / "election").read_text().split("\n")[:-1]
     except OSError:
         return False  # The job has outlived `record`.
-    return wins(own, (msgspec.json.decode(each, type=Candidate) for each in posted))
+    return wins(own, (ProcessSigns(*json.loads(each)) for each in posted))
 
 
 def _is_a_helper(busy_s: float) -> bool:

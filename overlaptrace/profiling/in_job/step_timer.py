@@ -1,21 +1,19 @@
 """Step times with and without the profiler."""
 
+import statistics
 import time
 from collections import deque
-from collections.abc import MutableSequence
+from collections.abc import MutableSequence, Sequence
 
-from overlaptrace.model.results import Overhead
-from overlaptrace.profiling.shared_folder import median_ns
+from .plan import MAX_TIMED_STEPS
 
-# Unprofiled steps to time, on either side of a capture.
-_SAMPLE = 20
 _ENOUGH = 3
 
 
 class StepTimer:
     def __init__(self) -> None:
         self._began: int | None = None
-        self.before: deque[int] = deque(maxlen=_SAMPLE)
+        self.before: deque[int] = deque(maxlen=MAX_TIMED_STEPS)
         self.during: list[int] = []
         self.after: list[int] = []
         self.last_ns: int | None = None
@@ -24,7 +22,7 @@ class StepTimer:
         self._began = time.perf_counter_ns()
 
     def discard_step(self) -> None:
-        """The step under way says nothing about the job, such as one that waits for an export."""
+        """Leaves out the step under way, such as one that waits for a peer's export."""
         self._began = None
 
     def lap(self, into: MutableSequence[int] | None) -> None:
@@ -33,13 +31,13 @@ class StepTimer:
             if into is not None:
                 into.append(self.last_ns)
 
-    @property
-    def full(self) -> bool:
-        return len(self.after) >= _SAMPLE
+    def profiled_ns(self) -> int | None:
+        return _median(self.during)
 
-    def overhead(self) -> Overhead:
-        """Steps after the capture are the better guide: those before it may be warming up."""
-        unprofiled = self.after if len(self.after) >= _ENOUGH else [*self.before, *self.after]
-        return Overhead(
-            profiled_step_ns=median_ns(self.during), unprofiled_step_ns=median_ns(unprofiled)
-        )
+    def unprofiled_ns(self) -> int | None:
+        """The median of the steps after the capture; those before it may be warming up."""
+        return _median(self.after if len(self.after) >= _ENOUGH else [*self.before, *self.after])
+
+
+def _median(values: Sequence[int]) -> int | None:
+    return round(statistics.median(values)) if values else None

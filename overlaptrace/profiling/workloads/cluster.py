@@ -1,19 +1,23 @@
-"""Who starts which ranks: this process all of them, or under torchrun each process its own."""
+"""Who starts which ranks: this process all of them, or under torchrun or srun each its own."""
 
 import json
 import os
+import re
 import time
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from pathlib import Path
+from typing import Any
 
-from overlaptrace.profiling.workloads.failures import LostPeerError
-from overlaptrace.profiling.workloads.orders import StoreAddress
-from overlaptrace.profiling.workloads.plan import DEFAULT_RANKS
+from overlaptrace.profiling.launch.writer import LostPeerError
+from overlaptrace.profiling.provenance import is_srun_task
+from overlaptrace.profiling.workloads.plan import StoreAddress
 from overlaptrace.support.errors import InputError, JobError, OverlaptraceError
 
-_TORCHRUN_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+DEFAULT_RANKS = 2
+_TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_FIRST_PORT, _PORTS = 20_000, 10_000
 _POLL_S = 0.1
 # How long a rank that lost its peer waits to hear why.
 _PEER_ERROR_WAIT_S = 3
@@ -21,18 +25,18 @@ _PEER_ERROR_WAIT_S = 3
 
 class OneNode:
     def __init__(self, world_size: int) -> None:
-        self.world_size = self.local_size = world_size
+        self.world_size = world_size
+        self.rank_variables: Mapping[str, str] | None = None
+        """Those of this process's one rank; None if it starts them all."""
         self.leads = True
         """Whether this process owns the run folder and prints the result."""
-        self.local_ranks = {rank: rank for rank in range(world_size)}
-        """The ranks that this process starts, with their numbers on the node."""
 
     def store_address(self, launch: str) -> StoreAddress | None:
         return None
 
-    def agree_on(self, choose: Callable[[], Path]) -> Path:
-        """The folder that the leader chooses."""
-        return choose()
+    def gather(self, key: str, value: Any) -> list[Any]:
+        """Every process's JSON value, the leader's first."""
+        return [value]
 
     def meet(self, point: str) -> None:
         """Returns once every process has come to `point`."""
@@ -45,40 +49,43 @@ class OneNode:
         yield
 
 
-class Torchrun(OneNode):
-    """Each process that torchrun started supervises one rank, which is new for every launch."""
+class Launched(OneNode):
+    """Each process that torchrun or srun started supervises one rank, new for every launch."""
 
-    def __init__(self, timeout_s: float) -> None:
+    def __init__(self, variables: Mapping[str, str], timeout_s: float) -> None:
         from torch._C._distributed_c10d import PrefixStore
         from torch.distributed.rendezvous import rendezvous
 
+        self.rank_variables = variables
         self._timeout_s = timeout_s
         try:
-            store, rank, self.world_size = next(
-                rendezvous("env://", timeout=timedelta(seconds=timeout_s))
+            self._host, self._port = variables["MASTER_ADDR"], int(variables["MASTER_PORT"])
+            host = f"[{self._host}]" if ":" in self._host else self._host
+            store, self._rank, self.world_size = next(
+                rendezvous(
+                    f"tcp://{host}:{self._port}",
+                    int(variables["RANK"]),
+                    int(variables["WORLD_SIZE"]),
+                    timeout=timedelta(seconds=timeout_s),
+                )
             )
-            local_rank = int(os.environ["LOCAL_RANK"])
-            self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
         except (RuntimeError, ValueError) as error:
             reason = str(error).partition("\n")[0]
-            raise JobError(f"could not join the other ranks of torchrun: {reason}") from None
-        self.leads = rank == 0
-        self.local_ranks = {rank: local_rank}
+            raise JobError(f"could not join the other ranks: {reason}") from None
+        self.leads = self._rank == 0
         self._prefix = f"overlaptrace/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         self._store = PrefixStore(self._prefix, store)
 
     def store_address(self, launch: str) -> StoreAddress:
-        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        return StoreAddress(host, port, f"{self._prefix}/ranks/{launch}")
+        return StoreAddress(self._host, self._port, f"{self._prefix}/ranks/{launch}")
 
-    def agree_on(self, choose: Callable[[], Path]) -> Path:
-        if self.leads:
-            folder = choose()
-            with _talking():
-                self._store.set("folder", json.dumps(str(folder)))
-        self._wait("folder")
+    def gather(self, key: str, value: Any) -> list[Any]:
         with _talking():
-            return Path(json.loads(self._store.get("folder")))
+            self._store.set(f"{key}/{self._rank}", json.dumps(value))
+        self.meet(key)
+        with _talking():
+            keys = [f"{key}/{rank}" for rank in range(self.world_size)]
+            return [json.loads(each) for each in self._store.multi_get(keys)]
 
     def meet(self, point: str) -> None:
         with _talking():
@@ -132,11 +139,40 @@ def _talking() -> Iterator[None]:
 
 
 def find_cluster(ranks: int | None, timeout_s: float) -> OneNode:
-    if not all(name in os.environ for name in _TORCHRUN_VARIABLES):
+    if all(name in os.environ for name in _TORCHRUN_VARIABLES):
+        launcher, variables = "torchrun", {name: os.environ[name] for name in _TORCHRUN_VARIABLES}
+    elif is_srun_task() and _srun_tasks() != "1":
+        launcher, variables = "srun", _srun_variables()
+    else:
         return OneNode(ranks or DEFAULT_RANKS)
-    if ranks is not None and str(ranks) != os.environ["WORLD_SIZE"]:
+    if ranks is not None and str(ranks) != variables["WORLD_SIZE"]:
         raise InputError(
-            f"--ranks is {ranks}, but torchrun started {os.environ['WORLD_SIZE']}. "
+            f"--ranks is {ranks}, but {launcher} started {variables['WORLD_SIZE']}. "
             "Leave the option out."
         )
-    return Torchrun(timeout_s)
+    local_rank = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID", "0")
+    return Launched(variables | {"LOCAL_RANK": local_rank}, timeout_s)
+
+
+def _srun_tasks() -> str:
+    return os.environ.get("SLURM_STEP_NUM_TASKS") or os.environ.get("SLURM_NTASKS", "1")
+
+
+def _srun_variables() -> dict[str, str]:
+    """What torchrun would have set: the tasks meet on the step's first node."""
+    step = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ['SLURM_STEP_ID']}"
+    port = _FIRST_PORT + zlib.crc32(step.encode()) % _PORTS
+    nodes = os.environ.get("SLURM_STEP_NODELIST", "localhost")
+    if os.environ.get("SLURM_STEP_NUM_NODES") == "1":
+        nodes = "localhost"
+    return {
+        "RANK": os.environ.get("SLURM_PROCID", "0"),
+        "WORLD_SIZE": _srun_tasks(),
+        "MASTER_ADDR": os.environ.get("MASTER_ADDR") or first_host(nodes),
+        "MASTER_PORT": os.environ.get("MASTER_PORT") or str(port),
+    }
+
+
+def first_host(nodes: str) -> str:
+    """`gpu007` from a Slurm list such as `gpu[007-009,012],cpu1`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]

@@ -3,22 +3,24 @@
 from types import TracebackType
 from typing import Self
 
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, TextColumn, TimeElapsedColumn
+from rich.progress import Progress as Bar
 
 from overlaptrace.output.terminal import console
-from overlaptrace.profiling.workloads.plan import RunPlan
+from overlaptrace.profiling.experiments.loop import Progress
+from overlaptrace.profiling.workloads.plan import Setup
 from overlaptrace.support.text import count_of, printable
 
 
 class RunDisplay:
-    def __init__(self, plan: RunPlan, *, leads: bool) -> None:
-        self._plan = plan
+    def __init__(self, setup: Setup, steps: int, *, leads: bool) -> None:
+        self._setup = setup
         self._leads = leads
         self._console = console(stderr=True)
-        self._steps = plan.experiment.warmup + plan.experiment.steps
+        self._steps = steps
         self._started = 0
         # No refresh thread: it would take CPU time from the ranks that are being measured.
-        self._bar = Progress(
+        self._bar = Bar(
             BarColumn(),
             TimeElapsedColumn(),
             TextColumn("{task.description}", markup=False),
@@ -28,7 +30,7 @@ class RunDisplay:
             redirect_stdout=False,
             disable=not (leads and self._console.is_terminal),
         )
-        self._task = self._bar.add_task("", total=self._steps * len(plan.launches()))
+        self._task = self._bar.add_task("")
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -43,14 +45,15 @@ class RunDisplay:
         if not self._bar.disable:
             self._bar.stop()
 
-    def launching(self, variant: str, launch: int) -> None:
-        self._started += 1
-        experiment = self._plan.experiment
+    def launching(self, progress: Progress) -> None:
+        self._started, setup = progress.position, self._setup
         if self._leads:
-            self._say(
-                f"[{self._started}/{len(self._plan.launches())}] {experiment.workload} {variant}, "
-                f"launch {launch}: {count_of(experiment.world_size, 'rank')} on {experiment.device}"
+            self.say(
+                f"{progress.counter} {setup.workload} {progress.variant.name}, launch "
+                f"{progress.launch}: {count_of(setup.world_size, 'rank')} on {setup.device}"
+                f"{progress.time_left}"
             )
+        self._bar.update(self._task, total=self._steps * progress.total)
         self.progress("starting", 0)
 
     def progress(self, phase: str, steps_done: int) -> None:
@@ -58,7 +61,7 @@ class RunDisplay:
         self._bar.update(self._task, description=phase, completed=completed, refresh=True)
 
     def output(self, rank: int, line: str) -> None:
-        self._say(f"[rank {rank}] {line.expandtabs()}")
+        self.say(f"[rank {rank}] {line.expandtabs()}")
 
-    def _say(self, line: str) -> None:
+    def say(self, line: str) -> None:
         self._console.print(printable(line), soft_wrap=True)

@@ -3,67 +3,49 @@
 import re
 import signal
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-from overlaptrace.profiling.workloads.processes import RankProcess
+from overlaptrace.profiling.in_job.report import Report
+from overlaptrace.profiling.launch.reports import LOST_PEER, describe_exit
+from overlaptrace.profiling.launch.writer import LostPeerError
 from overlaptrace.support.errors import JobError
 
-# What a rank is told when it is another that failed.
-_LOST_PEER = re.compile(
-    r"Connection (reset|closed) by (remote )?peer|Broken pipe|Socket closed|ncclRemoteError"
-    r"|remote process exited|NCCL communicator was aborted"
-)
-_PLUMBING = re.compile(r"/threading\.py|<frozen |/overlaptrace/profiling/workloads/rank\.py")
+DONE = "exiting"
+_PLUMBING = re.compile(r"/threading\.py|<frozen |/overlaptrace/profiling/")
 _FRAMES_SHOWN = 6
 _STACKS_SHOWN = 4
 
 
-class LostPeerError(JobError):
-    """A rank failed only because another, on another node or launcher, had gone."""
+def stacks_file(scratch: Path, rank: int | None) -> Path:
+    return scratch / f"{rank}.stacks"
 
 
-def crash(ranks: Sequence[RankProcess]) -> JobError:
-    culprit = min((rank for rank in ranks if rank.failed), key=_blame_order)
+def crash(ranks: Sequence[Report], exit_codes: Mapping[int, int], scratch: Path) -> JobError:
+    """`exit_codes` has those that are not 0, by process id."""
+
+    def blame_order(rank: Report) -> tuple[int, int]:
+        code = exit_codes.get(rank.pid, 0)
+        if rank.error is not None:
+            return 3 if LOST_PEER.search(rank.error) else 1, rank.time_ns
+        if code == -signal.SIGTERM:  # That is how torchrun ends the others.
+            return 4, rank.time_ns
+        return 0 if code else 5 if rank.phase == DONE else 2, rank.time_ns
+
+    culprit = min(ranks, key=blame_order)
     who = f"rank {culprit.rank}"
-    if culprit.failure_to_start is not None:
-        return JobError(f"{who}: {culprit.failure_to_start}")
     if culprit.error is None:
-        what = f"{who} {describe_exit(culprit.exit_code or 0)} ({culprit.phase})."
-        return JobError(f"{what}\n{_shorten(culprit.stacks())}".strip())
-    kind = LostPeerError if _lost_peer(culprit) else JobError
-    return kind(f"{who} failed ({culprit.error.phase}):\n{culprit.error.error}".strip())
+        what = f"{who} {describe_exit(exit_codes.get(culprit.pid, 0))} ({culprit.phase})."
+        return JobError(f"{what}\n{_stacks(scratch, culprit)}".strip())
+    kind = LostPeerError if LOST_PEER.search(culprit.error) else JobError
+    return kind(f"{who} failed ({culprit.phase}):\n{culprit.error}".strip())
 
 
-def culprit_is_unknown(ranks: Sequence[RankProcess]) -> bool:
-    """Whether every failure so far is a lost peer, and some rank has yet to say anything."""
-    failed = [rank for rank in ranks if rank.failed]
-    is_running = any(rank.exit_code is None and not rank.failed for rank in ranks)
-    return is_running and all(map(_lost_peer, failed))
-
-
-def _lost_peer(rank: RankProcess) -> bool:
-    return rank.error is not None and _LOST_PEER.search(rank.error.error or "") is not None
-
-
-def _blame_order(rank: RankProcess) -> tuple[bool, int]:
-    """A rank that died without a word comes first, then the earliest error of a rank's own."""
-    return _lost_peer(rank), rank.error.time_ns if rank.error else 0
-
-
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with code {code}"
-    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
-    hint = ", which often means that memory ran out" if -code == signal.SIGKILL else ""
-    return f"was ended by {name}{hint}"
-
-
-def hang(ranks: Sequence[RankProcess], timeout_s: float) -> JobError:
+def hang(ranks: Sequence[Report], timeout_s: float, scratch: Path) -> JobError:
     """Ranks that stand at the same place are shown once; the odd ones out come first."""
-    places: dict[tuple[str, str], list[int]] = {}
-    for rank in ranks:
-        if rank.exit_code is None:
-            places.setdefault((rank.phase, _shorten(rank.stacks())), []).append(rank.rank)
+    places: dict[tuple[str | None, str], list[int]] = {}
+    for rank in sorted(ranks, key=lambda each: each.rank or 0):
+        places.setdefault((rank.phase, _stacks(scratch, rank)), []).append(rank.rank or 0)
     lines = [f"no rank made progress for {timeout_s:g} s. If it is only slow, raise --timeout."]
     ordered = sorted(places.items(), key=lambda item: (len(item[1]), "distributed" in item[0][1]))
     for (phase, stacks), numbers in ordered[:_STACKS_SHOWN]:
@@ -78,12 +60,12 @@ def _listed(numbers: Sequence[int]) -> str:
     return ", ".join(map(str, numbers))
 
 
-def _shorten(dump: str) -> str:
+def _stacks(scratch: Path, rank: Report) -> str:
     """The innermost frames of each thread in faulthandler's output, less the runner's own."""
     threads = []
-    for block in dump.split("\n\n"):
+    for block in stacks_file(scratch, rank.rank).read_text(errors="replace").split("\n\n"):
         frames = [line for line in block.splitlines() if line.startswith("  File ")]
-        if frames and not frames[0].endswith(" in watch"):
+        if frames:
             theirs = [line for line in frames if not _PLUMBING.search(line)]
             shown = (theirs or frames)[:_FRAMES_SHOWN]
             threads.append("\n".join(["Thread, innermost call first:", *shown]))

@@ -1,62 +1,54 @@
 """Checks what `run` was asked for, before any rank starts."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import msgspec
 
-from overlaptrace.profiling.in_job.profilers.base import ProfilerName
 from overlaptrace.profiling.workloads.values import apply_assignments, read_rate
 from overlaptrace.profiling.workloads.workload import Workload
 from overlaptrace.support.errors import InputError
-from overlaptrace.support.text import count_of
 
-DEFAULT_RANKS = 2
+SETUP_FILE = "workload.json"
+_OLDEST_TORCH = (2, 11)
 
 
-class Experiment(msgspec.Struct, frozen=True, kw_only=True):
-    """What every launch of a run has in common."""
+class StoreAddress(msgspec.Struct, frozen=True):
+    """Where ranks on several nodes meet."""
+
+    host: str
+    port: int
+    prefix: str
+
+
+class Setup(msgspec.Struct, frozen=True, kw_only=True):
+    """What a rank needs to build its part of a workload."""
 
     workload: str
     settings: dict[str, Any]
     device: str
     link_rate: float | None
     world_size: int
-    warmup: int
-    steps: int
-    profiler: ProfilerName
-    nsys: str | None
+    gpu: int | None = None
+    """The rank's GPU, where that is not its number on the node."""
+    variant: str = ""
+    store: StoreAddress | None = None
+    """None for ranks of one node, which meet through a file."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class RunPlan:
-    experiment: Experiment
-    variants: Sequence[str]
-    """The base first."""
-    baseline: str
-    notes: list[str]
-    repeats: int
-    timeout_s: float
-
-    def launches(self) -> list[tuple[str, int]]:
-        """Variants take turns, so that a drifting machine touches them all alike."""
-        return [(variant, launch) for launch in range(self.repeats) for variant in self.variants]
-
-
-def choose_device(asked: str, local_ranks: int) -> str:
-    if asked == "cpu":
-        return asked
-    import torch
-    import torch.distributed as dist
-
-    gpus = torch.cuda.device_count() if dist.is_nccl_available() else 0
-    if asked == "cuda" and gpus < local_ranks:
+def check_torch() -> None:
+    """Any torch may be installed, for the sake of `record`, but workloads need a recent one."""
+    try:
+        installed = version("torch")
+    except PackageNotFoundError:
+        raise InputError("`run` needs PyTorch. Install it with `pip install torch`.") from None
+    if tuple(map(int, re.findall(r"\d+", installed)[:2])) < _OLDEST_TORCH:
         raise InputError(
-            f"--device cuda needs one GPU for each of {count_of(local_ranks, 'rank')} on this "
-            f"node, but PyTorch can use {gpus}. Lower --ranks, or use --device cpu."
+            f"`run` needs torch {'.'.join(map(str, _OLDEST_TORCH))} or later, and {installed} is "
+            "installed. Use another environment for it; `record` works with this one."
         )
-    return "cuda" if gpus >= local_ranks else "cpu"
 
 
 def choose_link(workload: Workload, asked: str | None, device: str) -> float | None:
@@ -79,8 +71,8 @@ def choose_settings(workload: Workload, assignments: Sequence[str], device: str)
         raise InputError(f"{workload.name}: its settings must be JSON values: {error}.") from None
 
 
-def choose_variants(workload: Workload, asked: Sequence[str], experiment: Experiment) -> list[str]:
+def choose_variants(workload: Workload, asked: Sequence[str], setup: Setup) -> list[str]:
     variants = list(dict.fromkeys(asked or workload.variants))
     for variant in variants:
-        workload.check(variant, experiment.settings, experiment.world_size, experiment.device)
+        workload.check(variant, setup.settings, setup.world_size, setup.device)
     return sorted(variants, key=lambda variant: variant != workload.baseline)

@@ -1,91 +1,92 @@
-"""Runs every launch of a plan and writes the run folders."""
+"""`run`: an experiment whose variants are those of a workload."""
 
-import shutil
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 from overlaptrace.model.results import Link
-from overlaptrace.profiling.signals import handling_signals
+from overlaptrace.profiling.experiments.loop import Experiment
+from overlaptrace.profiling.experiments.workspace import workspace
+from overlaptrace.profiling.in_job.plan import CapturePlan
+from overlaptrace.profiling.launch.signals import handling_signals, raise_interrupt
+from overlaptrace.profiling.launch.supervisor import Variant
+from overlaptrace.profiling.provenance import git_commit
 from overlaptrace.profiling.workloads.cluster import OneNode
-from overlaptrace.profiling.workloads.launch import Observer, launch
-from overlaptrace.profiling.workloads.orders import Order
-from overlaptrace.profiling.workloads.plan import RunPlan
+from overlaptrace.profiling.workloads.display import RunDisplay
+from overlaptrace.profiling.workloads.launcher import WorkloadLauncher
+from overlaptrace.profiling.workloads.plan import Setup
+from overlaptrace.profiling.workloads.workload import Workload
 from overlaptrace.runs import folder as folders
-from overlaptrace.runs.folder import MANIFEST_NAME, UNFINISHED_MARKER, Manifest
+from overlaptrace.runs.folder import Manifest, RunFolder
 
 
-def run(plan: RunPlan, out: Path | None, cluster: OneNode, observer: Observer) -> Path:
+def run(
+    workload: Workload,
+    names: Sequence[str],
+    setup: Setup,
+    plan: CapturePlan,
+    cluster: OneNode,
+    *,
+    out: Path | None,
+    repeats: int,
+    timeout_s: float,
+) -> Path:
     """Writes one run folder for each variant, and returns the folder that holds them."""
-    finished = dict.fromkeys(plan.variants, 0)
 
-    def claim_folders() -> Path:
-        folder = out or folders.new_default_folder(plan.experiment.workload)
-        if out is None or not out.exists():
-            on_failure.callback(folders.remove_if_empty, folder)
-        elif (out / MANIFEST_NAME).exists() and folders.launch_folder(out, 0).exists():
-            raise folders.occupied(out)
-        for variant in plan.variants:
-            folders.claim(folder / variant)
-            on_failure.callback(_tidy, folder / variant, finished)
-        return folder
+    def after_launch(variant: Variant, launch: int) -> None:
+        cluster.meet(f"{variant.name}/{launch}")
+        variant.folder.forget_claims(launch)
 
-    with handling_signals(_interrupt), ExitStack() as on_failure:
-        folder = cluster.agree_on(claim_folders)
-        for variant, number in plan.launches():
-            observer.launching(variant, number)
-            _launch(plan, folder / variant, number, cluster, observer)
-            finished[variant] += 1
-            if cluster.leads and finished[variant] == plan.repeats:
-                folders.finish(folder / variant, _manifest(plan, variant))
-        on_failure.pop_all()
+    with handling_signals(raise_interrupt), ExitStack() as stack:
+        own = _reserve(out, workload.name, names, stack) if cluster.leads else None
+        folder = Path(cluster.gather("folder", own and str(own))[0])
+        folders.make_folder(folder)
+        display = stack.enter_context(
+            RunDisplay(setup, plan.skip + plan.steps, leads=cluster.leads)
+        )
+        commit = git_commit()
+        variants = [
+            Variant(
+                name=name,
+                folder=RunFolder(folder / name),
+                manifest=_manifest(workload, name, setup, commit),
+            )
+            for name in names
+        ]
+        Experiment(
+            variants=variants,
+            plan=plan,
+            launcher=WorkloadLauncher(setup, cluster, display, timeout_s),
+            repeats=repeats,
+            max_repeats=repeats,
+            on_progress=display.launching,
+            after_launch=after_launch,
+        ).run(stack.enter_context(workspace(owns_jobs=True)), dict.fromkeys(names, 0))
     return folder
 
 
-def _interrupt(number: int) -> None:
-    raise KeyboardInterrupt
+def _reserve(out: Path | None, workload: str, names: Sequence[str], stack: ExitStack) -> Path:
+    """A variant that comes to have no launch leaves no folder, so the command can be repeated."""
+    folder = out or folders.new_default_folder(workload)
+    if out is None or not out.exists():
+        stack.callback(folders.remove_if_empty, folder)
+    elif RunFolder(out).traces(0).exists() and RunFolder(out).holds_a_run():
+        raise folders.occupied(out)
+    for name in names:
+        run = RunFolder(folder / name)
+        run.reserve()
+        stack.callback(folders.remove_if_empty, run.path)
+        stack.callback(run.abandon_if_empty)
+    return folder
 
 
-def _launch(plan: RunPlan, run: Path, number: int, cluster: OneNode, observer: Observer) -> None:
-    name = f"{run.name}/{number}"
-    folder = folders.launch_folder(run, number)
-    folders.make_folder(folder)
-    orders = [
-        Order(
-            experiment=plan.experiment,
-            variant=run.name,
-            rank=rank,
-            local_rank=local_rank,
-            folder=str(folder.absolute()),
-            store=cluster.store_address(name),
-        )
-        for rank, local_rank in cluster.local_ranks.items()
-    ]
-    launch(orders, plan.timeout_s, observer, cluster.check)
-    cluster.meet(name)
-
-
-def _tidy(run: Path, finished: Mapping[str, int]) -> None:
-    """Keeps whole launches. Without any, the folder goes, so that the command can be repeated."""
-    shutil.rmtree(folders.launch_folder(run, finished[run.name]), ignore_errors=True)
-    if not finished[run.name]:
-        (run / UNFINISHED_MARKER).unlink(missing_ok=True)
-        folders.remove_if_empty(run)
-
-
-def _manifest(plan: RunPlan, variant: str) -> Manifest:
-    experiment = plan.experiment
+def _manifest(workload: Workload, variant: str, setup: Setup, commit: str | None) -> Manifest:
     return Manifest(
-        workload=experiment.workload,
+        workload=workload.name,
         variant=variant,
-        baseline=plan.baseline,
-        settings=experiment.settings,
-        link=None if experiment.link_rate is None else Link(bytes_per_s=experiment.link_rate),
-        device=experiment.device,
-        profiler=experiment.profiler,
-        world_size=experiment.world_size,
-        notes=plan.notes,
-        versions=folders.versions(),
-        git_commit=folders.git_commit(),
-        created=folders.now(),
+        baseline=workload.baseline,
+        settings=setup.settings,
+        link=None if setup.link_rate is None else Link(bytes_per_s=setup.link_rate),
+        notes=workload.notes(setup.device),
+        git_commit=commit,
     )

@@ -1,4 +1,4 @@
-"""Reads the values of `--set`, `--link` and `--ranks`."""
+"""Reads the values of `--set` and `--link`."""
 
 import copy
 import json
@@ -21,7 +21,6 @@ _EXPECTED = {
 _RATE = re.compile(
     r"(?P<number>\d+\.?\d*(e[+-]?\d+)?) ?((?P<prefix>[kKMGT]i?)?(?P<unit>B|bit)(/s)?)?"
 )
-_MAX_RANK = 1 << 20
 
 
 def apply_assignments(defaults: Mapping[str, Any], assignments: Iterable[str]) -> dict[str, Any]:
@@ -86,17 +85,3 @@ def read_rate(text: str) -> float | None:
             f"--link {text}: expected a rate above 0, such as 200MB/s or 10Gbit/s, or none."
         )
     return rate
-
-
-def read_ranks(text: str) -> list[int] | None:
-    """Ranks from text such as `0,4-7`; None for `all`."""
-    if text == "all":
-        return None
-    ranks: set[int] = set()
-    for part in text.split(","):
-        match = re.fullmatch(r"(\d{1,7})(?:-(\d{1,7}))?", part.strip())
-        first, last = (int(match[1]), int(match[2] or match[1])) if match else (1, 0)
-        if not first <= last < _MAX_RANK:
-            raise InputError(f"--ranks {text}: expected all, or rank numbers such as 0,4-7.")
-        ranks.update(range(first, last + 1))
-    return sorted(ranks)

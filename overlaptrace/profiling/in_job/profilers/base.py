@@ -1,60 +1,66 @@
-"""What the runner and the recorder need from a profiler."""
+"""What the recorder needs from a profiler, and the ranges that both profilers add."""
 
-from dataclasses import dataclass
+import gc
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, Protocol
-
-ProfilerName = Literal["torch", "nsight"]
-
-# Tells a workload or script which kind of range the profiler will see.
-PROFILER_VARIABLE = "OVERLAPTRACE_PROFILER"
+from typing import Any
 
 
-@dataclass(frozen=True)
-class RankInfo:
-    """The process that is profiled."""
+class Profiler(ABC):
+    """One capture: `prepare`, `start`, the two step methods repeatedly, `stop`, `save`."""
 
-    rank: int
-    world_size: int
-    backend: str | None
-    cuda: bool
-    marks_transfers: bool = False
-    """Whether it is known to give its message sizes in comm:* ranges."""
+    saves_in_background = False
+    """Whether `save` can run on another thread while the job goes on."""
 
+    def __init__(self) -> None:
+        self._step: object = None
+        self._collection: object = None
+        self._on_gc = never_compiled(self._mark_collection)
 
-class Profiler(Protocol):
-    """One capture. The methods are called in this order; the two step methods repeatedly."""
-
+    @abstractmethod
     def prepare(self) -> None:
         """The slow part of starting, best done one step ahead."""
 
-    def start(self) -> None: ...
+    def start(self) -> None:
+        gc.callbacks.append(self._on_gc)
 
-    def open_step(self, number: int) -> None: ...
+    def open_step(self, number: int) -> None:
+        self._step = self.begin_range(f"ProfilerStep#{number}")
 
-    def close_step(self) -> None: ...
+    def close_step(self) -> None:
+        step, self._step = self._step, None
+        if step is not None:
+            self.end_range(step)
 
-    def stop(self) -> None: ...
+    def stop(self) -> None:
+        if self._on_gc in gc.callbacks:
+            gc.callbacks.remove(self._on_gc)
 
-    def save(self) -> None:
-        """The trace file appears whole or not at all."""
+    @abstractmethod
+    def save(self) -> list[Path]:
+        """Writes the trace. There is no file if another process will write it."""
 
+    @abstractmethod
     def discard(self) -> None:
         """Ends the capture, at any point, without a file."""
 
+    @abstractmethod
+    def begin_range(self, name: str) -> object: ...
 
-def make_profiler(
-    name: ProfilerName, subject: RankInfo, folder: Path, nsys: str | None
-) -> Profiler:
-    """A profiler that writes its trace into `folder`."""
-    if name == "nsight":
-        from overlaptrace.profiling.in_job.profilers.nsight_profiler import NsightProfiler
+    @abstractmethod
+    def end_range(self, handle: Any) -> None: ...
 
-        return NsightProfiler(subject, folder, nsys)
-    from overlaptrace.profiling.in_job.profilers.torch_profiler import TorchProfiler
-
-    return TorchProfiler(subject, folder)
+    def _mark_collection(self, phase: str, details: object) -> None:
+        begun, self._collection = self._collection, None
+        if phase == "start":
+            self._collection = self.begin_range("python:gc")
+        elif begun is not None:
+            self.end_range(begun)
 
 
-def step_name(number: int) -> str:
-    return f"ProfilerStep#{number}"
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, hidden from torch.compile, which traces callbacks that run within its reach."""
+    dynamo = sys.modules.get("torch._dynamo")  # Importing it would take seconds.
+    return function if dynamo is None else dynamo.disable(function)

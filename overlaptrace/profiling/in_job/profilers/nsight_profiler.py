@@ -5,120 +5,119 @@ of a session count themselves in and out: the first starts collection and the la
 """
 
 import fcntl
+import json
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import msgspec
-import nvtx
 import torch
 
-from overlaptrace.parsers.nsight.binary import find_nsys
-from overlaptrace.profiling.in_job.profilers.base import RankInfo, step_name
-from overlaptrace.profiling.nsight_session import SESSION_VARIABLE
-from overlaptrace.profiling.signals import is_another_process
-from overlaptrace.runs.folder import move_into_place
-from overlaptrace.support.errors import InputError
+from ..identity import RankInfo
+from ..plan import NSYS_SESSION_VARIABLE, CaptureError, CapturePlan
+from .base import Profiler
 
-_REPORT = "report"
+_REPORT = "report.nsys-rep"
 
 
-class _Collection(msgspec.Struct):
-    pids: list[int] = []
+@dataclass
+class _Collection:
+    pids: list[int] = field(default_factory=list)
     """The processes that are still being captured."""
-    ranks: list[int] = []
+    ranks: list[int] = field(default_factory=list)
     """The ranks whose capture is complete."""
 
 
-class NsightProfiler:
-    def __init__(self, subject: RankInfo, folder: Path, nsys: str | None) -> None:
-        self._subject = subject
-        self._folder = folder
-        self._nsys = find_nsys(nsys, "the nsight profiler")
-        self._session, self._scratch = _find_session()
-        # Start and end ranges, unlike pushed ones, may close on another thread.
-        self._window: Any = None
-        self._step: Any = None
+class NsightProfiler(Profiler):
+    # Writing a whole node's report can outlast the timeout of the collective that its peers are in.
+    saves_in_background = True
+
+    def __init__(self, plan: CapturePlan, info: RankInfo, folder: Path) -> None:
+        super().__init__()
+        self._info, self._folder = info, folder
+        self._nsys = plan.nsys or "nsys"
+        self._session, self._shared = _find_session()
+        self._begin, self._end = _nvtx_functions()
+        self._window: object = None
 
     def prepare(self) -> None:
-        with self._collection() as collection:
+        with self._collection_state() as collection:
             if not collection.pids:
-                output = str(self._scratch / _REPORT).replace("%", "%%")
+                output = str(self._shared / _REPORT).replace("%", "%%")
                 options = ("--sample=none", "--cpuctxsw=none", "--force-overwrite=true")
-                self._tell_nsys("start", *options, "--export=sqlite", f"--output={output}")
+                self._tell_nsys("start", *options, f"--output={output}")
             collection.pids.append(os.getpid())
 
     def start(self) -> None:
-        subject = self._subject
-        backend = f" backend={subject.backend}" if subject.backend else ""
-        self._window = nvtx.start_range(
-            f"overlaptrace:capture rank={subject.rank} world_size={subject.world_size}{backend}"
+        info = self._info
+        backend = f" backend={info.backend}" if info.backend else ""
+        self._window = self.begin_range(
+            f"overlaptrace:capture rank={info.rank} world_size={info.world_size}{backend}"
         )
-
-    def open_step(self, number: int) -> None:
-        self._step = nvtx.start_range(step_name(number))
-
-    def close_step(self) -> None:
-        step, self._step = self._step, None
-        if step is not None:
-            nvtx.end_range(step)
+        super().start()
 
     def stop(self) -> None:
-        if self._subject.cuda:
+        super().stop()
+        if self._info.cuda:
             torch.cuda.synchronize()
         window, self._window = self._window, None
         if window is not None:
-            nvtx.end_range(window)
+            self.end_range(window)
 
-    def save(self) -> None:
-        self._leave([self._subject.rank])
+    def save(self) -> list[Path]:
+        return self._leave([self._info.rank])
 
     def discard(self) -> None:
         self.close_step()
         self.stop()
         self._leave([])
 
-    def _leave(self, completed: list[int]) -> None:
-        with self._collection() as collection:
-            if os.getpid() not in collection.pids:
-                return
-            collection.ranks += completed
-            collection.pids = [pid for pid in collection.pids if is_another_process(pid)]
-            if not collection.pids:
-                ranks, collection.ranks = sorted(collection.ranks), []
-                self._tell_nsys("stop")
-                self._keep_report(ranks)
+    def begin_range(self, name: str) -> object:
+        return self._begin(name)
 
-    def _keep_report(self, ranks: list[int]) -> None:
-        for suffix in (".sqlite", ".nsys-rep"):
-            written = self._scratch / f"{_REPORT}{suffix}"
-            if not ranks:
-                written.unlink(missing_ok=True)
-            elif not written.exists():  # nsys reports success all the same.
-                raise OSError(f"nsys wrote no {suffix} file in {self._scratch}; is that disk full?")
-            else:
-                name = f"rank-{ranks[0]}" if len(ranks) == 1 else f"ranks-{ranks[0]}-to-{ranks[-1]}"
-                move_into_place(written, self._folder / f"{name}{suffix}")
-        if SESSION_VARIABLE not in os.environ:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+    def end_range(self, handle: Any) -> None:
+        self._end(handle)
+
+    def _leave(self, completed: list[int]) -> list[Path]:
+        with self._collection_state() as collection:
+            if os.getpid() not in collection.pids:
+                return []
+            collection.ranks += completed
+            collection.pids = list(filter(_is_another_process, collection.pids))
+            if collection.pids:
+                return []
+            ranks, collection.ranks = sorted(collection.ranks), []
+            self._tell_nsys("stop")
+            kept = [self._keep_report(ranks)] if ranks else []
+        if NSYS_SESSION_VARIABLE not in os.environ:
+            shutil.rmtree(self._shared, ignore_errors=True)
+        return kept
+
+    def _keep_report(self, ranks: list[int]) -> Path:
+        written = self._shared / _REPORT
+        if not written.exists():  # nsys reports success all the same.
+            raise CaptureError(f"nsys wrote no report in {self._shared}; is that disk full?")
+        name = f"rank-{ranks[0]}" if len(ranks) == 1 else f"ranks-{ranks[0]}-to-{ranks[-1]}"
+        return Path(shutil.move(written, self._folder / f"{name}{written.suffix}"))
 
     @contextmanager
-    def _collection(self) -> Iterator[_Collection]:
-        self._scratch.mkdir(mode=0o700, exist_ok=True)
-        with (self._scratch / "collection").open("a+b", buffering=0) as file:
+    def _collection_state(self) -> Iterator[_Collection]:
+        self._shared.mkdir(mode=0o700, exist_ok=True)
+        with (self._shared / "collection").open("a+b", buffering=0) as file:
             fcntl.lockf(file, fcntl.LOCK_EX)
             file.seek(0)
-            collection = msgspec.json.decode(file.read() or b"{}", type=_Collection)
+            collection = _Collection(**json.loads(file.read() or b"{}"))
             try:
                 yield collection
             finally:
                 file.truncate(0)
-                file.write(msgspec.json.encode(collection))
+                file.write(json.dumps(asdict(collection)).encode())
 
     def _tell_nsys(self, verb: str, *options: str) -> None:
         done = subprocess.run(
@@ -133,16 +132,39 @@ class NsightProfiler:
         )
         if done.returncode != 0:
             said = " ".join((done.stdout + done.stderr).split())[-400:]
-            raise OSError(f"`nsys {verb}` failed: {said or f'exit code {done.returncode}'}")
+            raise CaptureError(f"`nsys {verb}` failed: {said or f'exit code {done.returncode}'}")
+
+
+def _nvtx_functions() -> tuple[Callable[[str], object], Callable[[Any], None]]:
+    """Those that start and end a range, which unlike a pushed one may close on another thread."""
+    if torch.version.cuda is not None:
+        return torch.cuda.nvtx.range_start, torch.cuda.nvtx.range_end
+    try:
+        import nvtx
+    except ImportError:
+        raise CaptureError(
+            "this build of torch has no CUDA, so Nsight Systems needs the package nvtx in the "
+            f"job's environment. Run `{sys.executable} -m pip install nvtx`, or use the torch "
+            "profiler."
+        ) from None
+    return nvtx.start_range, nvtx.end_range
+
+
+def _is_another_process(pid: int) -> bool:
+    with suppress(ProcessLookupError):
+        os.kill(pid, 0)
+        return pid != os.getpid()
+    return False
 
 
 def _find_session() -> tuple[str, Path]:
-    if ours := os.environ.get(SESSION_VARIABLE):
+    """The session's name, and a folder that its processes share."""
+    if ours := os.environ.get(NSYS_SESSION_VARIABLE):
         return Path(ours).name, Path(ours)
     if session := os.environ.get("NSYS_PROFILING_SESSION_ID"):
         parent = os.environ.get("NSYS_SESSION_TEMP_DIR") or tempfile.gettempdir()
         return session, Path(parent, f"overlaptrace-{os.getuid()}-{session}")
-    raise InputError(
+    raise CaptureError(
         "the nsight profiler needs a job that runs under nsys. Start it with "
         "`nsys launch --trace=cuda,nvtx --cuda-graph-trace=node COMMAND`."
     )

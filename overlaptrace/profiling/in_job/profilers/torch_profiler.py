@@ -1,78 +1,120 @@
 """A capture with torch.profiler."""
 
+import mmap
 import os
+import re
 import sys
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch.profiler import ProfilerActivity, record_function
+from torch.profiler import ProfilerActivity
 
-from overlaptrace.profiling.in_job.profilers.base import RankInfo, step_name
-from overlaptrace.runs.folder import move_into_place
+from ..identity import RankInfo
+from ..plan import CaptureError, CapturePlan
+from .base import Profiler
+from .gloo_calls import CallRanges, can_mark_calls, name_mesh_groups
 
 _LOG_LEVEL = "KINETO_LOG_LEVEL"
 _NO_LOG = "6"
+_WARNINGS = "2"
+_KERNEL = re.compile(rb'"cat":\s*"[kK]ernel"')
+_NO_KERNELS = (
+    "CUDA was profiled, but the trace has no kernels: CUPTI did not start, or the GPU was idle. "
+    "Kineto gives its reason in the job's standard error. The usual ones are another profiler "
+    "such as nsys or DCGM, a driver older than torch's CUDA, and a lack of permission to profile."
+)
 
 
-class TorchProfiler:
-    def __init__(self, subject: RankInfo, folder: Path) -> None:
-        self._target = folder / f"rank-{subject.rank}.json"
-        self._step: record_function | None = None
+class _Profile(torch.profiler.profile):
+    def _get_distributed_info(self) -> Any:
+        info = super()._get_distributed_info()  # type: ignore[no-untyped-call]
+        name_mesh_groups((info or {}).get("pg_config", []))
+        return info
+
+
+class TorchProfiler(Profiler):
+    def __init__(self, plan: CapturePlan, info: RankInfo, folder: Path) -> None:
+        super().__init__()
+        self._info = info
+        self._target = folder / f"rank-{info.rank}.json"
         self._prepared = self._running = False
-        self._profile = torch.profiler.profile(
-            activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if subject.cuda else [])],
+        self._calls: CallRanges | None = None
+        self._profile = _Profile(
+            activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if info.cuda else [])],
             # Shapes are the only source of gloo's message sizes, but recording them makes the
             # heap grow with every step.
-            record_shapes=not (subject.cuda or subject.marks_transfers),
-            experimental_config=torch._C._profiler._ExperimentalConfig(
-                profile_all_threads=True, enable_cuda_sync_events=subject.cuda
-            ),
+            record_shapes=not (info.cuda or plan.marks_transfers),
+            experimental_config=_config(sync_events=info.cuda and plan.sync_events),
         )
         _profilers.add(self)
 
     def prepare(self) -> None:
-        with _quiet_kineto(), _without_inductor():
+        # Kineto's log is the only place that says why CUPTI failed.
+        with _kineto_log(_WARNINGS if self._info.cuda else _NO_LOG), _without_inductor():
             self._profile.prepare_trace()
         self._prepared = True
 
     def start(self) -> None:
+        if self._info.backend not in (None, "nccl") and not self._info.cuda and can_mark_calls():
+            self._calls = CallRanges(self)
+        self._start_trace()
+        super().start()
+
+    def _start_trace(self) -> None:
         self._prepared = False
         self._profile.start_trace()
         self._running = True
 
-    def open_step(self, number: int) -> None:
-        self._step = record_function(step_name(number))
-        self._step.__enter__()
-
-    def close_step(self) -> None:
-        step, self._step = self._step, None
-        if step is not None:
-            step.__exit__(None, None, None)
-
     def stop(self) -> None:
+        super().stop()
+        calls, self._calls = self._calls, None
+        if calls is not None:
+            calls.remove()
         self._running = False
         self._profile.stop_trace()
 
-    def save(self) -> None:
-        # Kineto puts the path into the trace unescaped, and reports a failed write only in its
-        # log. So it writes under a plain name, and the file is then moved into place.
-        with tempfile.TemporaryDirectory(prefix="overlaptrace-") as scratch:
-            exported = Path(scratch, self._target.name)
-            self._profile.export_chrome_trace(str(exported))
-            if not exported.exists():
-                raise OSError(f"torch.profiler wrote no trace in {scratch}; is that disk full?")
-            move_into_place(exported, self._target)
+    def save(self) -> list[Path]:
+        self._profile.export_chrome_trace(str(self._target))
+        if not self._target.exists():  # Kineto reports a failed write only in its log.
+            raise CaptureError(
+                f"torch.profiler wrote no trace in {self._target.parent}; is that disk full?"
+            )
+        if self._info.cuda and not _has_kernels(self._target):
+            raise CaptureError(_NO_KERNELS)
+        return [self._target]
 
     def discard(self) -> None:
         self.close_step()
         if self._prepared:
-            self.start()  # The only way out of Kineto's warm-up.
+            self._start_trace()  # The only way out of Kineto's warm-up.
         if self._running:
             self.stop()
+
+    def begin_range(self, name: str) -> object:
+        # record_function is an operator, which the job's dispatch modes and tracers would see.
+        return torch._C._autograd._record_function_with_args_enter(name)
+
+    def end_range(self, handle: Any) -> None:
+        torch._C._autograd._record_function_with_args_exit(handle)
+
+
+def _config(*, sync_events: bool) -> Any:
+    """As much of the wanted configuration as this release of torch knows."""
+    options: dict[str, Any] = {"enable_cuda_sync_events": sync_events, "profile_all_threads": True}
+    while options:
+        with suppress(TypeError):
+            return torch._C._profiler._ExperimentalConfig(**options)
+        options.popitem()
+    return None
+
+
+def _has_kernels(trace: Path) -> bool:
+    with trace.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return _KERNEL.search(content) is not None
 
 
 def _after_fork() -> None:
@@ -86,10 +128,10 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 @contextmanager
-def _quiet_kineto() -> Iterator[None]:
-    """Kineto reads its level once, and by default logs every start and stop."""
+def _kineto_log(level: str) -> Iterator[None]:
+    """Sets the level, unless the user has. Kineto reads it once, as it first starts."""
     chosen = _LOG_LEVEL in os.environ
-    os.environ.setdefault(_LOG_LEVEL, _NO_LOG)
+    os.environ.setdefault(_LOG_LEVEL, level)
     try:
         yield
     finally:

@@ -13,12 +13,32 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
 
+# The name under which the folder above is imported, whether or not the job has overlaptrace.
+_PACKAGE = "_overlaptrace_in_job"
+
+
+def _load(name: str) -> ModuleType:
+    import importlib.util
+
+    if _PACKAGE not in sys.modules:
+        folder = __file__.rsplit(os.sep, 2)[0]
+        spec = importlib.util.spec_from_file_location(_PACKAGE, f"{folder}{os.sep}__init__.py")
+        assert spec is not None
+        sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec)
+    return importlib.import_module(f"{_PACKAGE}.{name}")
+
+
+def _redirect_imports(scratch: str) -> None:
+    # An older Python, such as the system's in a wrapper script, cannot be captured anyway.
+    if sys.version_info >= (3, 10) and os.access(f"{scratch}{os.sep}checkout.json", os.R_OK):
+        import pathlib
+
+        _load("checkout").Checkout.read(pathlib.Path(scratch)).redirect_imports()
+
 
 def _attach(scratch: str) -> None:
     try:
-        from overlaptrace.profiling.in_job.attach import attach
-
-        attach(scratch)
+        _load("attach").attach(scratch)
     except Exception as error:  # noqa: BLE001 - the job goes on, and `record` tells the user
         import contextlib
         import pathlib
@@ -68,5 +88,6 @@ def _run_the_jobs_own() -> None:
 
 if __name__ == "sitecustomize":
     if "OVERLAPTRACE_RECORD" in os.environ:
+        _redirect_imports(os.environ["OVERLAPTRACE_RECORD"])
         sys.meta_path.insert(0, _AfterTorch(os.environ["OVERLAPTRACE_RECORD"]))
     _run_the_jobs_own()

@@ -1,0 +1,73 @@
+"""What `record` reads from the variants of an experiment, and prints at its end."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from overlaptrace.analysis.overlap.typical import typical_of
+from overlaptrace.api import analyze, compare
+from overlaptrace.cli.common import print_result
+from overlaptrace.model.ranking import LaunchFigures
+from overlaptrace.model.results import Overhead
+from overlaptrace.model.settings import Settings
+from overlaptrace.output.ranking import ranking_csv, ranking_document
+from overlaptrace.profiling.experiments.recording import Recorded
+from overlaptrace.regression.ranking import MeasuredVariant, rank_variants
+from overlaptrace.regression.stopping import ranking_is_clear, verdict_is_clear
+from overlaptrace.runs.folder import Manifest, RunFolder, read_manifest
+from overlaptrace.support.errors import InputError
+
+
+def print_experiment(
+    recorded: Recorded, settings: Settings, output_format: str, *, judges: bool
+) -> None:
+    """The variants ranked by step time; with `judges`, also the gate's view of each."""
+    variants = [
+        MeasuredVariant(each.name, each.manifest, failure=str(recorded.failures[each.name]))
+        if each.name in recorded.failures
+        else _measure(each.folder.path, settings)
+        for each in recorded.variants
+    ]
+    runs = [each.folder.path for each in recorded.variants]
+    try:
+        comparison = compare(*runs, settings=settings) if judges else None
+    except InputError as error:
+        raise InputError(f"{error}\nThe traces are kept in {recorded.folder}.") from None
+    ranking = rank_variants(variants, comparison)
+    print_result(
+        output_format,
+        ranking,
+        ranking.warnings,
+        document=lambda: ranking_document(ranking),
+        csv=lambda: ranking_csv(ranking),
+    )
+
+
+def is_clear(runs: Sequence[Path], settings: Settings, *, looks: int, by_ranking: bool) -> bool:
+    """Whether more launches are not needed. The question is asked `looks` times at most."""
+    if by_ranking:
+        variants = [_measure(run, settings) for run in runs]
+        times = [[each.step_ns for each in variant.launches] for variant in variants]
+        return ranking_is_clear(list(filter(None, times)), settings.gate, looks)
+    base, *candidates = (analyze(run, settings=settings) for run in runs)
+    return verdict_is_clear(base, candidates, settings.gate, looks)
+
+
+def _measure(run: Path, settings: Settings) -> MeasuredVariant:
+    manifest = read_manifest(run) or Manifest()
+    launches, warnings = [], []
+    try:
+        for record in manifest.launches:
+            analysis = analyze(RunFolder(run).traces(record.launch), settings=settings)
+            typical = typical_of(analysis)
+            warnings += analysis.warnings
+            launches.append(
+                LaunchFigures(
+                    step_ns=typical.step_ns,
+                    exposed_ns=typical.exposed_ns,
+                    unprofiled_step_ns=(record.overhead or Overhead()).unprofiled_step_ns,
+                    peak_memory_bytes=max(record.peak_memory_bytes.values(), default=None),
+                )
+            )
+    except InputError as error:
+        return MeasuredVariant(run.name, manifest, failure=f"its traces cannot be read: {error}")
+    return MeasuredVariant(run.name, manifest, launches, warnings)

@@ -1,0 +1,1 @@
+"""Variants of a command, from sweeps and commits, launched in turn."""

@@ -1,0 +1,61 @@
+"""Handles signals for the length of a block, and tells whether the job got them too."""
+
+import signal
+import subprocess
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# Schedulers send the last two to ask for a checkpoint.
+JOB_SIGNALS = (*STOP_SIGNALS, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_BROADCAST_S = 0.5
+
+
+@contextmanager
+def handling_signals(
+    handler: Callable[[int], None], numbers: Iterable[int] = STOP_SIGNALS
+) -> Iterator[None]:
+    with ExitStack() as stack:
+        for number in numbers:
+            # Under nohup a hang-up is ignored, and stays so.
+            if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):
+                previous = signal.signal(number, lambda number, frame: handler(number))
+                stack.callback(signal.signal, number, previous)
+        yield
+
+
+def raise_interrupt(number: int) -> None:
+    raise KeyboardInterrupt
+
+
+class BroadcastDetector:
+    """Tells a signal to this process alone from one that has reached the job as well.
+
+    Slurm signals every process of a step, and a terminal a whole process group. A sibling of the
+    job, which does nothing but die of the first signal it gets, shows which kind it was.
+    """
+
+    def __init__(self, *, job_has_own_session: bool) -> None:
+        self._own_session = job_has_own_session
+        self._sibling = self._start()
+
+    def was_broadcast(self) -> bool:
+        """To be asked when a signal has come."""
+        with suppress(subprocess.TimeoutExpired):
+            self._sibling.wait(_BROADCAST_S)
+            self.close()
+            self._sibling = self._start()
+            return True
+        return False
+
+    def close(self) -> None:
+        self._sibling.communicate()
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        return subprocess.Popen(
+            ["/bin/sh", "-c", "trap exit QUIT; read _"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=self._own_session,
+        )
