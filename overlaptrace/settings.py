@@ -89,6 +89,9 @@ def _check_keys(path: Path | str, value: Any, expected: inspect.Type, prefix: st
     elif isinstance(expected, inspect.CollectionType) and isinstance(value, list):
         for item in value:
             _check_keys(path, item, expected.item_type, prefix)
+    elif isinstance(expected, inspect.DictType) and isinstance(value, dict):
+        for key, item in value.items():
+            _check_keys(f"{path}: {prefix}{key}", item, expected.value_type, "value")
     elif isinstance(expected, inspect.LiteralType) and value not in expected.values:
         choices = map(str, expected.values)
         raise InputError(f"{path}: {unknown_name(prefix.rstrip('.'), str(value), choices)}")

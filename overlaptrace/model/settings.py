@@ -24,6 +24,7 @@ Collective = Literal[
     "send_recv",
     "barrier",
 ]
+Axis = Literal["dp", "fsdp", "tp", "cp", "pp", "ep"]
 
 
 def _check_pattern(what: str, pattern: str) -> None:
@@ -56,6 +57,8 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     step_marker: str | None = None
     rules: tuple[Rule, ...] = ()
+    axes: dict[str, Axis] = {}
+    """The axis of the process groups with that name or description."""
     nsys: str | None = None
     jobs: Positive | None = None
     scheduler: str | None = None

@@ -18,6 +18,7 @@ Schema = Mapping[str, type[pl.DataType] | pl.DataType]
 
 _OWNER: Schema = {"launch": pl.Int64, "rank": pl.Int64}
 
+# `phase` and `axis`, here and in GROUPS, are filled only in a rank that is built with host=True.
 INTERVALS: Schema = {
     **_OWNER,
     "device": pl.Int64,
@@ -41,6 +42,8 @@ INTERVALS: Schema = {
     "thread": pl.Int64,
     "peer": pl.Int64,
     "category": pl.String,
+    "phase": pl.String,
+    "axis": pl.String,
 }
 # `marked` is false for the one step that stands in when a trace marks none. `capture` numbers
 # the files of a rank that was captured several times; what ran between two of them is unknown.
@@ -98,6 +101,7 @@ GROUPS: Schema = {
     "description": pl.String,
     "size": pl.Int64,
     "ranks": pl.List(pl.Int64),
+    "axis": pl.String,
 }
 DEVICES: Schema = {**_OWNER, "device": pl.Int64, "name": pl.String, "sm_count": pl.Int64}
 STREAMS: Schema = {**_OWNER, "stream": pl.Int64, "name": pl.String}
@@ -124,6 +128,7 @@ TABLES: Mapping[str, Schema] = {
 
 IS_COMM = pl.col("kind") == "comm"
 IS_COMPUTE = pl.col("kind") == "compute"
+IS_POINT_TO_POINT = pl.col("collective").is_in(["send", "recv", "send_recv"]).fill_null(False)
 DURATION = pl.col("end_ns") - pl.col("start_ns")
 
 # What nccl-tests multiplies a message's size by, for the bytes that cross one rank's link.
@@ -211,7 +216,8 @@ def concat_traces(traces: Sequence[Trace]) -> Trace:
     """All rows of `traces`, with the source and warnings of the first."""
     tables = {name: pl.concat([getattr(trace, name) for trace in traces]) for name in TABLES}
     for name in ("devices", "streams", "groups"):  # Each capture of a rank lists them again.
-        tables[name] = tables[name].unique(maintain_order=True)
+        columns = [column for column in TABLES[name] if column != "axis"]
+        tables[name] = tables[name].unique(columns, keep="first", maintain_order=True)
     return traces[0]._with_tables(tables)
 
 

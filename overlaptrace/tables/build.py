@@ -18,6 +18,7 @@ from overlaptrace.tables.classifier import classify_work, likely_communication
 from overlaptrace.tables.dropped import dropped_warnings
 from overlaptrace.tables.steps import Steps, assign_steps, find_steps
 from overlaptrace.tables.streams import one_row_at_a_time
+from overlaptrace.tables.training.columns import with_phases_and_axes
 
 
 def tables_needed(identity: Identity, settings: Settings, host: bool) -> list[str]:
@@ -71,6 +72,13 @@ def build_tables(
     if host:
         calls = host_tables.runtime_calls(process) if on_gpu else cpu_rows.cpu_calls(process)
         tables["calls"] = host_tables.with_operators(calls, process)
+        tables["intervals"], tables["groups"] = with_phases_and_axes(
+            tables["intervals"],
+            tables["groups"],
+            process,
+            _main_thread(process, steps),
+            settings.axes,
+        )
     trace = from_tables(
         {
             name: conform(tables[name], schema, **owner) if name in tables else empty(schema)
@@ -89,13 +97,17 @@ def build_tables(
     )
 
 
+def _main_thread(process: RawProcess, steps: Steps) -> int | None:
+    return process.identity.pid if steps.thread is None else steps.thread
+
+
 def _labels(rows: pl.DataFrame, process: RawProcess, steps: Steps) -> pl.Series:
     """The launching thread's range, or else the main thread's: autograd launches on its behalf."""
     labels = user_labels(process.ranges)
     if steps.names:
         labels = labels.filter(~NAME.is_in(steps.names))
     found = surrounding(labels, rows["thread"], rows["launch_ns"])
-    main_thread = process.identity.pid if steps.thread is None else steps.thread
+    main_thread = _main_thread(process, steps)
     if main_thread is not None and not labels.is_empty():
         threads = pl.Series(np.full(rows.height, main_thread))
         found = np.where(found >= 0, found, surrounding(labels, threads, rows["launch_ns"]))

@@ -97,7 +97,7 @@ def test_groups_come_from_the_header_and_from_collectives(tmp_path):
         named = {"Process Group Name": name, "Process Group Ranks": ranks, "Dst Rank": 33}
         builder.kernel(SEND_RECV, at, at + 1, args=message("send", 8, size, **named))
     trace = load(builder, tmp_path)
-    assert sorted(trace.groups.drop("launch").rows()) == [
+    assert sorted(trace.groups.drop("launch", "axis").rows()) == [
         (1, "0", "default_pg", 64, list(range(64))),
         (1, "3", "mesh_tp", 2, [0, 1]),
         (1, "5", None, 2, [1, 33]),
