@@ -27,6 +27,13 @@ if [[ -z "${OVERLAPTRACE_NSYS:-}" ]]; then
     export OVERLAPTRACE_NSYS
 fi
 
+# NCCL writes its NVTX payloads without a GPU too.
+if [[ -z "${OVERLAPTRACE_TESTS_NCCL:-}" ]]; then
+    export OVERLAPTRACE_TESTS_NCCL="$tools/nccl/nvidia/nccl/lib/libnccl.so.2"
+    [[ -f "$OVERLAPTRACE_TESTS_NCCL" ]] ||
+        python3 -m pip install --quiet --no-deps --upgrade --target "$tools/nccl" nvidia-nccl-cu13
+fi
+
 if ! command -v actionlint >/dev/null; then
     [[ -x "$tools/lint/bin/actionlint" ]] || conda_install "$tools/lint" actionlint shellcheck
     export PATH="$PATH:$tools/lint/bin"

@@ -33,7 +33,8 @@ def pytest_runtest_setup(item):
         import torch
 
         needed = marker.args[0] if marker.args else 1
-        if torch.cuda.device_count() < needed:
+        # The count alone does not show that CUDA starts, which an old driver prevents.
+        if not torch.cuda.is_available() or torch.cuda.device_count() < needed:
             pytest.skip(f"needs {needed} CUDA device(s)")
 
 

@@ -3,11 +3,11 @@
 import copy
 import json
 import math
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from overlaptrace.support.errors import InputError, unknown_name
+from overlaptrace.support.rates import bytes_per_second
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
@@ -18,9 +18,6 @@ _EXPECTED = {
     dict: "a JSON object",
     list: "a JSON list",
 }
-_RATE = re.compile(
-    r"(?P<number>\d+\.?\d*(e[+-]?\d+)?) ?((?P<prefix>[kKMGT]i?)?(?P<unit>B|bit)(/s)?)?"
-)
 
 
 def apply_assignments(defaults: Mapping[str, Any], assignments: Iterable[str]) -> dict[str, Any]:
@@ -75,12 +72,7 @@ def read_rate(text: str) -> float | None:
     """Bytes per second from text such as `200MB/s`, `1GiB/s`, `10Gbit/s` or `2e8`; or `none`."""
     if text.lower() == "none":
         return None
-    rate = 0.0
-    if match := _RATE.fullmatch(text.strip()):
-        rate = float(match["number"]) / (8 if match["unit"] == "bit" else 1)
-        if prefix := match["prefix"]:
-            rate *= (1024 if prefix[-1] == "i" else 1000) ** ("KMGT".index(prefix[0].upper()) + 1)
-    if not 0 < rate < math.inf:
+    if (rate := bytes_per_second(text)) is None:
         raise InputError(
             f"--link {text}: expected a rate above 0, such as 200MB/s or 10Gbit/s, or none."
         )
