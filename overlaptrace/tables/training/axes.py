@@ -40,7 +40,8 @@ _SURE_SIGNS = (
     # DeepSpeed's ZeRO stage 3.
     _Sign(
         "fsdp",
-        r"^(PartitionedParameterCoordinator\.|DeepSpeedZeroOptimizer_Stage3\.\w*ipg_grads)",
+        r"^(PartitionedParameterCoordinator\.|DeepSpeedZeroOptimizer_Stage3\.\w*ipg_grads)"
+        r"|^PreBackwardFunctionForModule",
         _GATHERS_OR_REDUCES,
     ),
 )
