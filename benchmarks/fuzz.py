@@ -3,7 +3,8 @@
     python benchmarks/fuzz.py NEW_CORPUS tests/fixtures/cases -max_total_time=600
 
 Any input must give figures or an InputError. Format comes from content, so the seeds decide
-which reader is reached. Turn whatever it finds into a test in tests/parsers.
+which reader is reached: add archives and compressed files to reach those.
+Turn whatever it finds into a test in tests/parsers.
 """
 
 import sys
