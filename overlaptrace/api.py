@@ -128,7 +128,7 @@ def compare(
     rules = override(chosen.gate, **gate_settings)
     sides: Sequence[Side] = (base, *candidates)
     if not candidates and isinstance(base, str | os.PathLike):
-        sides = split_variants(*_paths([base]))
+        sides = split_variants(_paths([base])[0], chosen.limits)
     if len(sides) < 2:
         raise InputError("nothing to compare with. Give a candidate, or a folder of variants.")
     first, *others = (analyze(side, settings=chosen, client=client) for side in sides)
