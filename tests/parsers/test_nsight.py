@@ -16,6 +16,7 @@ from tests.traces import ALL_GATHER, GEMM, SEND_RECV, codes
 
 PLACE = "deviceId, streamId, correlationId, globalPid"
 SCHEMA = f"""
+    PRAGMA synchronous = OFF;
     CREATE TABLE StringIds (id INTEGER PRIMARY KEY, value);
     CREATE TABLE CUPTI_ACTIVITY_KIND_KERNEL (start, end, {PLACE}, demangledName, shortName,
         gridX, gridY, gridZ, blockX, blockY, blockZ);
@@ -189,6 +190,7 @@ def sound_export(tmp_path_factory):
         "ProfilerStep#1", 0, 90
     )
     export.range("ncclAllGather", 10, 20, {"Message size [bytes]": 100})
+    export.record(3, 7, event=5).sync("cudaStreamWaitEvent", 4, 2, stream=9, event=5)
     return (
         export.kernel(ALL_GATHER, 60, 70, 15, stream=9).kernel(GEMM, 65, 80, 30).save().read_bytes()
     )

@@ -3,9 +3,11 @@
 from collections import Counter
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from overlaptrace.parsers.identity import Group
-from tests.parsers.test_nsight import Export, read
+from tests.parsers.test_nsight import NO_ID, Export, read
 from tests.traces import ALL_GATHER, GEMM, SEND_RECV
 
 TARGETS = ("correlation", "kind", "stream", "on_stream", "on_correlation")
@@ -201,3 +203,18 @@ def test_real_exports_keep_every_synchronisation(real_traces, name, kinds, with_
 def test_a_real_export_that_lists_each_call_twice(real_traces):
     (process,) = read(real_traces / "nsight/schema_2022.sqlite")
     assert process.calls["name"].str.contains("LaunchKernel").sum() == 5
+
+
+@given(st.lists(st.tuples(st.booleans(), st.sampled_from([0, 1, 2**31, NO_ID - 1]))))
+def test_any_order_of_records_and_waits(tmp_path, calls):
+    (tmp_path / "job.sqlite").unlink(missing_ok=True)
+    export = Export(tmp_path / "job.sqlite").kernel(GEMM, 5, 9, 1)
+    latest, expected = {}, []
+    for correlation, (is_record, event) in enumerate(calls, 2):
+        if is_record:
+            export.record(correlation, 7, event)
+            latest[event] = correlation
+        else:
+            export.sync("cudaStreamWaitEvent", correlation, 2, stream=9, event=event)
+            expected.append(latest.get(event))
+    assert export.read()[0].syncs.filter(kind="wait")["on_correlation"].to_list() == expected

@@ -135,7 +135,7 @@ def _process(
     own: ProcessTables,
     communicators: Mapping[str, Communicator],
 ) -> RawProcess:
-    work = pl.concat([own.kernels, own.copies, own.memsets], how="diagonal")
+    work = own.take_work()
     ranges, calls = _ranges(own.nvtx, work), _each_call_once(own.calls)
     untimed = Counter(work.select(NAME.filter(~_IS_TIMED)).to_series())
     untimed.update(ranges.filter(~_IS_TIMED & _IS_TASK)["name"])

@@ -1,9 +1,12 @@
 """What each record, wait and synchronise call of one process referred to."""
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from overlaptrace.model.trace import conform
 from overlaptrace.parsers.raw import SYNCS
+from overlaptrace.support.lookup import take
 
 _NONE = 2**32 - 1
 """CUPTI's id for no stream, and for no event."""
@@ -46,20 +49,21 @@ def _kind(calls: pl.DataFrame) -> pl.Expr:
 
 def _with_sources(syncs: pl.DataFrame, records: pl.DataFrame) -> pl.DataFrame:
     """Adds the latest record of each row's event. Correlation ids rise in the order of calls."""
-    sources = records.select("event", on_stream="stream", on_correlation="correlation")
-    return _in_order(syncs, "correlation").join_asof(
-        _in_order(sources.drop_nulls(), "on_correlation"),
-        left_on="correlation",
-        right_on="on_correlation",
-        by="event",
-        check_sortedness=False,
-        coalesce=False,
-    )
+    if records.is_empty():
+        return syncs
+    keys, wanted = _event_then_call(records), _event_then_call(syncs)
+    order = np.argsort(keys)
+    latest = order[np.maximum(np.searchsorted(keys[order], wanted) - 1, 0)]
+    found = keys[latest]
+    is_source = (found < wanted) & (found >> 32 == wanted >> 32) & (wanted >> 32 != _NONE)
+    sources = records.select(on_stream="stream", on_correlation="correlation")
+    return syncs.with_columns(take(sources, np.where(is_source, latest, -1)))
 
 
-def _in_order(rows: pl.DataFrame, column: str) -> pl.DataFrame:
-    """Sorted by the column, with no copy in the usual case that it already is."""
-    return rows if rows[column].is_sorted() else rows.sort(column)
+def _event_then_call(rows: pl.DataFrame) -> NDArray[np.uint64]:
+    """One key that sorts by event and then by correlation id. CUPTI gives each 32 bits."""
+    event, call = (rows[name].cast(pl.UInt32, strict=False) for name in ("event", "correlation"))
+    return (event.fill_null(_NONE).cast(pl.UInt64) * 2**32 + call.fill_null(0)).to_numpy()
 
 
 def _device(work: pl.DataFrame) -> pl.Expr:

@@ -66,6 +66,12 @@ class ProcessTables:
     records: pl.DataFrame
     """Each time that an event was recorded on a stream."""
 
+    def take_work(self) -> pl.DataFrame:
+        """Kernels, copies and memsets in one table. They are let go here, to free their memory."""
+        parts = [self.kernels, self.copies, self.memsets]
+        self.kernels, self.copies, self.memsets = (part.clear() for part in parts)
+        return pl.concat(parts, how="diagonal")
+
 
 class Export:
     def __init__(self, database: Database) -> None:
