@@ -5,6 +5,7 @@ when it started. Timing shows only the waits that delayed something. The others 
 change, so each edge has a basis, from the optimistic `LOOSE` to the pessimistic `TIGHT`.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -220,51 +221,56 @@ class Inference:
         """
         rows, main, evidence = self._rows, self._main, self._evidence
         targets = main.start + np.flatnonzero(evidence.may_wait[main])
-        if not len(targets):
-            return targets, targets
+        if not len(targets) or not lanes:
+            return targets[:0], targets[:0]
         first, count = self._places(main, rows.step[targets])
         place = count * len(rows) + targets - first
         is_shown = self.loose[targets] != NONE
         slots = np.maximum(evidence.slots[targets], np.isin(place, place[is_shown]))
-        last_chance = _last_in_step(rows.step[targets], slots > 0)
-        free = (slots - is_shown).tolist()
-        is_output = rows.where(_IS_OUTPUT)
-        optimiser = rows.where(_IS_OPTIMISER)[targets] & evidence.guessed[targets]
-        update = _first_in_step(rows.step[targets], optimiser)
-        pairs = []
-        for outputs in (False, True):
-            for lane in lanes:
-                own = rows.is_comm[lane] & (is_output[lane] == outputs)
-                sources = lane.start + np.flatnonzero(own)
-                held = np.maximum.accumulate(self._held_in_every_step(lane, main, targets))
-                earliest = np.searchsorted(held, sources)
-                sources, earliest = sources[earliest < len(held)], earliest[earliest < len(held)]
-                seen = self.loose[targets]
-                seen = np.where((seen >= lane.start) & (seen < lane.stop), seen, NONE)
-                seen_at = np.searchsorted(np.maximum.accumulate(seen), sources)
-                if outputs:
-                    earliest = np.maximum(earliest, update[earliest])
-                latest = np.minimum(np.maximum(last_chance[earliest], earliest), seen_at)
-                at = 0
-                for source, low, high, shown_at in zip(
-                    *(each.tolist() for each in (sources, earliest, latest, seen_at)), strict=True
-                ):
-                    at = min(max(at, low), high)
-                    while at < high and free[at] <= 0:
-                        at += 1
-                    if at != shown_at:
-                        free[at] -= 1
-                        pairs.append((source, targets[at]))
+        at = pl.col("at")
+        in_step = pl.DataFrame(
+            {
+                "at": np.arange(len(targets)),
+                "step": rows.step[targets],
+                "has_slot": slots > 0,
+                "updates": rows.where(_IS_OPTIMISER)[targets] & evidence.guessed[targets],
+            }
+        ).select(
+            last=pl.max_horizontal(at, at.filter("has_slot").max().over("step")),
+            update=pl.max_horizontal(at, at.filter("updates").min().over("step")),
+        )
+        windows = pl.concat(self._windows(lane, targets, in_step) for lane in lanes)
+        # Outputs take their turn only if there are waits to spare. Else the step's last has them.
+        outputs = int(windows["is_output"].sum())
+        spare = slots[in_step["last"].to_numpy() != np.arange(len(slots))].sum()
+        take_turns = spare - (windows.height - outputs) >= outputs / 2
+        windows = windows.sort(pl.col("is_output") & (not take_turns), "issued", "source")
+        free, reached, pairs = (slots - is_shown).tolist(), Counter[tuple[int, bool]](), []
+        for source, lane, is_output, low, high, shown_at, _ in windows.iter_rows():
+            waiter = min(max(reached[lane, is_output], low), high)
+            while waiter < high and free[waiter] <= 0:
+                waiter += 1
+            reached[lane, is_output] = waiter
+            if waiter != shown_at:
+                free[waiter] -= 1
+                pairs.append((source, targets[waiter]))
         sources, waiters = np.array(pairs, np.int64).reshape(-1, 2).T
         return sources, waiters
 
-
-def _last_in_step(steps: Ints, chosen: Mask) -> Ints:
-    """For each position, the last chosen one of its step."""
-    at = pl.int_range(pl.len()).filter("chosen").max().over("step").fill_null(NONE)
-    return pl.DataFrame({"step": steps, "chosen": chosen}).select(at).to_series().to_numpy()
-
-
-def _first_in_step(steps: Ints, chosen: Mask) -> Ints:
-    at = pl.int_range(pl.len()).filter("chosen").min().over("step").fill_null(NONE)
-    return pl.DataFrame({"step": steps, "chosen": chosen}).select(at).to_series().to_numpy()
+    def _windows(self, lane: slice, targets: Ints, in_step: pl.DataFrame) -> pl.DataFrame:
+        """For each collective of a stream, the first and last target that may have waited for it,
+        and the first that timing shows to have waited for it or for a later one."""
+        rows = self._rows
+        sources = lane.start + np.flatnonzero(rows.is_comm[lane])
+        held = np.maximum.accumulate(self._held_in_every_step(lane, self._main, targets))
+        low = np.searchsorted(held, sources)
+        sources, low = sources[low < len(held)], low[low < len(held)]
+        shown = self.loose[targets]
+        shown = np.where((shown >= lane.start) & (shown < lane.stop), shown, NONE)
+        shown_at = np.searchsorted(np.maximum.accumulate(shown), sources)
+        is_output = rows.where(_IS_OUTPUT)[sources]
+        low = np.where(is_output, in_step["update"].to_numpy()[low], low)
+        columns = {"source": sources, "lane": rows.lane[sources], "is_output": is_output}
+        high = np.minimum(in_step["last"].to_numpy()[low], shown_at)
+        window = {"low": low, "high": high, "shown_at": shown_at}
+        return pl.DataFrame(columns | window | {"issued": rows.issued[sources]})

@@ -18,7 +18,6 @@ from overlaptrace.model.trace import DURATION, Trace
 # Operators and other library ranges are kept only where they are long enough to name a host gap.
 _LONG_RANGE_NS = 500_000
 _STREAM, _LAUNCH, _WAIT, _SMS = range(4)
-_TEXTS = ("kind", "name", "label", "category", "collective", "role", "group")
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +60,7 @@ def rank_graph(trace: Trace, calls: RankCalls | None = None) -> RankGraph:
     )
     return RankGraph(
         calls=calls or rank_calls(trace),
-        rows=rows.frame.drop("thread").with_columns(pl.col(_TEXTS).cast(pl.Categorical)),
+        rows=rows.frame.drop("thread").with_columns(pl.col(pl.String).cast(pl.Categorical)),
         moments=host.moments.select(
             "time_ns",
             "phase",

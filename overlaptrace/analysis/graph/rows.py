@@ -9,14 +9,11 @@ import polars as pl
 from overlaptrace.analysis.graph.edges import CPU, GPU, NONE, Mask, Tolerances
 from overlaptrace.analysis.ranks.calls import IS_PIECE, call_numbers
 from overlaptrace.model.spans import Ints, innermost
-from overlaptrace.model.trace import DURATION, IS_COMM, IS_COMPUTE, Trace
+from overlaptrace.model.trace import DURATION, INTERVALS, IS_COMM, IS_COMPUTE, Trace
 from overlaptrace.support.lookup import take
 
-COLUMNS = (
-    *("device", "stream", "start_ns", "end_ns", "launch_ns", "step", "kind", "name", "label"),
-    *("category", "collective", "role", "bytes", "group", "group_size", "correlation", "grid"),
-    *("call", "thread"),
-)
+_DROPPED = ("launch", "rank", "block", "seq", "peer")
+COLUMNS = (*(name for name in INTERVALS if name not in _DROPPED), "call")
 BEFORE_THE_CAPTURE = np.iinfo(np.int64).min // 2
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from overlaptrace.analysis.overlap.timeline import Timeline, timelines
-from overlaptrace.model.trace import DURATION, Trace
+from overlaptrace.model.trace import DURATION, INTERVALS, Trace
 
 IS_POINT_TO_POINT = pl.col("collective").is_in(["send", "recv", "send_recv"]).fill_null(False)
 # Every member is inside these at one moment. A broadcast's root may leave before the others come.
@@ -16,11 +16,8 @@ SYNCHRONISES = (
     .fill_null(False)
 )
 
-_KEPT = (
-    *("launch", "rank", "device", "call", "stream", "step", "start_ns", "end_ns", "launch_ns"),
-    *("name", "label", "collective", "role", "bytes", "group", "group_size", "seq", "peer"),
-    *("comm_ns", "exposed_ns"),
-)
+_DROPPED = ("kind", "correlation", "grid", "block", "thread", "category")
+_KEPT = (*(name for name in INTERVALS if name not in _DROPPED), "call", "comm_ns", "exposed_ns")
 # The reader cuts the span of a gloo send or receive around the ops that ran meanwhile.
 IS_PIECE = pl.col("name").str.contains(r"^gloo:(send|recv)") & pl.col("device").is_null()
 

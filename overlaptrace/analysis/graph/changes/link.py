@@ -12,11 +12,14 @@ from overlaptrace.analysis.graph.graph import Graph
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import BUS_FACTOR, IS_COMM
 from overlaptrace.support.errors import InputError
+from overlaptrace.support.text import duration
 
 _MOVES = IS_COMM & (pl.col("role") != "wait")
 _BUS_BYTES = pl.col("bytes") * BUS_FACTOR
 # On any link a message below this size is nearly all latency.
 _SMALL_BYTES = 32_768
+# For a group whose messages have one size. It is about that of a small collective within a node.
+_ASSUMED_LATENCY_NS = 10_000
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ def _scale_wire(draft: Draft, rows: Mask, factors: float | np.ndarray) -> None: 
     graph = draft.graph
     if draft.wire_ns is None:
         recorded = graph.edges.length[: graph.row_count]
-        draft.wire_ns = (_wire(graph) * (draft.work.length / np.maximum(recorded, 1))).astype(int)
+        draft.wire_ns = (_wire(draft) * (draft.work.length / np.maximum(recorded, 1))).astype(int)
     scaled = (draft.wire_ns[rows] * factors).astype(np.int64)
     draft.work.length[rows] += scaled - draft.wire_ns[rows]
     draft.wire_ns[rows] = scaled
@@ -95,8 +98,9 @@ def _matter(graph: Graph, rows: Mask, condition: pl.Expr) -> bool:
     return bool(work[rows & graph.where(condition)].sum() > 0.01 * work[rows].sum())
 
 
-def _wire(graph: Graph) -> Ints:
+def _wire(draft: Draft) -> Ints:
     """The part of each row's recorded work that the link's rate decided."""
+    graph = draft.graph
     work = graph.edges.length[: graph.row_count]
     moving = graph.rows.with_columns(work=work, bus=_BUS_BYTES).filter(_MOVES)
     if graph.source.link is not None:
@@ -104,6 +108,12 @@ def _wire(graph: Graph) -> Ints:
         wire = pl.min_horizontal("work", nominal * pl.Series(_sharing(moving)))
     else:
         moving = _with_latencies(moving)
+        guessed = moving.filter("is_assumed")
+        if guessed["latency"].sum() > 0.05 * moving["work"].sum():
+            draft.assume(
+                "A group's messages all have one size, which does not show their latency. "
+                f"{duration(_ASSUMED_LATENCY_NS)} of each is taken to be latency, and stays."
+            )
         # What a call took beyond twice the usual for its size was a stall, which no link removes.
         usual = pl.when("unmatched").then("work").otherwise(2 * pl.col("usual"))
         wire = (pl.min_horizontal("work", usual) - pl.col("latency")).clip(0)
@@ -129,9 +139,11 @@ def _with_latencies(moving: pl.DataFrame) -> pl.DataFrame:
         .then(time.max())
         .when((bus.last() >= 1.5 * bus.first()) & (slope > 0))
         .then(start)
-        .otherwise(0.0)
     )
-    sizes = sizes.with_columns(latency=latency.over(group))
+    assumed = pl.min_horizontal(time.min().over(group) / 2, _ASSUMED_LATENCY_NS)
+    sizes = sizes.with_columns(latency=latency.over(group)).with_columns(
+        pl.col("latency").fill_null(assumed), is_assumed=pl.col("latency").is_null()
+    )
     return moving.join(
         sizes, on=[*group, "bus"], how="left", nulls_equal=True, maintain_order="left"
     )
@@ -159,4 +171,4 @@ def _rates(graph: Graph, draft: Draft, moving: Mask) -> np.ndarray:  # type: ign
         )
     draft.assume("The rate is bus bandwidth, as nccl-tests counts it, for every group.")
     sizes = graph.rows.select(_BUS_BYTES.fill_null(0)).to_series().to_numpy()[moving]
-    return np.asarray(1e9 * sizes / np.maximum(_wire(graph)[moving], 1))
+    return np.asarray(1e9 * sizes / np.maximum(_wire(draft)[moving], 1))

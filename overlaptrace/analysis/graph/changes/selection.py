@@ -2,7 +2,8 @@
 
 A selector is a label, a collective, a group, a kernel's name or a range around the launch. In it
 `*` stands for any text and `#` for any number. A prefix such as `label:` limits it to one of
-those, and ` & ` joins conditions, as in `collective:all_gather & rank:3`.
+those. ` | ` joins alternatives and ` & ` conditions, as in `all_gather | all_reduce & rank:3`. A
+last condition such as `nth:1,5-9/2` counts what the others selected in each step of each rank.
 """
 
 import re
@@ -21,12 +22,18 @@ from overlaptrace.support.text import shorten
 from overlaptrace.tables.kernel_names import function_name, short_name
 
 _COLUMNS = {"label": "label", "collective": "collective", "group": "group", "kernel": "name"}
-_FIELDS = (*_COLUMNS, "range", "category", "rank")
+_FIELDS = (*_COLUMNS, "range", "category", "axis", "phase", "rank")
+_NTH = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})(?:/([1-9][0-9]{0,8}))?)?")
 _NEAREST = 5
 
 
 def select_rows(graph: Graph, selector: str) -> Mask:
-    chosen = reduce(np.logical_and, (_rows(graph, term) for term in selector.split(" & ")))
+    chosen = np.ones(graph.row_count, bool)
+    for term in selector.split(" & "):
+        if term.startswith("nth:"):
+            chosen = _nth(graph, chosen, term)
+        else:
+            chosen &= reduce(np.logical_or, (_rows(graph, each) for each in term.split(" | ")))
     if not chosen.any():
         raise InputError(f"no row meets all the conditions of {selector!r}. Try them one by one.")
     return chosen
@@ -86,6 +93,23 @@ def launched_in_ranges(graph: Graph, names: list[str]) -> Mask:
 
 def range_names(graph: Graph) -> list[str]:
     return graph.ranges["name"].drop_nulls().unique().to_list()
+
+
+def _nth(graph: Graph, chosen: Mask, term: str) -> Mask:
+    """The rows of one collective call count as one."""
+    place, wanted = pl.col("place"), pl.lit(False)
+    for part in term.removeprefix("nth:").split(","):
+        if not (match := _NTH.fullmatch(part.strip())):
+            raise InputError(f"{term!r}: expected numbers from 1, such as nth:1,3 or nth:2-64/2.")
+        first, last, stride = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)
+        wanted |= place.is_between(first, last) & ((place - first) % stride == 0)
+    is_new = pl.col("call").is_null() | pl.col("call").is_first_distinct()
+    rows = (
+        graph.rows.filter(chosen)
+        .sort(pl.coalesce("launch_ns", "start_ns"), "start_ns", "row")
+        .with_columns(place=is_new.cast(pl.Int64).cum_sum().over("owner", "device", "step"))
+    )
+    return graph.where(pl.col("row").is_in(rows.filter(wanted)["row"].implode()))
 
 
 def _rows(graph: Graph, term: str) -> Mask:

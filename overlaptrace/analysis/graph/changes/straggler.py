@@ -39,7 +39,7 @@ class FixStraggler:
         self._check(graph)
         stages = _stages(graph)
         ranks = graph.ranks.with_columns(stage=stages, owner=pl.int_range(pl.len()))
-        ranks = ranks.with_columns(chosen=_chosen(draft, ranks, self.ranks))
+        ranks = ranks.with_columns(chosen=_chosen(graph, ranks, self.ranks))
         is_pipeline = (
             ranks.select(pl.col("stage").n_unique().over("launch")).to_series() > 1
         ).any()
@@ -106,22 +106,11 @@ def _stages(graph: Graph) -> Ints:
     return np.asarray(connected_components(matrix, directed=False)[1], np.int64)
 
 
-def _busy(draft: Draft) -> tuple[Ints, Ints]:
-    """Each rank's own time: in rows that do not communicate, and on the host."""
-    graph, count = draft.graph, draft.graph.ranks.height
-    work = draft.work.length * graph.where(pl.col("kind") != "comm")
-    host = draft.host.length * (draft.host.kind == Kind.HOST)
-    return (
-        np.bincount(graph.rows["owner"], work, count).astype(np.int64),
-        np.bincount(graph.moments["owner"], host, count).astype(np.int64),
-    )
-
-
-def _chosen(draft: Draft, ranks: pl.DataFrame, named: tuple[int, ...]) -> pl.Series:
+def _chosen(graph: Graph, ranks: pl.DataFrame, named: tuple[int, ...]) -> pl.Series:
     """Of two ranks, the median is the one that waits for the other."""
     if named:
         return ranks["rank"].is_in(named)
-    waiting = draft.graph.matching.calls.filter(~pl.col("between_two")).group_by("launch", "rank")
+    waiting = graph.matching.calls.filter(~pl.col("between_two")).group_by("launch", "rank")
     ranks = ranks.join(
         waiting.agg(pl.sum("wait_ns")), on=["launch", "rank"], how="left", maintain_order="left"
     )
@@ -190,27 +179,46 @@ def _peers_medians(
 
 
 def _level_stages(draft: Draft, ranks: pl.DataFrame, named: bool) -> None:
-    """Scales the chosen stages, or else the slowest, down to the median of the others."""
-    graph = draft.graph
-    work, host = _busy(draft)
-    stages = (
-        ranks.with_columns(work=work, host=host)
-        .group_by("launch", "stage", maintain_order=True)
-        .agg(pl.median("work", "host"), pl.col("chosen").any(), "owner")
+    """Levels the chosen stages, or else all that stand out, to the median of the other stages.
+
+    Stages run different code, so there is no same place to compare. Kernels are scaled by their
+    total time and the host by its number of calls, and no host gap stays longer than the others'
+    longest, which removes a slow loader.
+    """
+    graph, host = draft.graph, draft.host
+    is_local, is_host = graph.where(pl.col("kind") != "comm"), host.kind == Kind.HOST
+    row_owners, moment_owners = graph.rows["owner"].to_numpy(), graph.moments["owner"].to_numpy()
+    gaps = (
+        graph.moments.select("owner", "step", gap=host.length * is_host)
+        .group_by("owner", "step")
+        .agg(pl.max("gap"), calls=pl.len())
+        .group_by("owner")
+        .agg(pl.median("gap", "calls"))
     )
-    if not named:
-        busy = pl.col("work") + pl.col("host") * graph.on_cpu
-        stages = stages.with_columns(chosen=busy == busy.max().over("launch"))
-    factors = {key: np.ones(ranks.height) for key in ("work", "host")}
-    for stage in stages.filter("chosen").iter_rows(named=True):
-        others = stages.filter(~pl.col("chosen"), launch=stage["launch"])
-        for key, own in factors.items():
-            if others.height and stage[key]:
-                own[stage["owner"]] = min(np.median(others[key].to_numpy()) / stage[key], 1)
-    is_local, is_host = graph.where(pl.col("kind") != "comm"), draft.host.kind == Kind.HOST
-    draft.scale_work(is_local, factors["work"][graph.rows["owner"]][is_local])
-    scaled = draft.host.length * factors["host"][graph.moments["owner"]]
-    draft.host.length[is_host] = scaled[is_host]
+    work = np.bincount(row_owners, draft.work.length * is_local, ranks.height)
+    stages = (
+        ranks.with_columns(work=work)
+        .join(gaps, on="owner", how="left", maintain_order="left")
+        .group_by("launch", "stage", maintain_order=True)
+        .agg(pl.col("work", "gap", "calls").median().fill_null(0), pl.col("chosen").any(), "owner")
+    )
+    speeds, host_speeds = np.ones(ranks.height), np.ones(ranks.height)
+    longest = np.full(ranks.height, np.inf)
+    for stage in stages.filter(pl.col("chosen") | (not named)).iter_rows(named=True):
+        others = stages.filter(
+            pl.col("stage") != stage["stage"],
+            ~pl.col("chosen") | (not named),
+            launch=stage["launch"],
+        )
+        if others.is_empty():
+            continue
+        usual = others.select("work", "gap", "calls").median().row(0, named=True)
+        speeds[stage["owner"]] = min(usual["work"] / max(stage["work"], 1), 1)
+        host_speeds[stage["owner"]] = min(usual["calls"] / max(stage["calls"], 1), 1)
+        longest[stage["owner"]] = usual["gap"]
+    draft.scale_work(is_local, speeds[row_owners][is_local])
+    levelled = np.minimum(host.length * host_speeds[moment_owners], longest[moment_owners])
+    host.length[is_host] = levelled[is_host]
     draft.assume(
-        "The stage's surplus work disappears. If other stages take it over, the gain is less."
+        "A stage's surplus work disappears. If other stages take it over, the gain is less."
     )
