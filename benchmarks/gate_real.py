@@ -14,7 +14,7 @@ import subprocess
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from itertools import permutations, product
+from itertools import pairwise, permutations
 from pathlib import Path
 from typing import NamedTuple
 
@@ -129,10 +129,15 @@ def evaluate(folder: Path, per_side: int | None) -> int:
     shuffled = [(each[:count], draw(undone_launches, count)) for each in drawn]
     launches.report("reorder undone, drawn at random", shuffled, calibrated)
     launches.report("the same, default tolerances", shuffled, GateSettings())
-    single = [([base], [candidate]) for base, candidate in permutations(kept, 2)]
-    launches.report("no change, 1 launch, default settings", single, GateSettings())
-    single = [([base], [candidate]) for base, candidate in product(kept, undone_launches)]
-    launches.report("reorder undone, 1 launch, default settings", single, GateSettings())
+
+    neighbours = [pair for first, then in pairwise(kept) for pair in ((first, then), (then, first))]
+    for title, pairs in (
+        ("no change, neighbours", neighbours),
+        ("no change, any two", permutations(kept, 2)),
+        ("reorder undone", [(each, each._replace(variant=UNDONE)) for each in rounds]),
+    ):
+        single = [([base], [candidate]) for base, candidate in pairs]
+        launches.report(f"1 launch, defaults: {title}", single, GateSettings())
 
     met = no_change["regression"] <= 1 and no_change["inconclusive"] <= 2
     met &= caught["regression"] >= 9
