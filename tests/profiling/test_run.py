@@ -58,7 +58,7 @@ def test_variants_take_turns_and_are_compared_with_the_baseline(cli, tmp_path):
 def test_a_report_that_fails_does_not_lose_the_run(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("dashboards.write_report", lambda *_, **__: 1 / 0, raising=False)
     example = ("examples.own_workload:WORKLOAD", "--variant", "blocking", "--set", "size=8")
-    code, out, err = cli("run", *example, "--ranks", 1, "--warmup", 0, "--steps", 1)
+    code, out, err = cli("run", *example, "--ranks", 1, "--warmup", 0, "--steps", 1, *SHORT[:2])
     assert code == 0, err
     assert "ZeroDivisionError" in err
     [run] = tmp_path.glob("runs/*/blocking")
@@ -125,6 +125,13 @@ def test_unusable_requests_start_nothing(cli, tmp_path, monkeypatch, arguments, 
     assert (code, out) == (2, "")
     assert message in err
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(("installed", "accepted"), [("2.10.1", False), ("2.11.0a0+nv", True)])
+def test_run_checks_the_version_of_torch(cli, monkeypatch, installed, accepted):
+    monkeypatch.setattr("overlaptrace.profiling.workloads.plan.version", lambda name: installed)
+    _, _, err = cli("run", TOY, "--set", "size=0")
+    assert ("size must be" if accepted else f"2.11 or later, and {installed} is installed") in err
 
 
 def test_an_earlier_run_is_never_written_over(cli, tmp_path):

@@ -64,8 +64,8 @@ class CommandLauncher:
         return Job(variant.command, environment, plan, scratch, folder=variant.working_folder)
 
     def watch(self, job: Job, reports: list[Report], signals: list[int], kept: bool) -> None:
-        if signals and not self._broadcasts.was_broadcast():
-            for number in signals:
+        for number in signals:
+            if not self._broadcasts.was_broadcast(number):
                 job.send_signal(number)
         for report in reports:
             problem = report.problem and f"Gave up the capture: {report.problem}"

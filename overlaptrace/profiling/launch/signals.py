@@ -37,23 +37,26 @@ class BroadcastDetector:
 
     def __init__(self, *, job_has_own_session: bool) -> None:
         self._own_session = job_has_own_session
+        self._caught: list[int] = []
         self._sibling = self._start()
 
-    def was_broadcast(self) -> bool:
-        """To be asked when a signal has come."""
+    def was_broadcast(self, number: int) -> bool:
+        """To be asked once for each signal that has come."""
         with suppress(subprocess.TimeoutExpired):
-            self._sibling.wait(_BROADCAST_S)
+            self._caught.append(abs(self._sibling.wait(_BROADCAST_S)))
             self.close()
             self._sibling = self._start()
-            return True
-        return False
+        if number not in self._caught:
+            return False
+        self._caught.remove(number)
+        return True
 
     def close(self) -> None:
         self._sibling.communicate()
 
     def _start(self) -> "subprocess.Popen[bytes]":
         return subprocess.Popen(
-            ["/bin/sh", "-c", "trap exit QUIT; read _"],
+            ["/bin/sh", "-c", f"trap 'exit {signal.SIGQUIT:d}' QUIT; read _"],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
