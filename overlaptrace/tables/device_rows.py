@@ -36,7 +36,8 @@ def device_rows(process: RawProcess, rules: Sequence[Rule]) -> pl.DataFrame:
     calls = process.calls.select("correlation", "thread", launch_ns="start_ns")
     rows = classify_work(rows.hstack(look_up(calls, rows["correlation"])), rules)
     process.warnings += _untimed_transfer_warnings(rows)
-    rows = _apply_nccl_ranges(_apply_messages(rows, process.messages), process)
+    rows = _apply_batches(_apply_messages(rows, process.messages), process.messages)
+    rows = _apply_nccl_ranges(rows, process)
     if (marked := process.ranges.filter(IS_COMM_RANGE)).height:
         marked = comm_ranges(marked)
         rows = _as_communication(
@@ -84,6 +85,41 @@ def _apply_messages(rows: pl.DataFrame, messages: pl.DataFrame) -> pl.DataFrame:
         *(pl.coalesce(around[key], key).alias(key) for key in MESSAGE if key != "bytes"),
         bytes=pl.coalesce("bytes", around["bytes"]),
     )
+
+
+def _apply_batches(rows: pl.DataFrame, messages: pl.DataFrame) -> pl.DataFrame:
+    """`batch_isend_irecv` describes each transfer first, and then launches one kernel for all.
+
+    The kernel takes their group and their larger size, and their peer if they have only one.
+    """
+    transfers = messages.filter(pl.col("collective").is_in(["send", "recv"]))
+    if transfers.is_empty():
+        return rows
+    is_bare = pl.col("group_size").is_null() & (pl.col("named_collective") == "send_recv")
+    kernels = rows.with_row_index("row").filter(IS_COMM).drop_nulls(["thread", "launch_ns"])
+    kernels = kernels.select("row", "thread", "launch_ns", is_bare=is_bare).sort("launch_ns")
+
+    def only(key: str) -> pl.Expr:
+        return pl.when(pl.col(key).n_unique() == 1).then(pl.col(key).first()).alias(key)
+
+    batches = (
+        transfers.sort("start_ns")
+        .join_asof(
+            kernels,
+            left_on="start_ns",
+            right_on="launch_ns",
+            by="thread",
+            strategy="forward",
+            check_sortedness=False,
+        )
+        .filter("is_bare")
+        .group_by("row")
+        .agg(*map(only, ("collective", "group", "group_size", "peer")), pl.max("bytes"))
+    )
+    found = np.full(rows.height, -1)
+    found[batches["row"].to_numpy()] = np.arange(batches.height)
+    around = take(batches.drop("row"), found)
+    return rows.with_columns(pl.coalesce(key, around[key]) for key in around.columns)
 
 
 def _apply_nccl_ranges(rows: pl.DataFrame, process: RawProcess) -> pl.DataFrame:

@@ -8,7 +8,6 @@ import polars as pl
 from overlaptrace.analysis.overlap.timeline import Timeline, timelines
 from overlaptrace.model.trace import DURATION, INTERVALS, Trace
 
-IS_POINT_TO_POINT = pl.col("collective").is_in(["send", "recv", "send_recv"]).fill_null(False)
 # Every member is inside these at one moment. A broadcast's root may leave before the others come.
 SYNCHRONISES = (
     pl.col("collective")

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from overlaptrace.analysis.ranks.calls import IS_POINT_TO_POINT, RankCalls
+from overlaptrace.analysis.ranks.calls import RankCalls
+from overlaptrace.model.trace import IS_POINT_TO_POINT
 
 _ARGUMENTS = ("group", "group_size", "seq", "bytes")
 

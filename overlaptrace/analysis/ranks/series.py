@@ -10,9 +10,10 @@ from functools import reduce
 import numpy as np
 import polars as pl
 
-from overlaptrace.analysis.ranks.calls import IS_POINT_TO_POINT, SYNCHRONISES
+from overlaptrace.analysis.ranks.calls import SYNCHRONISES
 from overlaptrace.analysis.ranks.pairing import Pairs, Times, pair_by_rhythm, pair_in_order
 from overlaptrace.model.spans import Ints
+from overlaptrace.model.trace import IS_POINT_TO_POINT
 
 _IS_SIGNAL = (pl.col("role") == "wait") & (pl.col("collective") != "barrier")
 # A numbered exchange, as in a ring, is a call of the whole group.
