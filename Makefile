@@ -2,12 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: install demo test lint format
+.PHONY: install demo gpu-check test lint format
 
 install: .venv/installed
 
 demo: .venv/installed
 	$(BIN)/overlaptrace run --variant baseline --variant reordered
+
+gpu-check: .venv/installed
+	$(BIN)/python -m gpu_check $(OPTIONS)
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest

@@ -1,4 +1,4 @@
-"""The reference workloads at sizes that take a moment, with the options that change their paths."""
+"""What the jobs run. The workloads take a moment at these sizes, and use their other paths too."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -55,3 +55,7 @@ TWO_RANKS = {
 }
 FOUR_RANKS = {"pipeline": [Case("mtp_1f1b.workload", _MTP | _PIPELINE)]}
 CASES = TWO_RANKS | FOUR_RANKS
+
+CAPTURED_STEPS = 4
+RERUNS = {"longer-kernel": ["--scale", "side_kernel=2"], "faster-host": ["--host", "2x"]}
+"""Each rerun of `jobs.rerun`, and the options with which `predict` should foresee it."""

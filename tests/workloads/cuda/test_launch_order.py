@@ -35,7 +35,7 @@ def in_host_order():
     # The CPU's model of SMs grants them in an order of its own, and CUDA runs do not use it.
     with (
         mock.patch.object(CpuStream, "enqueue", enqueue),
-        mock.patch.object(Slots, "claim", lambda slots, count: nullcontext()),
+        mock.patch.object(Slots, "claim", return_value=nullcontext()),
     ):
         yield
 
