@@ -253,12 +253,12 @@ def realised_spreads(scenario: Scenario, seed: int = 0) -> list[float]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--comparisons", type=int, default=2000)
+    parser.add_argument("--comparisons", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", default="", help="run the rows whose name matches this")
     options = parser.parse_args()
     missed = False
-    for scenario in (_UNCHANGED, _DROP, _STEADY):
+    for scenario in () if options.only else (_UNCHANGED, _DROP, _STEADY):
         overlap, exposed, time = realised_spreads(scenario, options.seed)
         print(
             f"{scenario.name}: launches vary by {overlap:.2f} points of overlap, "

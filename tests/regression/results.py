@@ -25,6 +25,7 @@ class Step:
     size: int | None = None
     split: dict | None = None
     """Exposed time by (collective, label); by default all of it is one all-reduce."""
+    calls: int = 1
 
 
 def _figures(steps):
@@ -55,6 +56,7 @@ def _entry(launch, rank, steps):
             duration_ns=round(step.time * MS),
             host_ns=MS,
             comm_bytes=step.size,
+            comm_rows=step.calls if step.exposed or step.hidden else 0,
             **_figures([step]),
         )
         for number, step in enumerate(steps)

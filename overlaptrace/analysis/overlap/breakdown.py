@@ -95,7 +95,7 @@ def idle_times(timeline: Timeline) -> StepTimes[str]:
     windows, count = timeline.windows, timeline.steps.height
     names, codes, starts, ends = _host_ranges(timeline)
     # Between two neighbouring edges of ranges, the host is in one innermost range.
-    edges = np.unique(np.concatenate([starts, ends, windows.starts, windows.ends]))
+    edges = np.sort(np.concatenate([starts, ends, windows.starts, windows.ends]))
     first, last = (np.searchsorted(edges, times) for times in windows[:2])
     window = np.repeat(np.arange(2 * count), last - first)
     piece = np.arange(len(window)) + np.repeat(last - np.cumsum(last - first), last - first)

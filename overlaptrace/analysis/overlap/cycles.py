@@ -56,7 +56,10 @@ def signals_of(steps: LaunchSteps, cycle: int = 1) -> Signals:
 def cycle_length(launches: Sequence[LaunchSteps]) -> int:
     """The number of steps in a cycle that at least half of the launches show; else 1."""
     signals = [signals_of(steps) for steps in launches]
-    shown = [set(_periods(own, len(launches))) for own in signals]
+    shown = [
+        set(_periods(steps, own, len(launches)))
+        for steps, own in zip(launches, signals, strict=True)
+    ]
     common = [
         period
         for period in sorted(set().union(*shown))
@@ -76,10 +79,12 @@ def cycle_length(launches: Sequence[LaunchSteps]) -> int:
     )
 
 
-def _periods(signals: Signals, launches: int) -> Iterator[int]:
-    for signal in signals:
+def _periods(steps: LaunchSteps, signals: Signals, launches: int) -> Iterator[int]:
+    # Gaps are searched alone as well, since the first step's is only a guess.
+    gaps = Signal([gap or 0 for gap in steps.gap_ns[1:]], signals.step_ns.floor)
+    for signal in (*signals, gaps):
         values = signal.values[:_MOST_STEPS_SEARCHED]
-        if max(values) - min(values) <= signal.floor:
+        if not values or max(values) - min(values) <= signal.floor:
             continue
         # Times can agree by chance, so they must show two whole cycles, or agree in many launches.
         is_sure = signal is signals.comm_rows or launches >= 3
@@ -105,9 +110,12 @@ def _repeats(values: list[float], period: int, floor: float) -> bool:
 
 
 def _misfits(signal: Signal, period: int) -> int:
-    """How many steps are far from the others at their place in the cycle."""
-    places = (signal.values[at::period] for at in range(min(period, len(signal.values))))
-    usual = list(map(median_low, places))
-    return sum(
-        abs(value - usual[at % period]) > signal.floor for at, value in enumerate(signal.values)
-    )
+    """How many steps are far from the others at their place, or if alone, from every place."""
+    places = [signal.values[at::period] for at in range(min(period, len(signal.values)))]
+    levels = [median_low(own) for own in places if len(own) > 1]
+
+    def misfits(own: list[float]) -> int:
+        usual = [median_low(own)] if len(own) > 1 else levels
+        return sum(all(abs(value - level) > signal.floor for level in usual) for value in own)
+
+    return sum(map(misfits, places))

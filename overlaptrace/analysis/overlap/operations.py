@@ -4,7 +4,7 @@ import numpy as np
 
 from overlaptrace.analysis.overlap.timeline import Timeline, encode
 from overlaptrace.model.results import Operation
-from overlaptrace.model.spans import Ints, Spans, one_after_another
+from overlaptrace.model.spans import Ints, Spans
 from overlaptrace.support.text import shorten
 
 _MOST_VALUES = 20_000
@@ -74,7 +74,9 @@ def _operation_codes(timeline: Timeline) -> tuple[list[tuple[str | None, str | N
         dropped = [at for at in ranked[most:] if labels[at] is not None]
         label_codes = np.where(np.isin(label_codes, dropped), len(labels), label_codes)
     labels = [*labels, _OTHER_LABELS]
-    pairs, codes = np.unique(collective_codes * len(labels) + label_codes, return_inverse=True)
+    pairs, codes = np.unique(
+        collective_codes.astype(np.int64) * len(labels) + label_codes, return_inverse=True
+    )
     return [(collectives[at // len(labels)], labels[at % len(labels)]) for at in pairs], codes
 
 
@@ -91,8 +93,7 @@ def _begins_a_call(timeline: Timeline) -> Ints:
 
 def _covers(timeline: Timeline, codes: Ints, count: int) -> list[dict[str, int]]:
     """For each operation, the labels or else kernels of the compute that hides most of it."""
-    comm = timeline.comm_rows
-    starts, ends = one_after_another(comm["start_ns"].to_numpy(), comm["end_ns"].to_numpy())
+    starts, ends = timeline.comm_turns
     turns = np.flatnonzero((ends > starts) & (timeline.comm_step_positions >= 0))
     compute = np.flatnonzero(timeline.is_compute)
     owners, lefts, rights = Spans(starts[turns], ends[turns]).clip(

@@ -73,9 +73,7 @@ class WeightedSteps:
         return step_times(self.steps, self.sampling.cycle)
 
     def mean(self, values: Sequence[float]) -> float:
-        # From the first value, so that equal values give exactly that value.
-        pairs = zip(self.weights, values, strict=True)
-        return values[0] + sum(weight * (value - values[0]) for weight, value in pairs)
+        return _weighted_mean(self.weights, values)
 
     def samples(self, values: Sequence[float]) -> list[float]:
         """A value for each step that counts: their mean is `mean`, and their scatter is noise.
@@ -86,11 +84,19 @@ class WeightedSteps:
         count = sum(weight > 0 for weight in self.weights)
         samples = []
         for place in range(min(cycle, len(values))):
-            own = list(zip(self.weights[place::cycle], values[place::cycle], strict=True))
-            first = own[0][1]
-            centre = first + sum(w * (v - first) for w, v in own) / sum(w for w, _ in own)
-            samples += [mean + count * w * (value - centre) for w, value in own if w]
+            weights, own = self.weights[place::cycle], values[place::cycle]
+            centre = _weighted_mean(weights, own)
+            samples += [
+                mean + count * w * (v - centre) for w, v in zip(weights, own, strict=True) if w
+            ]
         return samples
+
+
+def _weighted_mean(weights: Sequence[float], values: Sequence[float]) -> float:
+    # Summed from a value that counts, so that equal values give exactly that value.
+    origin = values[weights.index(max(weights))]
+    offsets = (weight * (value - origin) for weight, value in zip(weights, values, strict=True))
+    return origin + sum(offsets) / sum(weights)
 
 
 def own_sampling(launches: Sequence[LaunchSteps]) -> Sampling:

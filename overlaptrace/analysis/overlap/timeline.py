@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,12 +20,14 @@ _FEW_ROWS = 2000
 
 def encode(column: pl.Series) -> tuple[list[Any], Ints]:
     """A text column's distinct values, null among them, and the position of each row's value."""
+    if column.null_count() == len(column):
+        return [None], np.zeros(len(column), np.int64)
     if len(column) <= _FEW_ROWS:  # Faster than polars, which counts with thousands of small ranks.
         found: dict[object, int] = {}
         codes = [found.setdefault(value, len(found)) for value in column.to_list()]
         return list(found), np.array(codes, np.int64)
     values = column.unique().drop_nulls().sort()
-    physical = column.cast(pl.Enum(values)).to_physical().cast(pl.Int64).fill_null(len(values))
+    physical = column.cast(pl.Enum(values)).to_physical().cast(pl.Int32).fill_null(len(values))
     return [*values.to_list(), *[None] * column.has_nulls()], physical.to_numpy()
 
 
@@ -62,6 +65,12 @@ class Timeline:
         return (self.rows["kind"] == "compute").to_numpy()
 
     @cached_property
+    def _ordered_steps(self) -> pl.DataFrame:
+        steps = self.host_steps
+        is_ordered = (np.diff(steps["start_ns"].to_numpy()) > 0).all()
+        return steps if is_ordered else steps.sort("start_ns", "step")
+
+    @cached_property
     def step_positions(self) -> Ints:
         """For each row, the position of its step in `steps`, or -1."""
         return self._positions(self.rows["step"])
@@ -71,10 +80,10 @@ class Timeline:
         return self._positions(self.comm_rows["step"])
 
     def _positions(self, numbers: pl.Series) -> Ints:
-        known = self.steps["step"].to_numpy()
+        known = self._ordered_steps["step"].to_numpy()
         order = np.argsort(known)
         wanted = (numbers.fill_null(known.min() - 1) if numbers.has_nulls() else numbers).to_numpy()
-        return np.append(order, -1)[np.searchsorted(known[order], wanted, "right") - 1]
+        return np.append(-1, order).astype(np.int32)[np.searchsorted(known[order], wanted, "right")]
 
     @cached_property
     def kernels(self) -> tuple[list[tuple[str, str | None]], Ints]:
@@ -114,9 +123,7 @@ class Timeline:
         columns = "step", "start_ns", "end_ns"
         numbers, starts, ends = (self.steps[name].to_numpy() for name in columns)
         follows = np.append(False, np.diff(numbers) == 1)
-        if len(set(self.host_steps["capture"].to_list())) > 1:
-            capture_of = dict(self.host_steps.select("step", "capture").iter_rows())
-            follows[1:] &= np.diff([capture_of[number] for number in numbers]) == 0
+        follows &= np.logical_not(self._begins_a_capture)
         gap_starts, gap_ends, known = starts.copy(), starts.copy(), np.flatnonzero(follows)
         if len(known):
             median = known[np.argsort(starts[known] - ends[known - 1])[(len(known) - 1) // 2]]
@@ -125,75 +132,88 @@ class Timeline:
         return Windows(np.append(gap_starts, starts), np.append(gap_ends, ends), follows)
 
     @cached_property
+    def comm_turns(self) -> tuple[Ints, Ints]:
+        """The starts and ends of `comm_rows`, each cut to begin when those before it have ended."""
+        rows = self.comm_rows
+        return one_after_another(rows["start_ns"].to_numpy(), rows["end_ns"].to_numpy())
+
+    @cached_property
     def exposed(self) -> pl.DataFrame:
         """The exposed stretches in order, each with its `row` in `comm_rows`.
 
         While several collectives run at once, the time goes to the one that began first, so that
         every exposed nanosecond is counted once.
         """
-        rows = self.comm_rows
-        turns = one_after_another(rows["start_ns"].to_numpy(), rows["end_ns"].to_numpy())
-        row, starts, ends = self.compute.complement().clip(*turns)
+        row, starts, ends = self.compute.complement().clip(*self.comm_turns)
         return pl.DataFrame({"row": row, "start_ns": starts, "end_ns": ends})
 
     @cached_property
     def exposed_by_row(self) -> Ints:
-        totals = np.zeros(self.comm_rows.height, np.int64)
-        lengths = self.exposed["end_ns"] - self.exposed["start_ns"]
-        np.add.at(totals, self.exposed["row"].to_numpy(), lengths.to_numpy())
-        return totals
+        starts, ends = self.comm_turns
+        return ends - starts - self.compute.covered(starts, ends)
 
     @cached_property
     def steps(self) -> pl.DataFrame:
         """Each step as the device lived it: `start_ns` to `end_ns`, and the range's `host_ns`."""
-        last_rows = self.rows.group_by("step").agg(last_ns=pl.col("end_ns").max())
-        steps = self.host_steps.join(last_rows, on="step", how="left").sort("start_ns", "step")
-        captures = [steps] if steps["capture"].n_unique() == 1 else steps.partition_by("capture")
-        return pl.concat(map(self._lived, captures))
+        steps = self._ordered_steps
+        range_starts, range_ends = steps["start_ns"].to_numpy(), steps["end_ns"].to_numpy()
+        ends = np.append(range_ends, 0)  # The extra one takes the rows that are in no step.
+        np.maximum.at(ends, self.step_positions, self.ends)
+        starts, ends = range_starts.copy(), ends[:-1]
+        for first, last in pairwise([*np.flatnonzero(self._begins_a_capture).tolist(), len(ends)]):
+            earlier_work = self._end_of_work_before(first, last)
+            reach = np.maximum.accumulate(np.append(earlier_work, ends[first:last]))
+            starts[first:last] = np.maximum(starts[first:last], reach[:-1])
+            ends[first:last] = reach[1:]
+        lengths = zip((range_ends - range_starts).tolist(), steps["marked"].to_list(), strict=True)
+        host_ns = [length if marked else None for length, marked in lengths]
+        columns = pl.Series("start_ns", starts), pl.Series("end_ns", ends)
+        return pl.DataFrame([steps["step"], *columns, pl.Series("host_ns", host_ns, pl.Int64)])
 
-    def _lived(self, steps: pl.DataFrame) -> pl.DataFrame:
-        earlier_work = self._end_of_work_before(steps)
-        ends = pl.max_horizontal("end_ns", "last_ns", pl.lit(earlier_work, pl.Int64)).cum_max()
-        return steps.select(
-            "step",
-            start_ns=pl.max_horizontal("start_ns", ends.shift(fill_value=earlier_work)),
-            end_ns=ends,
-            host_ns=pl.when("marked").then(pl.col("end_ns") - pl.col("start_ns")),
-        )
+    @cached_property
+    def _begins_a_capture(self) -> list[bool]:
+        captures = self._ordered_steps["capture"].to_list()
+        return [True, *(before != after for before, after in pairwise(captures))]
 
-    def _end_of_work_before(self, steps: pl.DataFrame) -> int:
-        first_start: int = steps["start_ns"][0]
-        if not self.rows["step"].has_nulls():
+    def _end_of_work_before(self, first: int, last: int) -> int:
+        """When the work ends that was launched before the capture with the steps in that range."""
+        first_start: int = self._ordered_steps["start_ns"][first]
+        outside = np.flatnonzero(self.step_positions < 0)
+        if not len(outside):
             return first_start
-        outside = self.rows.filter(pl.col("step").is_null())
-        is_theirs = pl.col("step").is_in(steps["step"].implode())
-        stepped = self.rows.select(pl.col("correlation").filter(is_theirs).min())
+        launches, ids = (self.rows[name].gather(outside) for name in ("launch_ns", "correlation"))
+        is_theirs = (self.step_positions >= first) & (self.step_positions < last)
+        first_id = self.rows["correlation"].filter(is_theirs).min()
         # Work launched before the capture has no launch time, but its id still shows its order.
-        earlier = pl.coalesce(
-            pl.col("launch_ns") < first_start,
-            pl.col("correlation") < pl.lit(stepped.item(), pl.Int64),
-            pl.col("start_ns") < first_start,
-        )
-        return int(np.max(outside.filter(earlier)["end_ns"].to_numpy(), initial=first_start))
+        earlier = self.starts[outside] < first_start
+        for values, limit in ((ids, first_id), (launches, first_start)):
+            if limit is not None:
+                is_before = (values < limit).fill_null(False).to_numpy()
+                earlier = np.where(values.is_null().to_numpy(), earlier, is_before)
+        return int(np.max(self.ends[outside[earlier]], initial=first_start))
 
 
 def timelines(trace: Trace) -> Iterator[Timeline]:
     """One for each device of a trace that holds a single rank of a single launch."""
     launch, rank = trace.steps["launch"][0], trace.steps["rank"][0]
     every = trace.intervals["device"]
-    # A stray copy to another GPU does not make that GPU one of the rank's.
-    working = every.filter(trace.intervals["kind"] != "copy")
-    devices = (every if working.is_empty() else working).unique().sort().to_list() or [None]
+    devices = every.unique().sort().to_list() or [None]
+    is_alone = len(devices) == 1
+    if not is_alone:
+        # A stray copy to another GPU does not make that GPU one of the rank's.
+        working = every.filter(trace.intervals["kind"] != "copy")
+        devices = working.unique().sort().to_list() or devices
+    sm_counts = dict(zip(trace.devices["device"], trace.devices["sm_count"], strict=True))
     for device in devices:
         on_device = pl.col("device").eq_missing(device)
         yield Timeline(
             launch,
             rank,
             device,
-            trace.intervals.filter(on_device) if every.n_unique() > 1 else trace.intervals,
+            trace.intervals if is_alone else trace.intervals.filter(on_device),
             trace.steps,
-            trace.waits.filter(on_device),
+            trace.waits.filter(on_device) if trace.waits.height else trace.waits,
             trace.tasks,
-            trace.devices.filter(on_device)["sm_count"].first(),  # type: ignore[arg-type]
+            sm_counts.get(device),
             trace.ranges,
         )
