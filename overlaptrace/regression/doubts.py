@@ -15,11 +15,11 @@ def doubts_about(base: SampledRun, candidate: SampledRun, checks: Sequence[Check
     """Why a change in `checks` may not be real. With no change, nothing is in doubt."""
     if not any(map(_shows_a_change, checks)):
         return []
-    tolerance = next(check.tolerance for check in checks if check.name == "exposed") or 0
+    exposed = next(check for check in checks if check.name == "exposed")
     return [
         *_short_capture(base, candidate),
         *_short_capture(candidate, base),
-        *_late_start(base, candidate, tolerance),
+        *_late_start(base, candidate, exposed),
     ]
 
 
@@ -61,13 +61,13 @@ def _is_part_of(part: list[float], whole: list[float]) -> bool:
     return any(whole[at : at + len(part)] == part for at in starts)
 
 
-def _late_start(base: SampledRun, candidate: SampledRun, tolerance_ns: float) -> Iterator[str]:
+def _late_start(base: SampledRun, candidate: SampledRun, exposed: Check) -> Iterator[str]:
     """With one step, the wait for a profiler that started late cannot be left out."""
     before, after = (
         fmean(each.steps.start_wait_ns * (not each.steps.late_start) for each in side.launches)
         for side in (base, candidate)
     )
-    if abs(after - before) > tolerance_ns:
+    if abs(after - before) > max(exposed.tolerance or 0, abs(exposed.change or 0) / 2):
         name = (candidate if after > before else base).name
         yield (
             f"The first collective of {name} waits {duration(max(before, after))} a rank, as it "

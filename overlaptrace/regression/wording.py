@@ -32,7 +32,9 @@ _NAME_WIDTH = 64
 def value_text(metric: Metric, value: float | None) -> str:
     if metric == "calls":
         return MISSING if value is None else f"{round(value, 3):,.16g}"
-    return {"overlap_pct": percent, "comm_bytes": size}.get(metric, duration)(value)
+    if metric == "comm_bytes":
+        return size(value)
+    return percent(value) if metric == "overlap_pct" else duration(value)
 
 
 def pair_text(metric: Metric, first: float | None, second: float | None) -> tuple[str, str]:

@@ -152,8 +152,9 @@ def _table(
     totals: dict[_Key, float] = {}
     for key, total in zip(keys, np.bincount(codes, times, len(keys)).tolist(), strict=True):
         totals[key] = totals.get(key, 0) + total
-    ranked = sorted(filter(totals.__getitem__, totals), key=lambda key: (-totals[key], str(key)))
-    kept = [*ranked[: _most_names(count)], other]
+    timed = [key for key, total in totals.items() if total]
+    timed.sort(key=lambda key: (-totals[key], str(key)))
+    kept = [*timed[: _most_names(count)], other]
     row_of = {key: row for row, key in enumerate(kept)}
     rows = np.array([row_of.get(key, len(kept) - 1) for key in keys], np.int64)[codes]
     return StepTimes(

@@ -1,6 +1,7 @@
 """One rank's communication by operation, which is a collective under a label."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from overlaptrace.analysis.overlap.timeline import Timeline, encode
 from overlaptrace.model.results import Operation
@@ -88,7 +89,7 @@ def _begins_a_call(timeline: Timeline) -> Ints:
         first = rows.select("stream", "launch_ns", "name").to_struct().is_first_distinct()
         return (first | rows["launch_ns"].is_null()).to_numpy().astype(np.int64)
     # A call of several kernels has its size on one of them, and 0 on the others.
-    return (rows["bytes"].to_numpy() != 0).astype(np.int64)
+    return np.asarray(rows["bytes"].to_numpy() != 0, np.int64)
 
 
 def _covers(timeline: Timeline, codes: Ints, count: int) -> list[dict[str, int]]:
@@ -125,8 +126,8 @@ def start_wait_ns(timeline: Timeline) -> int:
     ):
         return 0
 
-    def same(column: str) -> Ints:
-        return rows[column].eq_missing(rows[column][longest]).to_numpy()
+    def same(column: str) -> NDArray[np.bool_]:
+        return np.asarray(rows[column].eq_missing(rows[column][longest]).to_numpy(), bool)
 
     if (same("group") & same("stream"))[:longest].any():
         return 0

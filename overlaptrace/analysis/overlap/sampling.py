@@ -2,8 +2,8 @@
 
 Every place in a cycle of steps gets the same weight, however often it was captured. A step that is
 far from the others at its place is an outlier. Outliers recur if they are in three launches, or
-three times in one. Then they count, though none for much more than the others. Otherwise they get no
-weight.
+three times in one. Then they count, though none for much more than the others. Otherwise they get
+no weight.
 """
 
 from collections.abc import Iterator, Sequence
@@ -196,7 +196,7 @@ def _residuals(
     signal: Signal, peers: list[tuple[Sequence[int], Sequence[int]]]
 ) -> dict[int, float]:
     """How far each step is from the median of its peers. That median itself tells nothing."""
-    residuals = {}
+    residuals: dict[int, float] = {}
     for own, alike in peers:
         middle = sorted(alike, key=signal.values.__getitem__)[(len(alike) - 1) // 2]
         residuals |= {at: signal.values[at] - signal.values[middle] for at in own if at != middle}

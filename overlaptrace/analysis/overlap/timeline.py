@@ -83,7 +83,7 @@ class Timeline:
         known = self._ordered_steps["step"].to_numpy()
         order = np.argsort(known)
         wanted = (numbers.fill_null(known.min() - 1) if numbers.has_nulls() else numbers).to_numpy()
-        return np.append(-1, order).astype(np.int32)[np.searchsorted(known[order], wanted, "right")]
+        return np.append(-1, order)[np.searchsorted(known[order], wanted, "right")]
 
     @cached_property
     def kernels(self) -> tuple[list[tuple[str, str | None]], Ints]:
