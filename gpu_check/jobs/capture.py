@@ -30,7 +30,7 @@ def capture(
     profile = torch.profiler.profile(
         activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if job.on_gpu else [])],
         schedule=torch.profiler.schedule(wait=0, warmup=_WARM_UP_STEPS, active=steps, repeat=1),
-        experimental_config=torch._C._profiler._ExperimentalConfig(  # type: ignore[call-arg]
+        experimental_config=torch._C._profiler._ExperimentalConfig(
             enable_cuda_sync_events=sync_events and job.on_gpu, profile_all_threads=True
         ),
     )

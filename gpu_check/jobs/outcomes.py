@@ -71,7 +71,7 @@ class _DrawOnCpu(TorchDispatchMode):
     """CUDA's generators give other numbers from the same seed, so draw on the CPU and copy."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._generators: dict[int, torch.Generator] = {}
 
     def __torch_dispatch__(

@@ -1,5 +1,6 @@
 """The norm kernels give PyTorch's values, and a margin leaves another kernel the room it claims."""
 
+from collections.abc import Callable
 from statistics import median
 
 import torch
@@ -36,8 +37,8 @@ def check_values(norm: Norm) -> None:
     x, dy = torch.randn(2, rows * 4, norm.hidden, device=device, dtype=dtype)
     inputs = [x.requires_grad_(), *norm.parameters()]
     exact = [tensor.detach().double().requires_grad_() for tensor in inputs]
-    reference = F.layer_norm if norm.centered else F.rms_norm
-    y, exact_y = norm(x), reference(exact[0], [norm.hidden], *exact[1:], eps=norm.eps)  # type: ignore[misc]
+    reference: Callable[..., Tensor] = F.layer_norm if norm.centered else F.rms_norm
+    y, exact_y = norm(x), reference(exact[0], [norm.hidden], *exact[1:], eps=norm.eps)
     got = [y, *torch.autograd.grad(y, inputs, dy)]
     expected = [exact_y, *torch.autograd.grad(exact_y, exact, dy.double())]
     for name, ours, theirs in zip(["y", "dx", "dgamma", "dbeta"], got, expected, strict=False):
@@ -64,7 +65,7 @@ def second_kernel_end(job: Job, margin: int, second_sms: int, rows: int) -> floa
     blocks = second.grid(2**30, torch.bfloat16) - norm(second_sms).grid(2**30, torch.bfloat16)
     many, few = rows_of(rows), rows_of(blocks)
     main, side = torch.cuda.current_stream(), torch.cuda.Stream()
-    shares = []
+    shares: list[float] = []
     for _ in range(7):
         start, first_end, second_end = (torch.cuda.Event(enable_timing=True) for _ in range(3))
         job.stall(0.02)  # The host launches all that follows in this time.

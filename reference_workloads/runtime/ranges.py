@@ -1,7 +1,7 @@
 """Named ranges for whichever profiler is recording; next to free when none is."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
@@ -39,6 +39,8 @@ def _nvtx_range(name: str) -> Iterator[None]:
     # The nvtx package keeps every distinct name for good, and task names are all distinct.
     # torch's binding does not, but exists only in CUDA builds. Elsewhere the names are kept,
     # which is why NVTX is used only for the length of a capture.
+    push: Callable[[str], object]
+    pop: Callable[[], object]
     if torch.backends.cuda.is_built():
         push, pop = torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop
     else:
