@@ -69,6 +69,9 @@ def judge_prediction(prediction: dict[str, Any], before_ns: float, after_ns: flo
         f"step {before_ns / 1e6:.2f} to {after_ns / 1e6:.2f} ms; predicted "
         f"{prediction['replayed_step_ns'] / 1e6:.2f} to {prediction['predicted_step_ns'] / 1e6:.2f}"
     )
+    least, most = prediction["gain_range_ns"]
+    if least != most:
+        detail += f", with a gain between {least / 1e6:+.2f} and {most / 1e6:+.2f}"
     if abs(prediction["replayed_step_ns"] - before_ns) > _REPLAY_TOLERANCE * before_ns:
         raise CheckError(f"the replay is over {100 * _REPLAY_TOLERANCE:.0f} % off: {detail}")
     if abs(prediction["gain_ns"] - gain_ns) > _GAIN_TOLERANCE * abs(gain_ns):

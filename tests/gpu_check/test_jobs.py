@@ -128,12 +128,15 @@ def judge(replayed_ms, predicted_ms):
         "replayed_step_ns": replayed_ms * MS,
         "predicted_step_ns": predicted_ms * MS,
         "gain_ns": (replayed_ms - predicted_ms) * MS,
+        "gain_range_ns": [-6 * MS, 0],
     }
     return commands.judge_prediction(prediction, before_ns=18 * MS, after_ns=22 * MS)
 
 
 def test_a_prediction_close_to_the_rerun_passes():
-    assert judge(18.1, 22.4) == "step 18.00 to 22.00 ms; predicted 18.10 to 22.40"
+    assert judge(18.1, 22.4) == (
+        "step 18.00 to 22.00 ms; predicted 18.10 to 22.40, with a gain between -6.00 and +0.00"
+    )
 
 
 @pytest.mark.parametrize(
