@@ -1,7 +1,7 @@
 """Faults of a capture that can pass for a change, and so leave the verdict inconclusive."""
 
 from collections.abc import Iterator, Sequence
-from statistics import fmean, median_low
+from statistics import fmean
 
 from msgspec.structs import replace
 
@@ -45,7 +45,7 @@ def _short_capture(short: SampledRun, other: SampledRun) -> Iterator[str]:
         cycle == 1
         and not other.sampling.extra_calls_recur
         and len(others) >= 3
-        and all(max(calls) > median_low(calls) for calls in others)
+        and all(max(each.steps.comm_rows) > each.steps.usual_comm_rows for each in other.launches)
     )
     if (count < cycle or has_long_cycle) and all(_is_part_of(each, others[0]) for each in own):
         needed = 2 * cycle if cycle > 1 else len(others[0])
@@ -58,7 +58,7 @@ def _short_capture(short: SampledRun, other: SampledRun) -> Iterator[str]:
 
 def _is_part_of(part: list[float], whole: list[float]) -> bool:
     starts = range(len(whole) - len(part) + 1) if len(part) < len(whole) else ()
-    return any(whole[at : at + len(part)] == part for at in starts)
+    return any(all(whole[at + k] == calls for k, calls in enumerate(part)) for at in starts)
 
 
 def _late_start(base: SampledRun, candidate: SampledRun, exposed: Check) -> Iterator[str]:

@@ -35,15 +35,16 @@ def find_moves(base: SampledRun, candidate: SampledRun) -> list[Move]:
         for own in grouped(keys, lambda key: getattr(key, field)).values():
             changed = [key for key in own if differ(presence(base, key), presence(candidate, key))]
             lost = [key for key in changed if presence(candidate, key) < presence(base, key)]
-            if 0 < len(lost) < len(changed):
-                yield lost, [key for key in changed if key not in lost]
+            got = [key for key in changed if presence(candidate, key) > presence(base, key)]
+            if lost and got:
+                yield lost, got
 
     keys, moves = list(base.operations | candidate.operations), []
     for field in ("collective", "label"):
-        for lost, got in list(exchanges(keys, field)):
-            moves.append(_move(base, candidate, lost, got))
-            taken = {*lost, *got}
-            keys = [key for key in keys if key not in taken]
+        found = list(exchanges(keys, field))
+        moves += [_move(base, candidate, lost, got) for lost, got in found]
+        taken = {key for lost, got in found for key in lost + got}
+        keys = [key for key in keys if key not in taken]
     moves += [_move(base, candidate, [key], [key]) for key in keys]
     return sorted(moves, key=lambda move: -move.change_ns)
 

@@ -123,6 +123,7 @@ def notes(
     yield from _traffic(base, candidate)
     yield from _trade_offs(base, candidate, checks, settings, excused=excused)
     yield from _collectives_gone(base, candidate)
+    yield from _without_profiler(base, candidate)
     for side in (base, candidate):
         if text := stall_text(side.launches):
             yield f"{side.name}: {text}"
@@ -207,3 +208,14 @@ def _collectives_gone(base: SampledRun, candidate: SampledRun) -> Iterator[str]:
                 f"{collective or 'An unnamed collective'} was exposed for {duration(time)} a step "
                 "and is gone. If it still runs, check that its kernel is recognised."
             )
+
+
+def _without_profiler(base: SampledRun, candidate: SampledRun) -> Iterator[str]:
+    overheads = (side.analysis.source.overhead for side in (base, candidate))
+    before, after = (each.unprofiled_step_ns if each else None for each in overheads)
+    if before and after:
+        change = percent(100 * (after / before - 1), signed=True, decimals=1)
+        yield (
+            f"Without the profiler, the host's median step went from {duration(before)} to "
+            f"{duration(after)} ({change}). That figure is not judged."
+        )

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from overlaptrace.model.gate_settings import Budget, GateSettings
+from overlaptrace.model.results import Overhead
 from overlaptrace.model.warnings import TraceWarning
 from overlaptrace.regression.compare import compare_results
 from tests.regression.results import MS, Step, analysis, gate, outcomes, overlaps, steady, varying
@@ -252,6 +253,12 @@ def test_compare_tells_sides_of_one_name_apart_and_gives_each_warning_once():
     assert names == ["a (base)", "a (candidate 1)", "b"]
     assert [each.message for each in comparison.warnings[:2]] == ["On a CPU.", "b: Guessed."]
     assert [each.code for each in comparison.warnings[2:]] == ["few_launches"]
+
+
+def test_step_time_without_the_profiler_is_noted_where_both_sides_have_it():
+    base, candidate = (steady(overhead=Overhead(unprofiled_step_ns=ms * MS)) for ms in (100, 125))
+    assert "from 100 ms to 125 ms (+25.0 %)" in gate(base, candidate).notes[0]
+    assert gate(base, steady()).notes == []
 
 
 def test_fewer_launches_than_were_calibrated_for_get_a_warning():

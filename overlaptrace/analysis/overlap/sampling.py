@@ -109,9 +109,7 @@ def shared_sampling(sides: Sequence[Sequence[LaunchSteps]]) -> list[Sampling]:
     launches = [steps for side in sides for steps in side]
     shared = Sampling(
         gaps=all(any(gap is not None for steps in side for gap in steps.gap_ns) for side in sides),
-        extra_calls_recur=all(
-            max(each.comm_rows) > median_low(each.comm_rows) for each in launches
-        ),
+        extra_calls_recur=all(max(each.comm_rows) > each.usual_comm_rows for each in launches),
     )
     if not all(sides):
         return [shared] * len(sides)
@@ -231,14 +229,14 @@ def _third_largest_alike(sizes: list[float]) -> float:
 
 
 def _is_part_of_a_long_cycle(steps: LaunchSteps, outlier: Outlier, sampling: Sampling) -> bool:
-    usual = median_low(steps.comm_rows)
+    usual = steps.usual_comm_rows
     has_extra_calls = all(steps.comm_rows[at] > usual for at in outlier.positions)
     return sampling.cycle == 1 and has_extra_calls and (sampling.extra_calls_recur or not usual)
 
 
 def _silent_steps(steps: LaunchSteps) -> list[int]:
     """The few steps without communication, such as the stub at a capture's end, unless slow."""
-    if min(steps.comm_rows) or not median_low(steps.comm_rows):
+    if min(steps.comm_rows) or not steps.usual_comm_rows:
         return []
     times = signals_of(steps).step_ns
     slow = median(times.values) + times.floor

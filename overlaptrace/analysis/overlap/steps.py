@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
+from statistics import median_low
 
 from overlaptrace.model.results import RankFigures, StepFigures
 from overlaptrace.support.grouping import grouped
@@ -73,6 +74,10 @@ class LaunchSteps:
         return self.column(
             lambda step: step.comm_ns > 0 if step.comm_rows is None else step.comm_rows
         )
+
+    @cached_property
+    def usual_comm_rows(self) -> float:
+        return median_low(self.comm_rows)
 
     @cached_property
     def gap_ns(self) -> list[float | None]:
