@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from dashboards.packing import pack, shown
+from overlaptrace.analysis.overlap.steps import step_time_ns
 from overlaptrace.analysis.overlap.timeline import Timeline
 from overlaptrace.model.results import RankFigures
 from overlaptrace.model.spans import Ints, Spans
@@ -156,7 +157,7 @@ def _steps(
             "partial": held < end - start,
             "figures": f"overlap {percent(figures[step].overlap_pct)} · "
             f"exposed {duration(figures[step].exposed_ns)} · "
-            f"step time {duration(figures[step].duration_ns)}",
+            f"step time {duration(step_time_ns(figures[step]))}",
         }
         for step, start, end, held in steps.filter(listed).iter_rows()
     ]

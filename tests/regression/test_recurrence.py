@@ -95,6 +95,12 @@ def test_a_cycle_that_neither_side_shows_twice_is_still_compared(launches):
     assert gate(seven, longer).verdict != "pass"
 
 
+@pytest.mark.parametrize("odd", [USUAL, REDUCING])
+def test_a_slow_first_step_weighs_the_same_in_short_and_long_captures(odd):
+    short, long = (run(*[[STALL, *cycle(steps, 4, odd, 3)[1:]]] * 3) for steps in (12, 24))
+    assert gate(long, short).checks[2].change == pytest.approx(0, abs=1)
+
+
 def test_a_stray_call_or_a_stall_does_not_hide_the_cycle():
     steps = cycle(12, 4, REDUCING, 3)
     steps[1], steps[6] = Step(calls=2), STALL

@@ -113,18 +113,17 @@ def shared_sampling(sides: Sequence[Sequence[LaunchSteps]]) -> list[Sampling]:
     )
     if not all(sides):
         return [shared] * len(sides)
-    if max(cycles) > 1:
-        return [replace(shared, cycle=cycle if cycle > 1 else max(cycles)) for cycle in cycles]
+    cycles = [cycle if cycle > 1 else max(cycles) for cycle in cycles]
     if len(set(map(len, launches))) > 1:
-        counts = {_outliers_in_a_launch(side) for side in sides}
+        counts = set(map(_outliers_in_a_launch, sides, cycles))
         if len(counts) == 1 and counts != {0}:
             shared = replace(shared, longest_capture=max(map(len, launches)))
-    return [shared] * len(sides)
+    return [replace(shared, cycle=cycle) for cycle in cycles]
 
 
-def _outliers_in_a_launch(launches: Sequence[LaunchSteps]) -> int:
+def _outliers_in_a_launch(launches: Sequence[LaunchSteps], cycle: int) -> int:
     found: list[set[int]] = [set() for _ in launches]
-    for outlier in _outliers(launches, 1):
+    for outlier in _outliers(launches, cycle):
         found[outlier.launch].update(outlier.positions)
     return median_low(map(len, found))
 
