@@ -7,7 +7,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from overlaptrace.analysis.explain import explain_job
+from overlaptrace.analysis.explain import explain_job, predict_command
 from overlaptrace.analysis.overlap.timeline import Timeline, timelines
 from overlaptrace.model.explanation import Explanation, Location
 from overlaptrace.model.job import Job
@@ -80,6 +80,6 @@ def read_run(paths: Sequence[Path], settings: Settings, stack: ExitStack) -> Run
     if len(paths) == 1 and is_saved_result(paths[0]):
         return Run(read_result(paths[0]), list(paths))
     job = stack.enter_context(open_job(paths, settings))
-    analysis, explanation = explain_job(job)
+    explained = explain_job(job, predict_command(paths, settings))
     manifests = [path / MANIFEST_NAME for path in paths]
-    return Run(analysis, [*job.files, *manifests], explanation, job)
+    return Run(explained.analysis, [*job.files, *manifests], explained.explanation, job)

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, Unpack
 
-from overlaptrace.analysis.explain import explain_job
+from overlaptrace.analysis.explain import explain_job, predict_command
 from overlaptrace.analysis.overlap.summary import analyze_job
 from overlaptrace.model.comparison import Comparison, GateResult
 from overlaptrace.model.explanation import Explanation
@@ -67,9 +67,11 @@ def explain(
     settings: SettingsLike = None,
     client: "Client | None" = None,
 ) -> Explanation:
-    """Where and why communication is exposed, and what to change."""
+    """Where a step's time goes, why communication is exposed, and what each fix would gain."""
+    paths = [Path("PATH")] if _loaded(sources, step_marker) else _paths(sources)
+    command = predict_command(paths, _settings(settings, step_marker))
     with _job(sources, step_marker, settings, client) as job:
-        return explain_job(job)[1]
+        return explain_job(job, command).explanation
 
 
 def load_graph(

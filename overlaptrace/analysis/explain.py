@@ -1,85 +1,183 @@
-"""Puts an explanation together: each rank is digested alone, then the digests are compared."""
+"""Puts an explanation together: each rank is reduced alone, then the job's graph is read."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import polars as pl
 
-from overlaptrace.analysis.causes import explain_stretches
-from overlaptrace.analysis.findings.catalogue import Lead, find_leads, findings_from
-from overlaptrace.analysis.findings.context import Context
-from overlaptrace.analysis.findings.straggler import less_waiting, straggler_findings
-from overlaptrace.analysis.overlap.cost import kernel_costs, kernel_samples
+from overlaptrace.analysis.findings.catalogue import find_patterns
+from overlaptrace.analysis.findings.context import Context, DeviceTimes
+from overlaptrace.analysis.findings.frameworks import frameworks_in
+from overlaptrace.analysis.findings.pricing import priced
+from overlaptrace.analysis.graph.causes import with_causes
+from overlaptrace.analysis.graph.devices import Devices
+from overlaptrace.analysis.graph.join import join_ranks
+from overlaptrace.analysis.graph.rank_graph import RankGraph, rank_graph
+from overlaptrace.analysis.graph.simulation import Simulation
+from overlaptrace.analysis.overlap.breakdown import Breakdown, breakdown_of
 from overlaptrace.analysis.overlap.exposure import exposures
 from overlaptrace.analysis.overlap.figures import timeline_figures
+from overlaptrace.analysis.overlap.idle import IdleKey, idle_by_activity
+from overlaptrace.analysis.overlap.steps import working
 from overlaptrace.analysis.overlap.summary import analysis_of
-from overlaptrace.analysis.overlap.timeline import timelines
-from overlaptrace.analysis.ranks.calls import RankCalls, rank_calls
+from overlaptrace.analysis.overlap.timeline import Timeline, timelines
+from overlaptrace.analysis.ranks.calls import call_numbers, collective_calls, rank_calls
 from overlaptrace.analysis.ranks.collective_stats import collective_stats
-from overlaptrace.analysis.ranks.matching import Matching, match_ranks
-from overlaptrace.analysis.schedule import Schedule
-from overlaptrace.model.explanation import Explanation, Exposure
+from overlaptrace.analysis.ranks.pipelines import find_pipeline
+from overlaptrace.model.explanation import Cause, ComputeTime, Explanation, IdleActivity
 from overlaptrace.model.job import Job
-from overlaptrace.model.results import Analysis, RankFigures, working_steps
+from overlaptrace.model.results import Analysis, RankFigures
+from overlaptrace.model.settings import Settings
 from overlaptrace.model.trace import Trace
 from overlaptrace.model.warnings import Code, TraceWarning
+from overlaptrace.support.lookup import take
 from overlaptrace.support.text import percent
 
 _NOTABLE_SHARE = 0.05
 
 
 @dataclass(frozen=True)
-class Digest:
-    """What is kept of one timeline: small, whatever its number of kernels."""
+class Explained:
+    analysis: Analysis
+    explanation: Explanation
+    simulation: Simulation
 
+
+@dataclass(frozen=True)
+class _Device:
     figures: RankFigures
-    exposures: list[Exposure]
-    kernel_samples: pl.DataFrame
-    leads: list[Lead]
+    breakdown: Breakdown
+    times: DeviceTimes
+    stretches: pl.DataFrame
 
 
-def digest_rank(trace: Trace) -> tuple[list[Digest], RankCalls]:
-    """One digest for each device of a single rank's trace, and its calls for matching."""
-    digests, calls = [], []
-    for timeline in timelines(trace):
-        figures, schedule = timeline_figures(timeline), Schedule(timeline)
-        stretches = explain_stretches(schedule)
-        calls.append(schedule.calls)
-        digests.append(
-            Digest(
-                figures,
-                exposures(figures, stretches),
-                kernel_samples(schedule),
-                find_leads(Context(schedule, stretches), figures),
-            )
-        )
-    return digests, rank_calls(trace, calls)
+@dataclass(frozen=True)
+class _Rank:
+    graph: RankGraph
+    devices: list[_Device]
+    frameworks: frozenset[str]
 
 
-def explain_job(job: Job) -> tuple[Analysis, Explanation]:
-    reduced = job.reduce(digest_rank)
-    digests = [digest for own, _ in reduced.results for digest in own]
-    analysis = analysis_of([each.figures for each in digests], reduced.source, reduced.warnings)
-    matching = match_ranks([calls for _, calls in reduced.results], reduced.source.world_size)
-    return analysis, _explanation(analysis, digests, matching)
+def _reduce_rank(trace: Trace) -> _Rank:
+    own = list(timelines(trace))
+    graph = rank_graph(trace, rank_calls(trace, list(map(collective_calls, own))))
+    devices = [_reduce_device(timeline, trace) for timeline in own]
+    return _Rank(graph, devices, frameworks_in(trace))
 
 
-def _explanation(analysis: Analysis, digests: Sequence[Digest], matching: Matching) -> Explanation:
+def _reduce_device(timeline: Timeline, trace: Trace) -> _Device:
+    figures, breakdown = timeline_figures(timeline), breakdown_of(timeline)
+    steps, kernels = working(figures), Counter[str]()
+    totals = breakdown.kernels.times_ns[:, steps].sum(axis=1).tolist()
+    for kernel, time in zip(breakdown.kernels.keys, totals, strict=True):
+        kernels[kernel.name] += time
+    idle = idle_by_activity(timeline, figures, trace.calls)
+    exposed = timeline.exposed
+    return _Device(
+        figures,
+        breakdown,
+        DeviceTimes(len(figures.steps[steps]), kernels, idle, timeline.sm_count),
+        exposed.select(
+            "start_ns",
+            "end_ns",
+            call=call_numbers(timeline.comm_rows).gather(exposed["row"]),
+            device=pl.lit(timeline.device, pl.Int64),
+        ),
+    )
+
+
+def predict_command(paths: Sequence[Path], settings: Settings) -> list[str]:
+    """The words that run `predict` on this input, as it was read here."""
+    names = [f"./{path}" if str(path).startswith("-") else str(path) for path in paths]
+    marker = [] if settings.step_marker is None else ["--step-marker", settings.step_marker]
+    return ["overlaptrace", "predict", *names, *marker]
+
+
+def explain_job(job: Job, command: Sequence[str]) -> Explained:
+    """`command` is the job's `predict_command`, to which each finding adds its change."""
+    reduced = job.reduce(_reduce_rank, host=True)
+    ranks = reduced.results
+    each = [device for rank in ranks for device in rank.devices]
+    analysis = analysis_of(
+        [own.figures for own in each],
+        reduced.source,
+        reduced.warnings,
+        [own.breakdown for own in each],
+    )
     owners = {(entry.launch, entry.rank, entry.device): entry for entry in analysis.ranks}
-    calls = matching.calls
-    leads = [lead for digest in digests for lead in digest.leads]
-    findings = straggler_findings(calls, owners, analysis)
-    findings += findings_from(less_waiting(leads, calls), analysis)
-    return Explanation(
+    graph = join_ranks([rank.graph for rank in ranks], reduced.source, reduced.warnings)
+    devices, simulation, calls = Devices(graph), Simulation(graph), graph.matching.calls
+    stretches = _stretches(devices, ranks)
+    in_steps = stretches.drop_nulls("step")
+    pipeline = find_pipeline(calls, graph.rows, in_steps, owners)
+    context = Context(
+        simulation,
+        devices,
+        in_steps,
+        owners,
+        dict(zip(owners, (own.times for own in each), strict=True)),
+        pipeline,
+    )
+    frameworks = frozenset().union(*(rank.frameworks for rank in ranks))
+    step_ns = analysis.summary.budget.step_ns if analysis.summary.budget else 0
+    patterns = find_patterns(context) if graph.row_count else []
+    findings = priced(patterns, context, step_ns, frameworks, command)
+    warnings = [*analysis.warnings, *_outside_steps(analysis)]
+    if findings and simulation.refusal is not None:
+        message = (
+            f"the gains are only bounds, since this trace cannot be replayed: {simulation.refusal}"
+        )
+        warnings.append(TraceWarning(Code.NOT_REPLAYED, message))
+    explanation = Explanation(
         source=analysis.source,
         summary=analysis.summary,
-        rank_steps=sum(len(working_steps(entry)) for entry in analysis.ranks),
-        exposed=_ranked([row for digest in digests for row in digest.exposures]),
+        rank_steps=context.rank_steps,
+        frameworks=sorted(frameworks),
+        findings=findings,
+        exposed=exposures(stretches, owners),
+        idle=_idle(context),
+        compute=[
+            ComputeTime(
+                category=each.category, name=each.name, calls=each.calls, per_step_ns=each.time_ns
+            )
+            for each in analysis.kernels
+        ],
+        stages=pipeline.table if pipeline else [],
         collectives=collective_stats(calls, owners),
-        overlap_cost=kernel_costs([digest.kernel_samples for digest in digests]),
-        findings=sorted(findings, key=lambda finding: (-finding.at_stake_ns, finding.code)),
-        warnings=[*analysis.warnings, *_outside_steps(analysis), *matching.warnings],
+        overlap_cost=graph.kernel_costs,
+        warnings=[*warnings, *graph.matching.warnings],
     )
+    return Explained(analysis, explanation, simulation)
+
+
+def _stretches(devices: Devices, ranks: Sequence[_Rank]) -> pl.DataFrame:
+    """Every exposed stretch, with its cause and the fields of its call."""
+    stretches = pl.concat(
+        device.stretches.with_columns(owner=pl.lit(owner, pl.Int64))
+        for owner, rank in enumerate(ranks)
+        for device in rank.devices
+    )
+    stretches, rows = with_causes(devices, stretches), devices.graph.rows
+    fields = ("launch", "rank", "step", "name", "label", "collective", "group", "axis", "phase")
+    following = take(rows.select("name"), stretches["next_row"].to_numpy())["name"]
+    return stretches.hstack(rows.select(fields)[stretches["row"]]).with_columns(
+        next_kernel=pl.when(pl.col("cause") == Cause.STREAM_WAIT.value).then(following)
+    )
+
+
+def _idle(context: Context) -> list[IdleActivity]:
+    totals = Counter[IdleKey]()
+    for times in context.times.values():
+        totals.update(times.idle)
+    return [
+        IdleActivity(
+            activity=key.activity.value, range=key.range, call=key.call, per_step_ns=per_step
+        )
+        for key, time in sorted(totals.items(), key=lambda pair: (-pair[1], str(pair[0])))
+        if (per_step := round(time / context.rank_steps))
+    ]
 
 
 def _outside_steps(analysis: Analysis) -> list[TraceWarning]:
@@ -88,15 +186,7 @@ def _outside_steps(analysis: Analysis) -> list[TraceWarning]:
     if outside <= _NOTABLE_SHARE * total:
         return []
     message = (
-        f"{percent(100 * outside / total, decimals=0)} of exposed time lies in no step. The tables "
-        "and findings cover the whole trace, so their means for a step include it."
+        f"{percent(100 * outside / total, decimals=0)} of exposed time lies in no step. The table "
+        "of exposed time includes it, and the budget and the findings do not."
     )
     return [TraceWarning(Code.WORK_OUTSIDE_STEPS, message)]
-
-
-def _ranked(rows: list[Exposure]) -> list[Exposure]:
-    def order(row: Exposure) -> tuple[int, int, int, str]:
-        where = repr((row.device, row.collective, row.label, row.group, row.cause))
-        return -row.exposed_ns, row.launch, row.rank, where
-
-    return sorted(rows, key=order)

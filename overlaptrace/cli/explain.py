@@ -8,18 +8,25 @@ from overlaptrace.cli.common import PATH, format_option, print_result, reading_o
 if TYPE_CHECKING:
     from overlaptrace.model.settings import Settings
 
-_ROOMY_COLUMNS = 100
 
-
-@click.command("explain", short_help="Where and why communication is exposed, and what to change.")
+@click.command("explain", short_help="Where a step's time goes, and what each fix would gain.")
 @click.argument("paths", nargs=-1, required=True, type=PATH, metavar="PATH...")
 @click.option("--all", "every_row", is_flag=True, help="Show every row, not one screen's worth.")
+@click.option(
+    "--by",
+    type=click.Choice(["axis", "phase", "label", "rank", "collective"]),
+    help="Show exposed time summed by this, in place of the other tables.",
+)
 @format_option()
 @reading_options
 def command(
-    paths: tuple[Path, ...], every_row: bool, output_format: str, settings: "Settings"
+    paths: tuple[Path, ...],
+    every_row: bool,
+    by: str | None,
+    output_format: str,
+    settings: "Settings",
 ) -> None:
-    """Where communication is exposed, why, what overlap costs, and what to change.
+    """Where a step's time goes, why communication is exposed, and what each fix would gain.
 
     PATH is a trace, a folder of traces or a run folder. Give all ranks to have waiting told apart
     from transfer.
@@ -29,11 +36,11 @@ def command(
     from overlaptrace.output.terminal import console
 
     explanation = explain(paths, settings=settings)
-    narrow = output_format == "table" and console().width < _ROOMY_COLUMNS
+    width = console().width if output_format == "table" else 120
     print_result(
         output_format,
         explanation,
         explanation.warnings,
-        document=lambda: explanation_document(explanation, every_row, narrow),
+        document=lambda: explanation_document(explanation, every_row, width, by),
         csv=lambda: explanation_csv(explanation),
     )

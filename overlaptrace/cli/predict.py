@@ -44,6 +44,8 @@ def _repeated(flag: str, metavar: str, text: str) -> Callable[[Command], Command
 @_repeated("--after", "B", "Behind the next of these.")
 @_repeated("--before", "B", "Ahead of the last of these.")
 @_repeated("--prefetch", "A", "Each of these collectives starts where the one before did.")
+@_repeated("--overlap", "A", "These collectives run in chunks beside their GEMMs.")
+@_repeated("--issue-early", "A", "These collectives start beside the compute before them.")
 @_repeated("--as-reduce-scatter", "A", "These all-reduces become reduce-scatters.")
 @_repeated("--scale", "A=FACTOR", "These rows take FACTOR times as long.")
 @click.option("--host", metavar="2x", help="A host this much faster.")

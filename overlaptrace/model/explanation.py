@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from overlaptrace.model.frames import check_table, for_pandas, frame_of
+from overlaptrace.model.frames import check_table, for_pandas, frame_of, tables_html
 from overlaptrace.model.results import SCHEMA_VERSION, Source, Summary
 from overlaptrace.model.warnings import TraceWarning
 
@@ -40,6 +40,27 @@ CAUSE_REMEDIES = {
 }
 
 
+class Activity(StrEnum):
+    """What the host was doing while its device was idle."""
+
+    DATA_LOADING = "data_loading"
+    GARBAGE_COLLECTION = "garbage_collection"
+    CHECKPOINT = "checkpoint"
+    SYNCHRONIZATION = "synchronization"
+    LAUNCH_OVERHEAD = "launch_overhead"
+    HOST_WORK = "host_work"
+
+
+ACTIVITY_NAMES = {
+    Activity.DATA_LOADING: "data loading",
+    Activity.GARBAGE_COLLECTION: "garbage collection",
+    Activity.CHECKPOINT: "a checkpoint",
+    Activity.SYNCHRONIZATION: "after synchronising",
+    Activity.LAUNCH_OVERHEAD: "launch overhead",
+    Activity.HOST_WORK: "other host work",
+}
+
+
 class Location(Struct, frozen=True, kw_only=True):
     """A place to look in the timeline, on the clock of the interval table."""
 
@@ -55,7 +76,7 @@ class Location(Struct, frozen=True, kw_only=True):
 
 
 class Exposure(Struct, frozen=True, kw_only=True):
-    """One rank's exposed time for one collective, group, label and cause."""
+    """One rank's exposed time for one collective, group, label, phase and cause."""
 
     launch: int
     rank: int
@@ -70,6 +91,42 @@ class Exposure(Struct, frozen=True, kw_only=True):
     next_kernel: str | None
     """For `stream_wait`: the kernel that ran next, after the longest stretch."""
     longest: Location
+    axis: str | None = None
+    phase: str | None = None
+
+
+class IdleActivity(Struct, frozen=True, kw_only=True):
+    """Idle time while the host was doing one thing, in one range."""
+
+    activity: str
+    range: str
+    """The innermost; after synchronising, the one that made the call. Numbers become N."""
+    call: str | None
+    """The operator or call that synchronised."""
+    per_step_ns: int
+
+
+class ComputeTime(Struct, frozen=True, kw_only=True):
+    category: str | None
+    name: str
+    calls: float
+    per_step_ns: int
+
+
+class Stage(Struct, frozen=True, kw_only=True):
+    """A pipeline's stage, in the mean step of one of its ranks."""
+
+    stage: int
+    ranks: list[int]
+    step_ns: int
+    busy_ns: int
+    """Its compute."""
+    bubble_ns: int
+    """Exposed waiting for other stages."""
+    transfer_ns: int
+    """The exposed time in which data moved between stages."""
+    implied_bubble_ns: int | None
+    """What stages of equal work would wait, with this many micro-batches."""
 
 
 class CollectiveStats(Struct, frozen=True, kw_only=True):
@@ -121,8 +178,22 @@ class Finding(Struct, frozen=True, kw_only=True):
     candidate: bool
     """True when a trace cannot prove that the remedy applies."""
     at_stake_ns: int
+    """The time that the pattern holds, which need not be on the critical path."""
     at_stake_per_step_ns: int
-    """For one step of one rank, on average."""
+    """For one step of one rank, on average. So are the gains."""
+    predicted_gain_ns: int
+    gain_range_ns: tuple[int, int]
+    gain_is_bound: bool
+    limit: str | None
+    """If it gains next to nothing: what limits the step instead."""
+    assumptions: list[str]
+    change: list[str]
+    """The arguments with which `predict` replays the remedy; none if that cannot be done."""
+    command: str | None
+    """The whole command line for that."""
+    axis: str | None
+    ranks: list[int]
+    """The ranks at fault, if some are."""
     evidence: list[Location]
 
 
@@ -138,18 +209,30 @@ class Explanation(Struct, frozen=True, kw_only=True):
     collectives: list[CollectiveStats]
     overlap_cost: list[KernelCost]
     findings: list[Finding]
+    idle: list[IdleActivity] = []
+    compute: list[ComputeTime] = []
+    stages: list[Stage] = []
+    """In the pipeline's order."""
+    frameworks: list[str] = []
+    """Those that the trace shows, and whose knobs the remedies may name."""
     warnings: list[TraceWarning]
 
     def to_polars(self, table: str = "exposed") -> "pl.DataFrame":
-        """`exposed`, `collectives`, `overlap_cost` or `findings`, less their places in time."""
+        """One of the lists, less the fields that are lists or places in time."""
         models: dict[str, type[Struct]] = {
             "exposed": Exposure,
             "collectives": CollectiveStats,
             "overlap_cost": KernelCost,
             "findings": Finding,
+            "idle": IdleActivity,
+            "compute": ComputeTime,
+            "stages": Stage,
         }
         check_table(table, models)
         return frame_of(models[table], getattr(self, table))
 
     def to_pandas(self, table: str = "exposed") -> "pd.DataFrame":
         return for_pandas(self.to_polars(table))
+
+    def _repr_html_(self) -> str:
+        return tables_html(self, "findings", "exposed", "stages", "idle", "compute")

@@ -1,10 +1,12 @@
 """Lists of results as polars frames, and frames as pandas takes them."""
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import TYPE_CHECKING
+from html import escape
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, inspect
 
+from overlaptrace.model.warnings import TraceWarning, one_of_each_kind
 from overlaptrace.support.errors import unknown_name
 
 if TYPE_CHECKING:
@@ -47,3 +49,22 @@ def check_table(table: str, tables: Collection[str]) -> None:
 def for_pandas(frame: "pl.DataFrame") -> "pd.DataFrame":
     """Arrow-backed columns keep nanoseconds exact beside nulls."""
     return frame.to_pandas(use_pyarrow_extension_array=True)
+
+
+def tables_html(result: Any, *tables: str) -> str:
+    """How a notebook shows a result: its warnings, and the first rows of each table."""
+    frames = {name: result.to_polars(name) for name in tables}
+    return html_of(frames, result.warnings)
+
+
+def html_of(frames: "Mapping[str, pl.DataFrame]", warnings: Iterable[TraceWarning]) -> str:
+    import polars as pl
+
+    parts = [f"<p>Warning: {escape(each.message)}</p>" for each in one_of_each_kind(warnings)]
+    with pl.Config(fmt_str_lengths=400, tbl_hide_column_data_types=True):
+        parts += [
+            f"<h4>{escape(name)}</h4>{frame._repr_html_()}"
+            for name, frame in frames.items()
+            if frame.height
+        ]
+    return "".join(parts)

@@ -42,6 +42,7 @@ class Code(StrEnum):
     CPU_RUN = "cpu_run"
     RUN_NOTE = "run_note"
     UNMATCHED_COLLECTIVES = "unmatched_collectives"
+    NOT_REPLAYED = "not_replayed"
     CACHE_UNAVAILABLE = "cache_unavailable"
     SILENT_STEPS = "silent_steps"
     SIDES_DIFFER = "sides_differ"

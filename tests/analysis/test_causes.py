@@ -96,16 +96,36 @@ def test_on_a_cpu_a_task_is_one_kernel(explain):
     assert (row.cause, row.next_kernel, row.exposed_ns) == ("stream_wait", "attention", 9_000_000)
 
 
-def test_what_overlap_costs(explain):
+def steps_with(alone, overlapped, name=GEMM):
+    """One kernel in each step, which in the later steps has a gather beside it."""
     builder = Builder()
-    for index in range(4):
-        start = 1000 * index
-        builder.kernel(GEMM, start, start + 100).kernel(GEMM, start + 200, start + 350)
-        builder.kernel(GEMM, start + 500, start + 900, grid=999)  # Another shape, only alone.
-        builder.kernel(ALL_GATHER, start + 200, start + 320)
-    (cost,) = explain(builder).overlap_cost
+    for step, time in enumerate([*alone, *overlapped]):
+        start = 1000 * step
+        builder.step(step, start, start + 1000).kernel(name, start + 10, start + 10 + time)
+        if step >= len(alone):
+            builder.kernel(ALL_GATHER, start + 10, start + 130)
+    return builder
+
+
+def test_what_overlap_costs(explain):
+    (cost,) = explain(steps_with([100] * 4, [150] * 4)).overlap_cost
     assert (cost.alone_count, cost.overlapped_count, cost.slowdown_pct) == (4, 4, 50)
     assert (cost.hidden_ns, cost.lost_ns, cost.net_gain_ns) == (480_000, 200_000, 280_000)
+
+
+@pytest.mark.parametrize(
+    ("name", "grid", "compared"), [(GEMM, 100, 0), (ADD, 1000, 1), (ADD, 264, 0)]
+)
+def test_calls_at_other_places_are_compared_only_if_the_grid_gives_the_size(
+    explain, name, grid, compared
+):
+    builder = Builder()
+    for step, start in enumerate(range(0, 4000, 1000)):
+        builder.step(step, start, start + 1000).kernel(name, start, start + 100, grid=grid)
+        builder.kernel(name, start + 200, start + 600, grid=grid).kernel(
+            ALL_GATHER, start + 200, start + 500
+        )
+    assert len(explain(builder).overlap_cost) == compared
 
 
 @pytest.mark.parametrize(
@@ -114,11 +134,13 @@ def test_what_overlap_costs(explain):
     ids=["scattered alone", "two sizes overlapped", "far faster overlapped"],
 )
 def test_a_kernel_of_several_problem_sizes_is_not_compared(explain, alone, overlapped):
-    builder = Builder()
-    for start, first, second in zip(range(0, 4000, 1000), alone, overlapped, strict=True):
-        builder.kernel(GEMM, start, start + first).kernel(GEMM, start + 200, start + 200 + second)
-        builder.kernel(ALL_GATHER, start + 200, start + 400)
-    assert explain(builder).overlap_cost == []
+    assert explain(steps_with(alone, overlapped)).overlap_cost == []
+
+
+def test_time_goes_to_the_collective_that_holds_up_compute(explain):
+    builder = stall(-10).kernel(ALL_GATHER, 50, 390, stream=21, launch=-25)
+    rows = {row.collective: row.exposed_ns // 1000 for row in explain(builder).exposed}
+    assert rows == {"all_reduce": 200, "all_gather": 2}
 
 
 def test_the_edges_of_a_cuda_graph_are_not_recorded_waits(explain):

@@ -138,21 +138,25 @@ def test_recorded_waits_say_when_the_collective_was_ready(stake, producer_end, g
     assert stake(builder, "kernel_fills_device") == expected
 
 
-def combine_then(*, first=NORM, small=10, large=500, launch=-5, collective="all_to_all"):
-    builder = Builder().kernel(GEMM, -20, 0, launch=-25)
-    builder.kernel(SEND_RECV, 0, 300, launch=-20, args=message(collective, MB))
-    builder.kernel(first, 301, 301 + small, launch=-10)
+def combine_then(*, interrupts=True, small=10, large=500, launch=-5):
+    """A backward GEMM, a norm that waits for a token exchange, and backward attention."""
+    builder = Builder().kernel(GEMM, -20, 0, launch=-25).range("backward", -26, -24)
+    builder.kernel(SEND_RECV, 0, 300, launch=-20, args=message("all_to_all", MB))
+    builder.kernel(NORM, 301, 301 + small, launch=-10)
+    builder.range("forward" if interrupts else "backward", -11, -9).range(
+        "attention backward", launch - 1, launch + 1
+    )
     return builder.kernel(ATTENTION, 302 + small, 302 + small + large, launch=launch)
 
 
-def test_small_kernel_that_holds_up_other_work(stake):
+def test_small_kernel_of_one_pass_that_holds_up_the_other(stake):
     code = "small_kernel_blocks_queue"
     assert stake(combine_then(), code) == 300
     assert stake(combine_then(small=280), code) == 0
-    assert stake(combine_then(large=50), code) == 0
+    assert stake(combine_then(large=30), code) == 0
     assert stake(combine_then(launch=305), code) == 0
-    assert stake(combine_then(first="void moe_permute_kernel<half>(int)"), code) == 0
-    assert stake(combine_then(collective="allreduce"), code) == 0
+    # Exchange, norm, large kernel is any pipeline stage or expert layer, where each needs the last.
+    assert stake(combine_then(interrupts=False), code) == 0
 
 
 @pytest.mark.parametrize(("ready", "expected"), [(-50, 300), (290, 0)])

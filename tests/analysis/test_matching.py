@@ -60,9 +60,10 @@ def test_no_straggler_when_ranks_take_turns_being_last(tmp_path):
 
 def test_a_slow_node_is_named_and_is_no_matter_of_buckets(tmp_path):
     arrivals = {rank: 800 if rank >= 4 else 200 for rank in range(8)}
-    (straggler,) = job(tmp_path, arrivals, world_size=8, calls=1).findings
+    straggler, buckets = job(tmp_path, arrivals, world_size=8, calls=1).findings
     assert "ranks 4-7 are stragglers" in straggler.message
     assert straggler.at_stake_ns == 4 * 600_000
+    assert buckets.at_stake_ns == 8 * 100_000  # The transfer, and none of the waiting.
 
 
 def test_sibling_groups_share_a_row_and_other_groups_do_not(tmp_path):

@@ -1,1 +1,1 @@
-"""Patterns in a schedule that have a known remedy. Rules read structure, never names of labels."""
+"""Patterns that have a known remedy, each with the change of the graph that would apply it."""

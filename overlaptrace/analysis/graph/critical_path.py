@@ -73,7 +73,7 @@ def _stretches(replay: Replay, path: Edges, steps: pl.DataFrame, launches: int) 
         graph.ranks.select("launch", "rank")[owners]
         .hstack(of_row.select(_ROW_COLUMNS))
         .with_columns(
-            label=pl.coalesce(_ranges_at(graph, owners, middles, is_host), "label"),
+            label=pl.coalesce(ranges_at(graph, owners, middles, is_host), "label"),
             kind=kinds,
             step=pl.coalesce(of_row["step"], moments["step"]),
             row=rows,
@@ -87,7 +87,7 @@ def _stretches(replay: Replay, path: Edges, steps: pl.DataFrame, launches: int) 
     )
 
 
-def _ranges_at(graph: Graph, owners: Ints, times: Ints, asked: Ints) -> pl.Series:
+def ranges_at(graph: Graph, owners: Ints, times: Ints, asked: Ints) -> pl.Series:
     """The innermost of the user's ranges around each time, or else the innermost long operator."""
     found = np.full(len(times), NONE)
     every, at = graph.ranges["owner"].to_numpy(), np.flatnonzero(asked)

@@ -9,6 +9,7 @@ import polars as pl
 from overlaptrace.analysis.graph.edges import NONE, Basis, Edges, Kind, Mask
 from overlaptrace.analysis.graph.ordering import deciding_edges
 from overlaptrace.analysis.ranks.matching import Matching
+from overlaptrace.model.explanation import KernelCost
 from overlaptrace.model.results import Source
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.warnings import TraceWarning
@@ -40,8 +41,16 @@ class Graph:
     """When each node happened in the trace."""
     owners: Ints
     """Of each node."""
-    overlap_cost: float
-    """The time that compute lost beside communication, for each unit of it that it hid."""
+    kernel_costs: list[KernelCost]
+
+    @cached_property
+    def overlap_cost(self) -> float:
+        """The time that compute lost beside communication, for each unit of it that it hid."""
+        lost, hidden = (
+            sum(getattr(each, key) for each in self.kernel_costs)
+            for key in ("lost_ns", "hidden_ns")
+        )
+        return min(max(lost / hidden, 0.0), 1.0) if hidden else 0.0
 
     @property
     def row_count(self) -> int:

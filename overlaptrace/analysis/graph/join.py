@@ -10,6 +10,7 @@ from overlaptrace.analysis.graph.edges import CPU, GPU, NONE, Basis, Edges, Kind
 from overlaptrace.analysis.graph.graph import Graph
 from overlaptrace.analysis.graph.ordering import CycleError, topological_order
 from overlaptrace.analysis.graph.rank_graph import RankGraph, rank_graph
+from overlaptrace.analysis.overlap.cost import kernel_costs
 from overlaptrace.analysis.ranks.calls import SYNCHRONISES
 from overlaptrace.analysis.ranks.matching import Matching, match_ranks
 from overlaptrace.model.job import Job
@@ -42,7 +43,6 @@ def join_ranks(
     source: Source,
     warnings: Sequence[TraceWarning] = (),
     matching: Matching | None = None,
-    overlap_cost: float = 0,
 ) -> Graph:
     """`matching` is that of the parts' calls, if it has been made already."""
     matching = matching or match_ranks([part.calls for part in parts], source.world_size)
@@ -89,7 +89,7 @@ def join_ranks(
         order=_order_without_cycles(edges, recorded, rows.height),
         recorded=recorded,
         owners=nodes.owners,
-        overlap_cost=overlap_cost,
+        kernel_costs=kernel_costs([part.kernel_samples for part in parts]),
     )
 
 

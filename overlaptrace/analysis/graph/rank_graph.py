@@ -11,6 +11,7 @@ from overlaptrace.analysis.graph.host_waits import host_waits, queue_waits
 from overlaptrace.analysis.graph.inferred_waits import Inference
 from overlaptrace.analysis.graph.recorded_waits import RecordedWaits
 from overlaptrace.analysis.graph.rows import BEFORE_THE_CAPTURE, Rows, rows_of
+from overlaptrace.analysis.overlap.cost import kernel_samples
 from overlaptrace.analysis.ranks.calls import RankCalls, rank_calls
 from overlaptrace.model.spans import Ints, Spans
 from overlaptrace.model.trace import DURATION, Trace
@@ -42,6 +43,7 @@ class RankGraph:
     unexplained_ns: int
     """Time within steps in which a row was ready, and did not start for no known reason."""
     waits_recorded: bool
+    kernel_samples: pl.DataFrame
 
 
 def rank_graph(trace: Trace, calls: RankCalls | None = None) -> RankGraph:
@@ -60,7 +62,9 @@ def rank_graph(trace: Trace, calls: RankCalls | None = None) -> RankGraph:
     )
     return RankGraph(
         calls=calls or rank_calls(trace),
-        rows=rows.frame.drop("thread").with_columns(pl.col(pl.String).cast(pl.Categorical)),
+        rows=rows.frame.drop("thread", "block").with_columns(
+            pl.col(pl.String).cast(pl.Categorical)
+        ),
         moments=host.moments.select(
             "time_ns",
             "phase",
@@ -83,6 +87,7 @@ def rank_graph(trace: Trace, calls: RankCalls | None = None) -> RankGraph:
         ),
         host_waits=host_waits(rows, host, recorded),
         bounds_ns=bounds,
+        kernel_samples=kernel_samples(trace, rows.frame),
         unexplained_ns=(stalls & in_steps).length,
         waits_recorded=recorded.exist and not recorded.unsourced.any(),
     )

@@ -12,7 +12,7 @@ from overlaptrace.model.spans import Ints, innermost
 from overlaptrace.model.trace import DURATION, INTERVALS, IS_COMM, IS_COMPUTE, Trace
 from overlaptrace.support.lookup import take
 
-_DROPPED = ("launch", "rank", "block", "seq", "peer")
+_DROPPED = ("launch", "rank", "seq", "peer")
 COLUMNS = (*(name for name in INTERVALS if name not in _DROPPED), "call")
 BEFORE_THE_CAPTURE = np.iinfo(np.int64).min // 2
 

@@ -21,7 +21,7 @@ from overlaptrace.model.results import (
     KernelTime,
     RankFigures,
 )
-from overlaptrace.model.spans import Ints, innermost
+from overlaptrace.model.spans import Ints, Spans, innermost
 from overlaptrace.parsers.host_ranges import user_labels
 from overlaptrace.support.grouping import grouped
 from overlaptrace.support.text import shorten
@@ -90,8 +90,11 @@ def _main_stream(streams: Ints, times: Ints) -> int:
     return max(totals, key=totals.__getitem__, default=0)
 
 
-def idle_times(timeline: Timeline) -> StepTimes[str]:
-    """The time in which the device ran nothing, by the innermost range that the host was in."""
+def idle_times(timeline: Timeline, within: Spans | None = None) -> StepTimes[str]:
+    """The time in which the device ran nothing, by the innermost range that the host was in.
+
+    `within` limits it to some of the idle time.
+    """
     windows, count = timeline.windows, timeline.steps.height
     names, codes, starts, ends = _host_ranges(timeline)
     # Between two neighbouring edges of ranges, the host is in one innermost range.
@@ -100,12 +103,22 @@ def idle_times(timeline: Timeline) -> StepTimes[str]:
     window = np.repeat(np.arange(2 * count), last - first)
     piece = np.arange(len(window)) + np.repeat(last - np.cumsum(last - first), last - first)
     lefts, rights = edges[piece], edges[piece + 1]
-    idle = rights - lefts - timeline.busy.covered(lefts, rights)
+    if within is None:
+        idle = rights - lefts - timeline.busy.covered(lefts, rights)
+    else:
+        idle = within.covered(lefts, rights)
     found = innermost(starts, ends, lefts)
     unnamed = len(names) + (window < count)
     keys = np.where(found >= 0, np.append(codes, 0)[found], unnamed)
     every = [*names, NO_RANGE, BETWEEN_STEPS]
     return _table(every, OTHER_RANGES, keys, window % count, idle, count, np.zeros(len(idle), bool))
+
+
+def ranges_at(timeline: Timeline, times: Ints) -> list[str]:
+    """The innermost range that the host was in at each time, named as in `idle_times`."""
+    names, codes, starts, ends = _host_ranges(timeline)
+    found = innermost(starts, ends, times).tolist()
+    return [NO_RANGE if each < 0 else names[codes[each]] for each in found]
 
 
 def _host_ranges(timeline: Timeline) -> tuple[list[str], Ints, Ints, Ints]:

@@ -1,68 +1,134 @@
-"""The ranked table of where one rank's communication is exposed."""
+"""The table of where communication is exposed, and its sums."""
 
+import re
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import polars as pl
 
 from overlaptrace.model.explanation import Exposure, Location
 from overlaptrace.model.results import RankFigures
 from overlaptrace.model.trace import DURATION
+from overlaptrace.support.grouping import grouped
 
-_KEY = ("label", "collective", "group", "cause")
+Owners = Mapping[tuple[int, int, int | None], RankFigures]
+"""By launch, rank and device."""
+
+_OWNER = ("launch", "rank", "device")
+_KEY = (*_OWNER, "label", "collective", "group", "axis", "phase", "cause")
+_NUMBER = re.compile(r"(?<![A-Za-z0-9])\d+(?![A-Za-z0-9])|(?<=[A-Za-z]{3})\d+$")
+GROUPINGS: Mapping[str, tuple[str, ...]] = {
+    "label": ("collective", "label", "axis", "phase", "cause"),
+    "collective": ("collective",),
+    "axis": ("axis",),
+    "phase": ("phase",),
+    "rank": ("rank",),
+}
 
 
-def moment(
+def locate(
     figures: RankFigures, start_ns: int, end_ns: int, kernels: Iterable[str | None]
 ) -> Location:
     """A stretch of a rank's timeline, in the step that the device was then running."""
     position = bisect_right(figures.steps, start_ns, key=lambda step: step.start_ns or 0) - 1
     step = figures.steps[max(position, 0)]
     offset = start_ns - (step.start_ns or 0)
+    is_inside = 0 <= offset <= step.duration_ns
     return Location(
         launch=figures.launch,
         rank=figures.rank,
         device=figures.device,
-        step=step.step if 0 <= offset <= step.duration_ns else None,
+        step=step.step if is_inside else None,
         start_ns=start_ns,
         end_ns=end_ns,
-        offset_ns=offset
-        if 0 <= offset <= step.duration_ns
-        else start_ns - (figures.steps[0].start_ns or 0),
+        offset_ns=offset if is_inside else start_ns - (figures.steps[0].start_ns or 0),
         kernels=[name for name in kernels if name is not None],
     )
 
 
-def exposures(figures: RankFigures, stretches: pl.DataFrame) -> list[Exposure]:
-    """A step can gain no more than the compute that has no communication beside it yet."""
+def exposures(stretches: pl.DataFrame, owners: Owners) -> list[Exposure]:
+    """Exposed time by rank, label, collective and cause, largest first.
+
+    A row's bound is its time, or the compute of its steps that hides nothing yet, if that is less.
+    """
     free = pl.DataFrame(
-        [(step.step, max(0, step.compute_ns - step.hidden_ns)) for step in figures.steps]
-        + [(None, figures.compute_ns - figures.hidden_ns)],
-        {"step": pl.Int64, "free_ns": pl.Int64},
+        [
+            (*key, number, max(0, figures.compute_ns - figures.hidden_ns))
+            for key, entry in owners.items()
+            for number, figures in [(None, entry), *((step.step, step) for step in entry.steps)]
+        ],
+        dict.fromkeys((*_OWNER, "step", "free_ns"), pl.Int64),
         orient="row",
     )
     bounds = (
         stretches.group_by(*_KEY, "step")
         .agg(exposed_ns=DURATION.sum())
-        .join(free, on="step", nulls_equal=True)
+        .join(free, on=[*_OWNER, "step"], nulls_equal=True)
         .group_by(_KEY)
         .agg(pl.col("exposed_ns").sum(), bound=pl.min_horizontal("exposed_ns", "free_ns").sum())
     )
     longest = stretches.group_by(_KEY).agg(
         pl.col("start_ns", "end_ns", "name", "next_kernel").get(DURATION.arg_max())
     )
+    rows = bounds.join(longest, on=_KEY, nulls_equal=True).sort(-pl.col("exposed_ns"), *_KEY)
     return [
         Exposure(
-            launch=figures.launch,
-            rank=figures.rank,
-            device=figures.device,
-            **{key: row[key] for key in _KEY},
-            exposed_ns=row["exposed_ns"],
+            **{key: row[key] for key in (*_KEY, "exposed_ns", "next_kernel")},
             gain_bound_ns=row["bound"],
-            next_kernel=row["next_kernel"],
-            longest=moment(
-                figures, row["start_ns"], row["end_ns"], (row["name"], row["next_kernel"])
+            longest=locate(
+                owners[row["launch"], row["rank"], row["device"]],
+                row["start_ns"],
+                row["end_ns"],
+                (row["name"], row["next_kernel"]),
             ),
         )
-        for row in bounds.join(longest, on=_KEY, nulls_equal=True).iter_rows(named=True)
+        for row in rows.iter_rows(named=True)
     ]
+
+
+def label_family(label: str | None) -> str | None:
+    """The label with `#` for each number, such as a layer's. It is a selector for `predict` too."""
+    return label and _NUMBER.sub("#", label)
+
+
+@dataclass(frozen=True)
+class ExposedSum:
+    key: Mapping[str, Any]
+    rows: Sequence[Exposure]
+    """Largest first."""
+
+    @property
+    def exposed_ns(self) -> int:
+        return sum(row.exposed_ns for row in self.rows)
+
+    def most(self, field: str) -> Any:
+        """The value of a field that holds most of the time."""
+        totals = Counter[Hashable]()
+        for row in self.rows:
+            totals[getattr(row, field)] += row.exposed_ns
+        return totals.most_common(1)[0][0]
+
+
+def exposed_by(
+    exposed: Sequence[Exposure], fields: Sequence[str], *, each_label: bool = False
+) -> list[ExposedSum]:
+    """Sums over all other fields, largest first. Labels that differ only in a number are one."""
+    labels = {row.label for row in exposed}
+    families = grouped(labels, label_family)
+    shown: Callable[[str | None], str | None] = {
+        label: label if each_label or len(own) == 1 else family
+        for family, own in families.items()
+        for label in own
+    }.__getitem__
+
+    def key(row: Exposure) -> tuple[Any, ...]:
+        return tuple(shown(row.label) if name == "label" else getattr(row, name) for name in fields)
+
+    sums = [
+        ExposedSum(dict(zip(fields, values, strict=True)), rows)
+        for values, rows in grouped(exposed, key).items()
+    ]
+    return sorted(sums, key=lambda each: -each.exposed_ns)

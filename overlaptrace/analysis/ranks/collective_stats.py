@@ -1,16 +1,15 @@
 """Totals, bandwidth and the straggler for each collective and label."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import polars as pl
+from msgspec.structs import replace
 
-from overlaptrace.analysis.overlap.exposure import moment
+from overlaptrace.analysis.overlap.exposure import Owners, label_family, locate
 from overlaptrace.model.explanation import CollectiveStats
-from overlaptrace.model.results import RankFigures
 from overlaptrace.model.trace import BUS_FACTOR
-
-Owners = Mapping[tuple[int, int, int | None], RankFigures]
+from overlaptrace.support.grouping import grouped
 
 _OPERATION = ("collective", "label", "size")
 _KEY = (*_OPERATION, "family")
@@ -81,5 +80,35 @@ def _stats(row: dict[str, Any], owners: Owners) -> CollectiveStats:
         bytes_per_call=None if size is None else round(size),
         algorithm_bytes_per_s=rate,
         bus_bytes_per_s=None if rate is None or factor is None else rate * factor,
-        example=moment(owner, row["start_ns"], row["end_ns"], [row["name"]]),
+        example=locate(owner, row["start_ns"], row["end_ns"], [row["name"]]),
     )
+
+
+def by_label_family(stats: Sequence[CollectiveStats]) -> list[CollectiveStats]:
+    """Joins the rows whose labels differ only in a number, and whose messages are of one size."""
+
+    def key(row: CollectiveStats) -> object:
+        sizes = row.bytes_per_call, row.group_size, bool(row.matched_calls)
+        return row.collective, label_family(row.label), row.group, sizes
+
+    joined = [_joined(own) for own in grouped(stats, key).values()]
+    return sorted(joined, key=lambda row: -row.exposed_ns)
+
+
+def _joined(rows: list[CollectiveStats]) -> CollectiveStats:
+    if len(rows) == 1:
+        return rows[0]
+    sums = {
+        name: sum(getattr(row, name) for row in rows)
+        for name in ("calls", "comm_ns", "exposed_ns", "matched_calls", "transfer_ns", "wait_ns")
+        if getattr(rows[0], name) is not None
+    }
+    # The messages are of one size, so their times add, and the rate is the harmonic mean.
+    rates = {
+        name: sums["calls"] / sum(row.calls / getattr(row, name) for row in rows)
+        for name in ("algorithm_bytes_per_s", "bus_bytes_per_s")
+        if all(getattr(row, name) for row in rows)
+    }
+    most_waiting = max(rows, key=lambda row: row.wait_ns or 0)
+    label = label_family(rows[0].label)
+    return replace(rows[0], **sums, **rates, label=label, straggler=most_waiting.straggler)

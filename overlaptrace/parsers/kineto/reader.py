@@ -127,5 +127,6 @@ def _refuse_gpu_job(path: Path, process: RawProcess, metadata: Metadata) -> None
         raise InputError(f"{path}: it was cut off before its first GPU kernel. Record it again.")
     raise InputError(
         f"{path}: this GPU job's trace has no GPU kernels, and host times say nothing about "
-        "overlap. Record it again with ProfilerActivity.CUDA among the activities."
+        "overlap. Record it again with ProfilerActivity.CUDA among the activities. If it was "
+        "there, CUPTI did not start, and Kineto gave the reason in the job's standard error."
     )

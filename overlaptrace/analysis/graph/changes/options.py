@@ -13,6 +13,7 @@ from overlaptrace.analysis.graph.changes.durations import (
 )
 from overlaptrace.analysis.graph.changes.link import AsReduceScatter, Link
 from overlaptrace.analysis.graph.changes.order import Hide, Move, Prefetch
+from overlaptrace.analysis.graph.changes.overlap import IssueEarly, Overlap
 from overlaptrace.analysis.graph.changes.straggler import FixStraggler
 from overlaptrace.support.errors import InputError, unknown_name
 from overlaptrace.support.rates import bytes_per_second
@@ -42,6 +43,8 @@ class Options(TypedDict, total=False):
     scale_host: Factors
     remove_sync: Selectors
     free_sms: Selectors
+    overlap: Selectors
+    issue_early: Selectors
 
 
 def changes_from(options: Options) -> list[Change]:
@@ -59,6 +62,8 @@ def changes_from(options: Options) -> list[Change]:
         *([] if link is None else [_link(str(link))]),
         *map(RemoveSync, _each(options.get("remove_sync"))),
         *map(FreeSms, _each(options.get("free_sms"))),
+        *map(Overlap, _each(options.get("overlap"))),
+        *map(IssueEarly, _each(options.get("issue_early"))),
         *_moves(options),
         *map(Prefetch, _each(options.get("prefetch"))),
         *map(Hide, _each(options.get("hide"))),

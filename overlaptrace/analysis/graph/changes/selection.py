@@ -96,20 +96,22 @@ def range_names(graph: Graph) -> list[str]:
 
 
 def _nth(graph: Graph, chosen: Mask, term: str) -> Mask:
-    """The rows of one collective call count as one."""
     place, wanted = pl.col("place"), pl.lit(False)
     for part in term.removeprefix("nth:").split(","):
         if not (match := _NTH.fullmatch(part.strip())):
             raise InputError(f"{term!r}: expected numbers from 1, such as nth:1,3 or nth:2-64/2.")
         first, last, stride = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)
         wanted |= place.is_between(first, last) & ((place - first) % stride == 0)
-    is_new = pl.col("call").is_null() | pl.col("call").is_first_distinct()
-    rows = (
-        graph.rows.filter(chosen)
-        .sort(pl.coalesce("launch_ns", "start_ns"), "start_ns", "row")
-        .with_columns(place=is_new.cast(pl.Int64).cum_sum().over("owner", "device", "step"))
-    )
+    rows = with_places(graph.rows.filter(chosen))
     return graph.where(pl.col("row").is_in(rows.filter(wanted)["row"].implode()))
+
+
+def with_places(rows: pl.DataFrame) -> pl.DataFrame:
+    """Adds each row's `place` among these in its step, from 1. A call's rows share one."""
+    is_new = pl.col("call").is_null() | pl.col("call").is_first_distinct()
+    return rows.sort(pl.coalesce("launch_ns", "start_ns"), "start_ns", "row").with_columns(
+        place=is_new.cast(pl.Int64).cum_sum().over("owner", "device", "step")
+    )
 
 
 def _rows(graph: Graph, term: str) -> Mask:

@@ -1,0 +1,1 @@
+"""Findings about a device that waits for its host."""

@@ -1,0 +1,1 @@
+"""Findings about the order of work on one device."""

@@ -1,0 +1,51 @@
+"""A gather or reduce-scatter of activations that blocks the GEMM beside it."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from overlaptrace.analysis.findings.context import SHARDS_DATA, Context
+from overlaptrace.analysis.findings.pattern import Pattern, main_axis, places
+from overlaptrace.analysis.findings.schedule.gather_between_dgrad_and_wgrad import second_gathers
+from overlaptrace.analysis.findings.schedule.one_hardware_queue import needlessly_serial
+from overlaptrace.analysis.findings.selectors import (
+    selector_for_calls,
+)
+from overlaptrace.analysis.graph.changes.overlap import Overlap
+
+
+def find(context: Context) -> Iterator[Pattern]:
+    is_gather = pl.col("collective") == "all_gather"
+    bursts = context.bursts.filter(
+        "is_blocking",
+        pl.col("collective").is_in(["all_gather", "reduce_scatter"]),
+        ~SHARDS_DATA,
+        pl.col("phase").ne_missing("optimizer"),
+        ~pl.col("row").is_in(second_gathers(context)["row"].implode()),
+        ~pl.col("row").is_in(needlessly_serial(context)["row"].implode()),
+    )
+    bursts = bursts.filter(is_gather | ~context.carries_gradients(bursts)).with_columns(
+        pl.when(is_gather).then(f"after_{key}").otherwise(f"before_{key}").alias(f"gemm_{key}")
+        for key in ("name", "start_ns", "end_ns", "free_ns")
+    )
+    # A GEMM that runs beside a transfer already is the last chunk of an overlapped one.
+    found = bursts.filter(
+        2 * pl.col("gemm_free_ns") > pl.col("gemm_end_ns") - pl.col("gemm_start_ns")
+    )
+    if found.is_empty():
+        return
+    kinds = " or ".join(found["collective"].unique().sort())
+    yield Pattern(
+        code="blocking_tp_collective",
+        message=f"a blocking {kinds} stands next to a GEMM.",
+        places=places(
+            found,
+            pl.min_horizontal("stall_ns", "gemm_free_ns"),
+            "name",
+            "gemm_name",
+            start_ns=pl.min_horizontal("start_ns", "gemm_start_ns"),
+            end_ns=pl.max_horizontal("end_ns", "gemm_end_ns"),
+        ),
+        change=Overlap(selector_for_calls(context.graph, found["rows"].explode())),
+        axis=main_axis(found),
+    )

@@ -1,0 +1,120 @@
+"""Says what ran before, after and beside any row, for all devices of a job at once.
+
+The devices' timelines are laid end to end on one axis, so that one search serves them all.
+"""
+
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from overlaptrace.analysis.graph.edges import NONE, Mask
+from overlaptrace.analysis.graph.graph import Graph
+from overlaptrace.model.spans import Ints, Spans
+from overlaptrace.model.trace import IS_COMM, IS_COMPUTE
+
+IS_GEMM = pl.col("category").is_in(["gemm", "convolution"])
+# A side stream that only packs and casts for its collectives is not a compute stream.
+_COMPUTE_STREAM_SHARE = 0.3
+
+
+class Sequence:
+    """Some of the rows, in order of start."""
+
+    def __init__(self, devices: "Devices", chosen: Mask) -> None:
+        rows = np.flatnonzero(chosen)
+        self._devices = devices
+        self.rows = rows[np.argsort(devices.start[rows], kind="stable")]
+        self._starts = devices.start[self.rows]
+
+    @cached_property
+    def spans(self) -> Spans:
+        return Spans.union_of(self._starts, self._devices.end[self.rows])
+
+    def count_before(self, times: Ints) -> Ints:
+        return np.searchsorted(self._starts, times)
+
+    def following(self, times: Ints) -> Ints:
+        """For each time, the first of these rows to start then or later on that device, or NONE."""
+        return self._on_device(self.count_before(times), times)
+
+    def preceding(self, times: Ints) -> Ints:
+        """For each time, the last of these rows to have started before it on that device."""
+        return self._on_device(self.count_before(times) - 1, times)
+
+    def _on_device(self, positions: Ints, times: Ints) -> Ints:
+        rows, devices = np.append(self.rows, NONE)[positions], self._devices
+        return np.where(devices.device[rows] == devices.device_at(times), rows, NONE)
+
+
+class Devices:
+    """Its times are on the one axis. Arrays have an entry for each row, and a last one for NONE."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        rows = graph.rows
+        device = rows.select(pl.struct("owner", "device").rle_id()).to_series().to_numpy()
+        starts, ends = rows["start_ns"].to_numpy(), rows["end_ns"].to_numpy()
+        firsts = np.flatnonzero(np.diff(device, prepend=NONE))
+        earliest = np.minimum.reduceat(starts, firsts)
+        lengths = np.maximum.reduceat(ends, firsts) - earliest + 2
+        self._begins = np.cumsum(lengths) - lengths
+        self.device = np.append(device.astype(np.int64), NONE)
+        self.offset = np.append((self._begins - earliest)[device], 0)
+        """What puts a time of the row's own rank on the axis."""
+        self.start = np.append(starts, 0) + self.offset
+        self.end = np.append(ends, 0) + self.offset
+
+    def device_at(self, times: Ints) -> Ints:
+        return np.searchsorted(self._begins, times, side="right") - 1
+
+    def beginning(self, times: Ints) -> Ints:
+        """When the first row of each time's device began."""
+        return np.asarray(self._begins[self.device_at(times)], np.int64)
+
+    def sequence(self, condition: pl.Expr) -> Sequence:
+        return Sequence(self, self.graph.where(condition))
+
+    @cached_property
+    def compute(self) -> Sequence:
+        return self.sequence(IS_COMPUTE)
+
+    @cached_property
+    def gemms(self) -> Sequence:
+        return self.sequence(IS_COMPUTE & IS_GEMM)
+
+    @cached_property
+    def comm(self) -> Sequence:
+        return self.sequence(IS_COMM)
+
+    @cached_property
+    def on_compute_stream(self) -> Mask:
+        time = ((pl.col("end_ns") - pl.col("start_ns")) * IS_COMPUTE).sum().over("owner", "lane")
+        rows = self.graph.rows.select("owner", "device", time=time)
+        busiest = pl.col("time").max().over("owner", "device")
+        is_main = (pl.col("time") >= _COMPUTE_STREAM_SHARE * busiest) & (pl.col("time") > 0)
+        return np.append(rows.select(is_main).to_series().to_numpy(), False)
+
+    @cached_property
+    def main_compute(self) -> Sequence:
+        """Compute on the compute streams."""
+        return Sequence(self, self.graph.where(IS_COMPUTE) & self.on_compute_stream[:-1])
+
+    @cached_property
+    def free_gemms(self) -> Spans:
+        """When a GEMM runs with no communication beside it, and so could hide some."""
+        return self.gemms.spans - self.comm.spans
+
+    @cached_property
+    def free_compute(self) -> Spans:
+        return self.compute.spans - self.comm.spans
+
+    def free_time(self, gemms: Ints) -> Ints:
+        """How long each of these GEMMs ran with no communication beside it; 0 for NONE."""
+        return self.free_gemms.covered(self.start[gemms], self.end[gemms])
+
+    def previous_call_end(self, times: Ints) -> Ints:
+        """When the communication that began before each time had ended, or the device began."""
+        previous = self.comm.preceding(times)
+        begins = self.beginning(times)
+        return np.minimum(np.where(previous == NONE, begins, self.end[previous]), times)
