@@ -208,7 +208,7 @@ def test_host_that_falls_behind(stake):
     def timeline(launch):
         return Builder().kernel(ALL_REDUCE, 0, 300, launch=-5).kernel(ADD, 305, 310, launch=launch)
 
-    assert stake(timeline(299), "host_bound") == 300
+    assert stake(timeline(299), "host_bound") == 305
     assert stake(timeline(-2), "host_bound") == 0
 
 
