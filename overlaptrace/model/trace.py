@@ -44,6 +44,7 @@ INTERVALS: Schema = {
     "category": pl.String,
     "phase": pl.String,
     "axis": pl.String,
+    "part_of": pl.Int64,
 }
 # `marked` is false for the one step that stands in when a trace marks none. `capture` numbers
 # the files of a rank that was captured several times; what ran between two of them is unknown.
@@ -133,10 +134,11 @@ DURATION = pl.col("end_ns") - pl.col("start_ns")
 
 # What nccl-tests multiplies a message's size by, for the bytes that cross one rank's link.
 _SHARE_OF_PEERS = (pl.col("group_size") - 1) / pl.col("group_size").replace(0, None)
+_ONE_SHARE_STAYS = ["all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"]
 BUS_FACTOR = (
     pl.when(pl.col("collective") == "all_reduce")
     .then(2 * _SHARE_OF_PEERS)
-    .when(pl.col("collective").is_in(["all_gather", "reduce_scatter", "all_to_all"]))
+    .when(pl.col("collective").is_in(_ONE_SHARE_STAYS))
     .then(_SHARE_OF_PEERS)
     .otherwise(1.0)
 )

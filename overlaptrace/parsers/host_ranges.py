@@ -63,7 +63,7 @@ def comm_ranges(ranges: pl.DataFrame) -> pl.DataFrame:
 def library_collectives(ranges: pl.DataFrame, prefix: str, group_size: int | None) -> pl.DataFrame:
     """torch's own `nccl:*` or `gloo:*` ranges. Their size is the input's: a shard, in a gather."""
     size = pl.lit(group_size, pl.Int64)
-    is_gather = pl.col("collective") == "all_gather"
+    is_gather = pl.col("collective").is_in(["all_gather", "gather"])
     return with_collective(ranges.filter(NAME.str.starts_with(prefix))).with_columns(
         bytes=pl.when(is_gather).then(pl.col("bytes") * size).otherwise("bytes"),
         group_size=size,

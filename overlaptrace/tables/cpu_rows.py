@@ -180,7 +180,7 @@ def _described_calls(ranges: pl.DataFrame) -> pl.DataFrame:
 def _with_groups(spans: pl.DataFrame, described: pl.DataFrame) -> pl.DataFrame:
     """Gives each span the fields of the same row of `described`."""
     size = pl.coalesce(described["group_size"], "group_size")
-    is_gather = pl.col("collective") == "all_gather"
+    is_gather = pl.col("collective").is_in(["all_gather", "gather"])
     return spans.with_columns(
         described["group"],
         described["peer"],
@@ -237,13 +237,30 @@ def _blocked_parts(
         return spans
     message = (
         f"{count_of(spans.height, 'gloo send or receive span')} ran from posting until wait(), so "
-        "only the time in which the calling thread ran no op counts, and none of it as hidden "
-        "by that thread. Wrap a blocking transfer in a comm:* range on its own thread to see more."
+        "only the posting and the wait count, and neither as hidden by the calling thread. "
+        "Wrap a blocking transfer in a comm:* range on its own thread to see more."
     )
     warnings.append(TraceWarning(Code.GLOO_POINT_TO_POINT, message))
-    parts = _without(spans.with_columns(launch_ns="start_ns").with_row_index("span"), ops)
+    spans = spans.with_columns(launch_ns="start_ns").with_row_index("span")
+    threads = spans.partition_by("thread", as_dict=True).items()
+    ends = [_posting_and_wait(own, ops.filter(thread=thread)) for (thread,), own in threads]
+    parts = _without(pl.concat(ends), ops)
     is_first = pl.col("span").is_first_distinct().cast(pl.Int64)
     return parts.with_columns(bytes=pl.col("bytes") * is_first)
+
+
+def _posting_and_wait(spans: pl.DataFrame, ops: pl.DataFrame) -> pl.DataFrame:
+    """Each span up to the next thing that its thread did, and from the last thing before its end.
+
+    In between the thread did other work, or waited for another transfer.
+    """
+    starts, ends = spans["start_ns"].to_numpy(), spans["end_ns"].to_numpy()
+    events = np.unique(np.concatenate([starts, ends, ops["start_ns"], ops["end_ns"]]))
+    following = events[np.minimum(np.searchsorted(events, starts) + 1, len(events) - 1)]
+    previous = events[np.maximum(np.searchsorted(events, ends) - 1, 0)]
+    postings = spans.with_columns(end_ns=np.minimum(following, ends))
+    waits = spans.with_columns(start_ns=np.maximum(previous, starts))
+    return pl.concat([postings.filter(pl.Series(~np.isin(following, ends))), waits])
 
 
 def _without(rows: pl.DataFrame, taken: pl.DataFrame) -> pl.DataFrame:

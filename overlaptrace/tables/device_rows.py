@@ -136,7 +136,27 @@ def _apply_nccl_ranges(rows: pl.DataFrame, process: RawProcess) -> pl.DataFrame:
         group_size=pl.coalesce("group_size", around["group_size"]),
     )
     carries = _copies_that_carry_a_call(rows, found)
-    return _as_communication(rows, ranges, np.where(carries, found, -1)) if carries.any() else rows
+    if not carries.any():
+        return rows
+    return _copies_as_calls(rows, np.where(carries, found, -1), around, process.messages)
+
+
+def _copies_as_calls(
+    rows: pl.DataFrame, nccl_range: Ints, around: pl.DataFrame, messages: pl.DataFrame
+) -> pl.DataFrame:
+    """Makes the copies of each range one call. `around` is what the range of each row says.
+
+    A copy's own size is that of one peer's share, or of a flag, and is dropped.
+    """
+    described = take(messages, surrounding(messages, rows["thread"], rows["launch_ns"]))
+    calls = around.with_columns(bytes=pl.coalesce(described["bytes"], "bytes"))
+    is_part = pl.col("nccl_range") >= 0
+    rows = rows.with_columns(nccl_range=pl.Series(nccl_range)).with_columns(
+        bytes=pl.when(~is_part).then("bytes"),
+        part_of=pl.when(is_part).then(pl.col("correlation").min().over("nccl_range")),
+    )
+    _, first_rows, call = np.unique(nccl_range, return_index=True, return_inverse=True)
+    return _as_communication(rows, calls, np.where(nccl_range >= 0, first_rows[call], -1))
 
 
 def _copies_that_carry_a_call(rows: pl.DataFrame, nccl_range: Ints) -> NDArray[np.bool]:

@@ -253,5 +253,5 @@ def test_a_gloo_receive_that_ops_cut_into_pieces_is_one_call(tmp_path):
     calls = matching(tmp_path).calls
     assert calls.select("collective", "collective_id", "comm_ns", "wait_ns").rows() == [
         ("send", 0, 100_000, 0),
-        ("recv", 0, 700_000, 600_000),
+        ("recv", 0, 600_000, 500_000),
     ]

@@ -15,7 +15,7 @@ SYNCHRONISES = (
     .fill_null(False)
 )
 
-_DROPPED = ("kind", "correlation", "grid", "block", "thread", "category")
+_DROPPED = ("kind", "correlation", "grid", "block", "thread", "category", "part_of")
 _KEPT = (*(name for name in INTERVALS if name not in _DROPPED), "call", "comm_ns", "exposed_ns")
 # The reader cuts the span of a gloo send or receive around the ops that ran meanwhile.
 IS_PIECE = pl.col("name").str.contains(r"^gloo:(send|recv)") & pl.col("device").is_null()
@@ -37,12 +37,15 @@ class RankCalls:
 def call_numbers(comm_rows: pl.DataFrame) -> pl.Series:
     """For each communication row of one device, in order of start, the number of its call.
 
-    Rows are one call if they share a sequence number, or are pieces of one gloo send or receive.
+    Rows are one call if they share a sequence number, are the copies of one NCCL collective, or
+    are pieces of one gloo send or receive.
     """
     row = pl.col("row")
     first_row = (
         pl.when(pl.col("seq").is_not_null())
         .then(row.min().over("group", "collective", "seq", "step"))
+        .when(pl.col("part_of").is_not_null())
+        .then(row.min().over("part_of", "step"))
         .when(IS_PIECE)
         .then(row.min().over("stream", "name", "launch_ns"))
         .otherwise(row)

@@ -239,7 +239,8 @@ def _message_bytes(event: KinetoEvent) -> int:
 
 def _message(row: int, args: Args) -> Message:
     collective = collective_of(_text(args.collective) or "")
-    elements = args.elements_out if collective in ("all_gather", "recv") else args.elements_in
+    fills_output = collective in ("all_gather", "gather", "recv")
+    elements = args.elements_out if fills_output else args.elements_in
     return Message(
         row,
         collective,

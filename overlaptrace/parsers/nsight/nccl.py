@@ -19,7 +19,7 @@ _IS_OPERATION = NAME.str.contains(
 )
 _IS_SET_UP = NAME.str.starts_with("ncclComm")
 # For these NCCL gives one rank's share, where the table wants the whole.
-_PER_RANK_SIZE = ("all_gather", "reduce_scatter", "all_to_all")
+_PER_RANK_SIZE = ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter")
 _DETAILS = {key: MESSAGE[key] for key in ("collective", "bytes", "group", "group_size", "peer")}
 UNNAMED = ""
 """Stands for the communicator in an NCCL too old to name it."""

@@ -1,0 +1,73 @@
+"""Groups, axes, phases, peers and frameworks in real traces of PyTorch's own parallelism.
+
+These tests count calls and compare no times, so they hold on a loaded machine.
+"""
+
+from collections import Counter
+
+import polars as pl
+
+import overlaptrace
+from overlaptrace.analysis.findings.frameworks import frameworks_in
+from overlaptrace.analysis.ranks.calls import rank_calls
+from overlaptrace.model.trace import split_ranks
+from tests.examples.conftest import STEPS
+
+
+def calls_in_a_step(rank, *columns):
+    """How often each combination of values occurs. It must be the same in every step."""
+    steps = rank_calls(rank).calls.partition_by("step")
+    first, *others = (Counter(step.select(columns).rows()) for step in steps)
+    assert others == [first] * (STEPS - 1)
+    return first
+
+
+def test_fsdp(fsdp_no_prefetch):
+    for rank in split_ranks(overlaptrace.load(fsdp_no_prefetch)):
+        assert frameworks_in(rank) == {"fsdp2"}
+        assert rank.groups["description", "axis"].rows() == [("mesh_dp", "fsdp")]
+        # gloo runs a reduce-scatter as an all-reduce.
+        assert calls_in_a_step(rank, "axis", "phase", "collective") == {
+            ("fsdp", "forward", "all_gather"): 8,
+            ("fsdp", "backward", "all_gather"): 8,
+            ("fsdp", "backward", "all_reduce"): 8,
+        }
+        assert not rank.ranges["name"].str.contains("forward_prefetch").any()
+        products = rank.intervals.filter(category="gemm")["phase"]
+        # The first layer needs no gradient for its input.
+        assert Counter(products) == {"forward": 8 * STEPS, "backward": 15 * STEPS}
+
+
+def test_a_mesh(mesh_slow_loader):
+    for number, rank in enumerate(split_ranks(overlaptrace.load(mesh_slow_loader))):
+        assert frameworks_in(rank) == {"fsdp2", "dtensor"}
+        pair = number // 2 * 2
+        assert dict(rank.groups["axis", "ranks"].rows()) == {
+            None: [0, 1, 2, 3],
+            "fsdp": [number % 2, number % 2 + 2],
+            "tp": [pair, pair + 1],
+        }
+        assert calls_in_a_step(rank, "axis", "phase", "collective", "group_size") == {
+            ("fsdp", "forward", "all_gather", 2): 3,
+            ("fsdp", "backward", "all_gather", 2): 3,
+            ("fsdp", "backward", "all_reduce", 2): 3,
+            ("tp", "forward", "all_reduce", 2): 3,
+            ("tp", "backward", "all_reduce", 2): 2,
+        }
+        by_label = rank.intervals.filter(pl.col("label").str.contains("Optimizer.step|DataLoader"))
+        phases = by_label.select(pl.col("label").str.head(9), "phase")
+        assert set(phases.rows()) == {("Optimizer", "optimizer"), ("enumerate", None)}
+
+
+def test_a_pipeline(pipeline_heavy_stage):
+    first, last = split_ranks(overlaptrace.load(pipeline_heavy_stage))
+    assert frameworks_in(first) == frameworks_in(last) == {"pipelining"}
+    columns, size = ("axis", "phase", "collective", "peer", "bytes"), 128 * 512 * 4
+    assert calls_in_a_step(first, *columns) == {
+        ("pp", "forward", "send", 1, size): 8,
+        ("pp", "backward", "recv", 1, size): 8,
+    }
+    assert calls_in_a_step(last, *columns) == {
+        ("pp", "forward", "recv", 0, size): 8,
+        ("pp", "backward", "send", 0, size): 8,
+    }
