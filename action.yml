@@ -6,11 +6,21 @@ branding:
 
 inputs:
   base:
-    description: A trace, a folder of traces, a run folder or a saved result to compare with.
+    description: >-
+      A trace, a folder of traces, a run folder or a saved result to compare with.
+      With `command`, a git ref.
     required: true
   candidate:
     description: The same, for the change under test.
     required: true
+  command:
+    description: >-
+      A job to record at both refs with `overlaptrace record --ref`, split at white space.
+      Quotes are not read.
+    default: ""
+  record-arguments:
+    description: More options for `overlaptrace record`, split at white space.
+    default: --repeats 5 --stop
   config:
     description: The settings file. By default the nearest overlaptrace.toml or pyproject.toml.
     default: ""
@@ -45,7 +55,7 @@ runs:
         if ! program=$(command -v overlaptrace); then
           venv="$RUNNER_TEMP/overlaptrace-venv"
           python3 -m venv "$venv"
-          # Judging traces needs no torch, which is gigabytes.
+          # Judging needs no torch, which is gigabytes, and recording uses the job's own.
           "$venv/bin/python" - "$GITHUB_ACTION_PATH/pyproject.toml" > "$venv/needs.txt" <<'PYTHON'
         import pathlib, sys, tomllib
         project = tomllib.loads(pathlib.Path(sys.argv[1]).read_text())["project"]
@@ -64,6 +74,8 @@ runs:
         GATE_PROGRAM: ${{ steps.install.outputs.program }}
         GATE_BASE: ${{ inputs.base }}
         GATE_CANDIDATE: ${{ inputs.candidate }}
+        GATE_COMMAND: ${{ inputs.command }}
+        GATE_RECORD_ARGUMENTS: ${{ inputs.record-arguments }}
         GATE_CONFIG: ${{ inputs.config }}
         GATE_ON_INCONCLUSIVE: ${{ inputs.on-inconclusive }}
         GATE_ARGUMENTS: ${{ inputs.arguments }}
@@ -82,7 +94,24 @@ runs:
         token="overlaptrace-$RANDOM$RANDOM$RANDOM$RANDOM"
         echo "::stop-commands::$token"
         status=0
-        "$GATE_PROGRAM" gate "${options[@]}" -- "$GATE_BASE" "$GATE_CANDIDATE" || status=$?
+        if [ -n "$GATE_COMMAND" ]; then
+          read -r -a job <<< "${GATE_COMMAND//$'\n'/ }"
+          read -r -a recording <<< "${GATE_RECORD_ARGUMENTS//$'\n'/ }"
+          recording+=("--ref=$GATE_BASE" "--ref=$GATE_CANDIDATE" --out "$folder/runs")
+          [ -z "$GATE_CONFIG" ] || recording+=(--config "$GATE_CONFIG")
+          "$GATE_PROGRAM" record "${recording[@]}" -- "${job[@]}" || status=$?
+          # Each ref has a folder, whose manifest names that of the base.
+          for run in "$folder"/runs/*; do
+            if grep -qsF "\"baseline\": \"${run##*/}\"" "$run/manifest.json"; then
+              GATE_BASE=$run
+            else
+              GATE_CANDIDATE=$run
+            fi
+          done
+        fi
+        if [ "$status" -eq 0 ]; then
+          "$GATE_PROGRAM" gate "${options[@]}" -- "$GATE_BASE" "$GATE_CANDIDATE" || status=$?
+        fi
         echo "::$token::"
 
         verdict=""

@@ -17,6 +17,10 @@ env/bin/overlaptrace run --variant reordered --variant serial --repeats 3 --out 
 env/bin/overlaptrace report runs/reordered -o reordered.html
 test -s reordered.html
 
+# What record loads into a job is found by its path, so it must be in the wheel as files.
+env/bin/overlaptrace record --stop --out recorded -- \
+    env/bin/torchrun --standalone --nproc-per-node 2 "$project/examples/ddp_train.py" --steps 1000
+
 status=0
 env/bin/overlaptrace gate runs/reordered runs/serial || status=$?
 if [[ $status -ne 1 ]]; then

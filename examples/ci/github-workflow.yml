@@ -1,5 +1,5 @@
 # Copy to .github/workflows/overlap.yml. As written it runs in the overlaptrace repository; in
-# yours, record your own job in the "Record" step and point `uses` at a checkout of overlaptrace.
+# yours, give your own job as `command` and point `uses` at a checkout of overlaptrace.
 name: overlap
 
 on: pull_request
@@ -11,42 +11,28 @@ jobs:
   gate:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
-          ref: ${{ github.event.pull_request.base.sha }}
-          path: base-source
-      - uses: actions/setup-python@v5
+          fetch-depth: 2 # HEAD is the pull request merged into its base, and HEAD^ is that base.
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
-      - run: pip install .
+      - run: pip install torch numpy
 
-      - name: Record
-        # Both builds on one machine and in turn, so that its drift hits both alike.
-        run: |
-          record() {
-            (cd "$1" && python -m overlaptrace run --variant reordered --no-report --out "$2/run-$3")
-            mv "$2/run-$3/reordered/launch-0" "$2/launch-$3"
-            mv "$2/run-$3/reordered/manifest.json" "$2/"
-            rm -r "${2:?}/run-$3"
-          }
-          for launch in 0 1 2 3 4; do
-            record base-source "$PWD/runs/base" "$launch"
-            record . "$PWD/runs/candidate" "$launch"
-          done
-
-      - name: Gate
+      - name: Record both commits in turn, and judge them
         id: gate
         uses: ./
         with:
-          base: runs/base
-          candidate: runs/candidate
+          base: HEAD^
+          candidate: HEAD
+          command: torchrun --standalone --nproc-per-node 2 examples/ddp_train.py --steps 1000
+          record-arguments: --repeats 5 --stop
           on-inconclusive: pass
           junit: gate.xml
           html: gate.html
 
       - if: ${{ !cancelled() && steps.gate.outputs.verdict != 'pass' }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v6
         with:
           name: overlap-gate
           path: |

@@ -1,9 +1,17 @@
-# Add to .gitlab-ci.yml. It expects overlaptrace in the job's image, and a committed baseline from
-# the same kind of runner: overlaptrace analyze runs/new/reordered --format json > baseline.json
+# Add to .gitlab-ci.yml, with your own job after `--`. It expects overlaptrace on the image's PATH.
 overlap-gate:
+  rules:
+    - if: $CI_PIPELINE_SOURCE == "merge_request_event"
+  variables:
+    GIT_DEPTH: 0 # The base commit must be in the clone.
   script:
-    - overlaptrace run --variant reordered --repeats 5 --no-report --out runs/new
-    - overlaptrace gate baseline.json runs/new/reordered --junit gate.xml --html gate.html
+    - >
+      overlaptrace record --ref "$CI_MERGE_REQUEST_DIFF_BASE_SHA" --ref HEAD
+      --repeats 5 --stop --out runs/overlap
+      -- torchrun --standalone --nproc-per-node 2 examples/ddp_train.py --steps 1000
+    - >
+      overlaptrace gate "runs/overlap/$CI_MERGE_REQUEST_DIFF_BASE_SHA" runs/overlap/HEAD
+      --junit gate.xml --html gate.html
   allow_failure:
     exit_codes: 3 # Inconclusive shows as a warning. A regression or unusable input fails.
   artifacts:

@@ -138,7 +138,6 @@ def _repeats(
 ) -> "Repeats | None":
     """None for a plain recording."""
     from overlaptrace.profiling.experiments.recording import Repeats
-    from overlaptrace.regression.stopping import FIRST_LOOK
     from overlaptrace.support.errors import InputError
 
     if most is None:
@@ -150,11 +149,12 @@ def _repeats(
         raise InputError("--max-repeats needs variants to compare. Give --sweep, or --ref twice.")
     if least is not None and least > most:
         raise InputError(f"--repeats {least} is more than --max-repeats {most}.")
+    from overlaptrace.cli.experiment import is_clear
+    from overlaptrace.regression.stopping import FIRST_LOOK
+
     first = min(max(least or 0, FIRST_LOOK), most)
 
     def is_settled(runs: Sequence[Path]) -> bool:
-        from overlaptrace.cli.experiment import is_clear
-
         clear = is_clear(runs, settings, looks=most - first, by_ranking=design.is_sweep)
         _say("The verdict is clear." if clear else "The verdict is not clear yet.")
         return clear

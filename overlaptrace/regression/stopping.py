@@ -7,38 +7,50 @@ only the last is the ordinary gate (the Haybittle-Peto rule).
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from overlaptrace.model.comparison import Check, GateResult
 from overlaptrace.model.gate_settings import GateSettings
-
-if TYPE_CHECKING:
-    from overlaptrace.model.results import Analysis
+from overlaptrace.model.results import Analysis
+from overlaptrace.regression.compare import compare_results
+from overlaptrace.regression.ranking import LEVEL, LogTimes
 
 # With fewer launches of each variant, the noise between launches is not known.
 FIRST_LOOK = 3
 _EARLY_SHARE = 0.1
+# In tolerances: the worsening that an early pass must exclude.
+_RULED_OUT = 3
 
 
 def verdict_is_clear(
-    base: "Analysis", candidates: Sequence["Analysis"], settings: GateSettings, looks: int
+    base: Analysis, candidates: Sequence[Analysis], settings: GateSettings, looks: int
 ) -> bool:
     """Whether every candidate's verdict stands at the stricter level of an early look too."""
-    from overlaptrace.regression.compare import compare_results
-
     early = replace(settings, significance=settings.significance * _EARLY_SHARE / looks)
     strict, ordinary = (
-        [each.verdict for each in compare_results(base, candidates, rules).candidates]
-        for rules in (early, settings)
+        compare_results(base, candidates, rules).candidates for rules in (early, settings)
     )
-    return strict == ordinary and "inconclusive" not in strict
+    return all(map(_is_clear, strict, ordinary))
+
+
+def _is_clear(strict: GateResult, ordinary: GateResult) -> bool:
+    if strict.verdict != ordinary.verdict or strict.verdict == "inconclusive":
+        return False
+    is_faster = any(check.name == "step_time" and check.improved for check in strict.checks)
+    return strict.verdict != "pass" or is_faster or all(map(_rules_out_harm, ordinary.checks))
+
+
+def _rules_out_harm(check: Check) -> bool:
+    """The gate passes any estimate within tolerance, however noisy. Stopping early takes more."""
+    if check.name == "worst_rank" or check.interval is None or check.tolerance is None:
+        return True
+    worst = -check.interval[0] if check.metric == "overlap_pct" else check.interval[1]
+    return worst <= _RULED_OUT * check.tolerance
 
 
 def ranking_is_clear(times: Sequence[Sequence[float]], settings: GateSettings, looks: int) -> bool:
     """Whether each variant is surely slower than the fastest, or surely within tolerance of it."""
-    from overlaptrace.regression.ranking import LEVEL, LogTimes
-
     if len(times) < 2:
         return True
     test = LogTimes(times, LEVEL * _EARLY_SHARE / looks)

@@ -200,7 +200,7 @@ class RunFolder:
 
     def resume(self, manifest: Manifest) -> int:
         """Clears what an interrupted launch left, and returns the number of finished launches."""
-        earlier = read_manifest(self.path)
+        earlier = self._earlier_manifest()
         for key, words in _SAME_EXPERIMENT.items() if earlier else ():
             if getattr(earlier, key) != getattr(manifest, key):
                 raise occupied(self.path, f"it was recorded with {words}, and ")
@@ -221,7 +221,7 @@ class RunFolder:
 
     def claim(self, launch: int, rank: int, claim: Claim, manifest: Manifest) -> None:
         # A peer may have finished already, but would have described the same job.
-        earlier = read_manifest(self.path)
+        earlier = self._earlier_manifest()
         fields = ("profiler", "world_size", "profiled_ranks", "settings")
         if earlier and any(getattr(earlier, name) != getattr(manifest, name) for name in fields):
             raise occupied(self.path)
@@ -299,6 +299,13 @@ class RunFolder:
         whole = replace(manifest, launches=launches, overhead=overhead)
         _write_json(self.path / MANIFEST_NAME, whole)
         (self.path / UNFINISHED_MARKER).unlink(missing_ok=True)
+
+    def _earlier_manifest(self) -> Manifest | None:
+        """Raises for another tool's file of that name."""
+        existed = (self.path / MANIFEST_NAME).exists()
+        if (earlier := read_manifest(self.path)) is None and existed:
+            raise occupied(self.path)
+        return earlier
 
     def _claims(self, launch: int) -> Path:
         return self.path / f".ranks-{launch}"

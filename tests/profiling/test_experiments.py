@@ -189,10 +189,11 @@ def test_a_full_disk_starts_no_job(cli, tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_folder_of_someone_elses_launches_is_not_carried_on(cli, tmp_path):
-    (tmp_path / "out/launch-0").mkdir(parents=True)
-    (tmp_path / "out/launch-0/rank-0.json").write_text("theirs")
+@pytest.mark.parametrize("file", ["out/launch-0/rank-0.json", "out/manifest.json"])
+def test_someone_elses_folder_is_not_carried_on(cli, tmp_path, file):
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text("theirs")
     code, _, err = cli("record", "--repeats", 2, "--out", "out", "--", "touch", "ran")
     assert (code, (tmp_path / "ran").exists()) == (2, False)
     assert "never written over" in err
-    assert (tmp_path / "out/launch-0/rank-0.json").read_text() == "theirs"
+    assert (tmp_path / file).read_text() == "theirs"

@@ -11,10 +11,24 @@ import pytest
 import yaml
 
 from tests.conftest import ROOT, missing
+from tests.profiling.repositories import commit, git
 
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
 EXPRESSION = re.compile(r"\$\{\{ (\S+) \}\}")
 SHELL = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c"]
+PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+WORKFLOW = yaml.safe_load((ROOT / "examples/ci/github-workflow.yml").read_text())
+TRAINING = """
+import time, torch, torch.distributed as dist
+from loader import WAIT_S
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
+optimizer = torch.optim.SGD(model.parameters(), lr=0)
+while True:
+    time.sleep(WAIT_S)
+    model(torch.ones(8)).sum().backward()
+    optimizer.step()
+"""
 
 
 def run_action(folder, **inputs):
@@ -26,7 +40,7 @@ def run_action(folder, **inputs):
     output, summary = folder / "output", folder / "summary"
     summary.touch()
     runner = os.environ | {
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PATH": PATH,
         "RUNNER_TEMP": str(folder),
         "GITHUB_ACTION_PATH": str(ROOT),
         "GITHUB_OUTPUT": str(output),
@@ -73,6 +87,43 @@ def test_inputs_are_never_read_as_shell(saved):
     assert status == 1
     assert (saved / f"{name}.xml").is_file()
     assert not (saved / "ran").exists()
+
+
+@pytest.fixture
+def slower_head(tmp_path):
+    """A repository in which the examples' job has a far slower loader at HEAD than before."""
+    commit(tmp_path, {"examples/ddp_train.py": TRAINING, "examples/loader.py": "WAIT_S = 0"})
+    commit(tmp_path, {"examples/loader.py": "WAIT_S = 0.2"})
+    return tmp_path
+
+
+@pytest.mark.timeout(1500)  # Ten launches.
+def test_the_example_workflow_finds_a_slower_commit(slower_head):
+    [step] = [each for each in WORKFLOW["jobs"]["gate"]["steps"] if each.get("id") == "gate"]
+    status, outputs, summary = run_action(slower_head, **step["with"])
+    assert (status, outputs["verdict"]) == (1, "regression"), summary
+    assert (slower_head / "gate.xml").is_file()
+
+
+def test_a_job_that_fails_is_an_error_and_no_verdict(slower_head):
+    status, outputs, _ = run_action(slower_head, base="HEAD^", candidate="HEAD", command="false")
+    assert (status, outputs["verdict"]) == (4, "error")
+
+
+def test_the_gitlab_example_finds_a_slower_commit(slower_head):
+    job = yaml.safe_load((ROOT / "examples/ci/gitlab-ci.yml").read_text())["overlap-gate"]
+    script = "".join(job["script"]).replace("--repeats 5", "--repeats 1")  # To be quick.
+    base = git(slower_head, "rev-parse", "HEAD^")
+    env = os.environ | {"PATH": PATH, "CI_MERGE_REQUEST_DIFF_BASE_SHA": base}
+    assert subprocess.call([*SHELL, script], env=env, cwd=slower_head) == 1
+    assert "<failure" in (slower_head / "gate.xml").read_text()
+
+
+def test_the_example_uses_no_action_that_runs_on_node_20():
+    first_on_node_24 = {"checkout": 5, "setup-python": 6, "upload-artifact": 6}
+    used = dict(re.findall(r"actions/([\w-]+)@v(\d+)", str(WORKFLOW)))
+    assert used.keys() == first_on_node_24.keys()
+    assert all(int(used[name]) >= first for name, first in first_on_node_24.items())
 
 
 def test_actionlint_accepts_the_action_and_its_example(tmp_path):

@@ -79,6 +79,13 @@ def test_an_early_look_needs_more_evidence_than_the_gate():
     assert not verdict_is_clear(base, [plain, marginal], settings, looks=7)
 
 
+def test_a_noisy_pass_is_not_clear_and_a_quiet_one_is():
+    noisy, quiet = overlaps(50, 60, 70), overlaps(59.9, 60, 60.1)
+    assert gate(noisy, noisy).verdict == "pass"
+    assert not verdict_is_clear(noisy, [noisy], GateSettings(), looks=7)
+    assert verdict_is_clear(quiet, [quiet], GateSettings(), looks=7)
+
+
 @pytest.mark.parametrize(
     ("other", "clear"),
     [([200, 200.1, 199.9], True), ([100.1, 100, 100.2], True), ([95, 104, 113], False)],

@@ -10,7 +10,7 @@ from pathlib import Path
 from overlaptrace.profiling.in_job.plan import CapturePlan
 from overlaptrace.profiling.launch.signals import handling_signals, raise_interrupt
 from overlaptrace.profiling.launch.supervisor import Launcher, Variant, run_launch
-from overlaptrace.runs.folder import check_space, make_folder, remove_if_empty
+from overlaptrace.runs.folder import check_space, remove_if_empty
 from overlaptrace.support.errors import OverlaptraceError
 
 # Before the first launch, when the size of a capture is not yet known.
@@ -67,10 +67,12 @@ class Experiment:
                 active = [each for each in self.variants if each.name not in failures]
                 pending = [each for each in active if done[each.name] <= launch]
                 # A round that an earlier command began is finished without asking again.
-                if pending == active and launch >= self.repeats and self.is_settled(active):
+                is_extra = launch >= self.repeats and pending == active
+                if not active or (is_extra and self.is_settled(active)):
                     break
                 for variant in pending:
-                    for place in (variant.folder.path.parent, workspace):
+                    run = variant.folder.path
+                    for place in (run if run.exists() else run.parent, workspace):
                         check_space(place, needed_bytes)
                     self.on_progress(self._progress(variant, launch, done, failures, seconds))
                     began = time.monotonic()
@@ -89,11 +91,12 @@ class Experiment:
         return failures
 
     def _launch(self, variant: Variant, launch: int, workspace: Path) -> None:
-        make_folder(variant.folder.path)
+        is_new = not variant.folder.path.exists()
         try:
             run_launch(variant, launch, self.plan, self.launcher, workspace, is_repeated=True)
         finally:
-            remove_if_empty(variant.folder.path)
+            if is_new:
+                remove_if_empty(variant.folder.path)
         self.after_launch(variant, launch)
 
     def _progress(

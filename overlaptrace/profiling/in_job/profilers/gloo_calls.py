@@ -68,23 +68,24 @@ def _range_name(group: dist.ProcessGroup, peer: int | None) -> str:
         return f"overlaptrace:call group_size={group.size()}"
 
 
-def name_mesh_groups(configs: list[dict[str, Any]]) -> None:
-    """Describes the default group as `mesh_<name>` if one DeviceMesh dimension has taken it.
+def describe_default_group() -> str | None:
+    """`mesh_<name>` if exactly one DeviceMesh dimension has taken the default group.
 
     A dimension that spans the job gets no group of its own, and so leaves no trace of its name.
     """
     kind = getattr(sys.modules.get("torch.distributed.device_mesh"), "DeviceMesh", None)
-    default = next((each for each in configs if each.get("pg_desc") == "default_pg"), None)
-    if default is None or kind is None:
-        return
-    meshes: list[Any] = [each for each in gc.get_referrers(kind) if type(each) is kind]
+    default = getattr(dist.group.WORLD, "group_name", None)
+    meshes: list[Any] = (
+        [each for each in gc.get_referrers(kind) if type(each) is kind] if kind else []
+    )
     names = {
         dimension
         for mesh in meshes
         for dimension, group in zip(
-            mesh.mesh_dim_names or (), getattr(mesh, "_dim_group_names", ()), strict=False
+            getattr(mesh, "mesh_dim_names", None) or (),
+            getattr(mesh, "_dim_group_names", ()),
+            strict=False,
         )
-        if group == default["pg_name"]
+        if group == default
     }
-    if len(names) == 1:
-        default["pg_desc"] = f"mesh_{names.pop()}"
+    return f"mesh_{names.pop()}" if len(names) == 1 else None

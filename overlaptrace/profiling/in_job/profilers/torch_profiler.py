@@ -13,10 +13,10 @@ from weakref import WeakSet
 import torch
 from torch.profiler import ProfilerActivity
 
-from ..identity import RankInfo
+from ..identity import RankInfo, in_process_group
 from ..plan import CaptureError, CapturePlan
 from .base import Profiler
-from .gloo_calls import CallRanges, can_mark_calls, name_mesh_groups
+from .gloo_calls import CallRanges, can_mark_calls, describe_default_group
 
 _LOG_LEVEL = "KINETO_LOG_LEVEL"
 _NO_LOG = "6"
@@ -30,15 +30,25 @@ _NO_KERNELS = (
 
 
 class _Profile(torch.profiler.profile):
+    default_group: str | None = None
+    """A better description of it than `default_pg`."""
+
     def _get_distributed_info(self) -> Any:
         info = super()._get_distributed_info()  # type: ignore[no-untyped-call]
-        name_mesh_groups((info or {}).get("pg_config", []))
+        for group in (info or {}).get("pg_config", []):
+            if group.get("pg_desc") == "default_pg" and self.default_group is not None:
+                group["pg_desc"] = self.default_group
         return info
 
 
 class TorchProfiler(Profiler):
     def __init__(self, plan: CapturePlan, info: RankInfo, folder: Path) -> None:
         super().__init__()
+        if not torch.autograd.kineto_available():
+            raise CaptureError(
+                f"this build of torch {torch.__version__} has no Kineto, without which its "
+                "profiler writes no usable trace. Use another build, such as the one on PyPI."
+            )
         self._info = info
         self._target = folder / f"rank-{info.rank}.json"
         self._prepared = self._running = False
@@ -57,10 +67,12 @@ class TorchProfiler(Profiler):
         with _kineto_log(_WARNINGS if self._info.cuda else _NO_LOG), _without_inductor():
             self._profile.prepare_trace()
         self._prepared = True
+        if in_process_group():
+            self._profile.default_group = describe_default_group()
+            if not self._info.cuda and can_mark_calls():
+                self._calls = CallRanges(self)
 
     def start(self) -> None:
-        if self._info.backend not in (None, "nccl") and not self._info.cuda and can_mark_calls():
-            self._calls = CallRanges(self)
         self._start_trace()
         super().start()
 
