@@ -1,0 +1,64 @@
+"""Scores predictions and inferred waits. The tests and `benchmarks/predict.py` share this."""
+
+from dataclasses import replace
+
+import polars as pl
+
+from tests.simulator import DDP, FSDP, Pipeline, TensorParallel
+
+JOBS = {
+    "DDP": DDP(),
+    "FSDP": FSDP(),
+    "TP x DP": TensorParallel(),
+    "1F1B": Pipeline(),
+    "1F1B, batched": Pipeline(batched=True),
+    "1F1B x DP": Pipeline(stages=2),
+}
+
+
+def trials(job):
+    """A name, the job as traced, the options of `predict`, and the job with that change made."""
+    for speed in (2, 0.5):
+        changed = replace(job, link_gb_s=speed * job.link_gb_s)
+        yield f"link {speed}x", job, {"link": f"{speed}x"}, changed
+    rank = 0 if isinstance(job, Pipeline) else 1
+    yield "slow loader", replace(job, slow_loader={rank: 8}), {"fix_straggler": rank}, job
+    if isinstance(job, Pipeline):
+        yield "heavy stage", replace(job, heavy_stage={1: 1.5}), {"fix_straggler": 1}, job
+    else:
+        yield "slow GPU", replace(job, slow_gpu={2: 1.3}), {"fix_straggler": 2}, job
+
+
+def without_waits(trace, keep_calls=True):
+    """The trace as a profiler writes it that records no waits, or not even the calls for them."""
+    is_wait = pl.col("kind") == "wait"
+    targets = ("stream", "on_stream", "on_correlation")
+    calls = trace.calls.with_columns(pl.when(~is_wait).then(key).alias(key) for key in targets)
+    return replace(trace, waits=trace.waits.clear(), calls=calls.filter(~is_wait | keep_calls))
+
+
+def essential(waits):
+    """Of (rank, stream, id, awaited stream, awaited id), those that stream order does not imply."""
+    kept, reached = set(), {}
+    for wait in sorted(waits, key=lambda wait: (*wait[:3], -wait[4])):
+        rank, stream, _, on_stream, on_id = wait
+        if on_id > reached.get((rank, stream, on_stream), -1):
+            reached[rank, stream, on_stream] = on_id
+            kept.add(wait)
+    return kept
+
+
+def waits_of(graph):
+    """The waits that a graph's estimate uses."""
+    waits = graph.waits.filter(pl.col("kind") == "wait", pl.col("basis") != "tight")
+    waiting = graph.rows[waits["row"]].select("owner", "stream", "correlation")
+    awaited = graph.rows[waits["source_row"]].select(on="stream", on_id="correlation")
+    return essential(waiting.hstack(awaited).iter_rows())
+
+
+def true_waits(run):
+    return essential(wait[:5] for wait in run.waits)
+
+
+def recall_and_precision(found, true):
+    return len(found & true) / len(true), len(found & true) / max(len(found), 1)
