@@ -91,7 +91,13 @@ def replay(bench: Bench) -> Iterator[Row]:
             *(spread([each]) for each in broken),
         )
     errors = [(f.step_error_pct, f.worst_step_error_pct, f.exposed_error_pct or 0) for f in fits]
-    yield "Median size", *(f"{each:.2f} %" for each in np.median(np.abs(errors), axis=0)), "", "", ""
+    yield (
+        "Median size",
+        *(f"{each:.2f} %" for each in np.median(np.abs(errors), axis=0)),
+        "",
+        "",
+        "",
+    )
 
 
 def inference(bench: Bench) -> Iterator[Row]:
@@ -116,17 +122,24 @@ def inference(bench: Bench) -> Iterator[Row]:
 
 
 def simulated(bench: Bench) -> Iterator[Row]:
-    """Each line covers all jobs with waits recorded in full, without their source, and not at all."""
+    """Each line covers all jobs, with waits recorded in full, without their source, or not."""
     yield "Change", "Predictions", "Step error", "Gain error", "“Nothing changes”"
     found = []
-    for seed, job in ((seed, job) for seed in range(bench.repeats) for job in scoring.JOBS.values()):
+    for seed, job in (
+        (seed, job) for seed in range(bench.repeats) for job in scoring.JOBS.values()
+    ):
         for name, traced, options, changed in scoring.trials(replace(job, seed=100 + seed)):
             run, true = simulate(traced), simulate(changed).step_ns
             for waits in ("recorded", "stream", "none"):
                 with tempfile.TemporaryDirectory() as folder:
                     path = run.write(folder, waits=waits)
-                    own = overlaptrace.predict(path, settings={"cache": False, "jobs": 1}, **options)
-                step, gain = error(own.predicted_step_ns, true), error(own.gain_ns, run.step_ns - true)
+                    own = overlaptrace.predict(
+                        path, settings={"cache": False, "jobs": 1}, **options
+                    )
+                step, gain = (
+                    error(own.predicted_step_ns, true),
+                    error(own.gain_ns, run.step_ns - true),
+                )
                 found.append((name, step, gain, error(run.step_ns, true)))
     frame = pl.DataFrame(found, ["name", "step", "gain", "nothing"], orient="row")
     for (name,), own in frame.partition_by("name", as_dict=True).items():
@@ -181,7 +194,12 @@ def ranks(bench: Bench) -> Iterator[Row]:
         if not folder.exists():
             simulate(DDP(ranks=count, layers=2, steps=3)).write(folder)
         seconds, memory = _timed(replace(bench, repeats=1), "predict", folder, "--link", "2x")
-        yield count, f"{seconds:.1f} s", f"{1000 * seconds / count:.0f} ms", f"{memory / 1e6:,.0f} MB"
+        yield (
+            count,
+            f"{seconds:.1f} s",
+            f"{1000 * seconds / count:.0f} ms",
+            f"{memory / 1e6:,.0f} MB",
+        )
 
 
 PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {

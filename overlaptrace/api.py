@@ -82,7 +82,7 @@ def load_graph(
 ) -> "Simulation":
     """The job's dependency graph, on which `predict` can try many changes without reading again."""
     # The graph needs scipy, which the other commands start without.
-    from overlaptrace.analysis.graph.join import build_graph
+    from overlaptrace.analysis.graph.building.join import build_graph
     from overlaptrace.analysis.graph.simulation import Simulation
 
     with _job(sources, step_marker, settings, client) as job:

@@ -11,10 +11,10 @@ from overlaptrace.analysis.findings.catalogue import find_patterns
 from overlaptrace.analysis.findings.context import Context, DeviceTimes
 from overlaptrace.analysis.findings.frameworks import frameworks_in
 from overlaptrace.analysis.findings.pricing import priced
+from overlaptrace.analysis.graph.building.join import join_ranks
+from overlaptrace.analysis.graph.building.rank_graph import RankGraph, rank_graph
 from overlaptrace.analysis.graph.causes import with_causes
 from overlaptrace.analysis.graph.devices import Devices
-from overlaptrace.analysis.graph.join import join_ranks
-from overlaptrace.analysis.graph.rank_graph import RankGraph, rank_graph
 from overlaptrace.analysis.graph.simulation import Simulation
 from overlaptrace.analysis.overlap.breakdown import Breakdown, breakdown_of
 from overlaptrace.analysis.overlap.exposure import exposures

@@ -11,8 +11,8 @@ from operator import itemgetter
 import numpy as np
 import polars as pl
 
+from overlaptrace.analysis.graph.building.rows import BEFORE_THE_CAPTURE, Rows
 from overlaptrace.analysis.graph.edges import NONE
-from overlaptrace.analysis.graph.rows import BEFORE_THE_CAPTURE, Rows
 from overlaptrace.model.spans import Ints
 
 Stream = tuple[int | None, int]

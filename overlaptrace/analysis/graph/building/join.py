@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
+from overlaptrace.analysis.graph.building.rank_graph import RankGraph, rank_graph
 from overlaptrace.analysis.graph.edges import CPU, GPU, NONE, Basis, Edges, Kind
 from overlaptrace.analysis.graph.graph import Graph
 from overlaptrace.analysis.graph.ordering import CycleError, topological_order
-from overlaptrace.analysis.graph.rank_graph import RankGraph, rank_graph
 from overlaptrace.analysis.overlap.cost import kernel_costs
 from overlaptrace.analysis.ranks.calls import SYNCHRONISES
 from overlaptrace.analysis.ranks.matching import Matching, match_ranks

@@ -13,9 +13,9 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
+from overlaptrace.analysis.graph.building.recorded_waits import RecordedWaits
+from overlaptrace.analysis.graph.building.rows import BEFORE_THE_CAPTURE, Rows
 from overlaptrace.analysis.graph.edges import NONE, Basis, Mask
-from overlaptrace.analysis.graph.recorded_waits import RecordedWaits
-from overlaptrace.analysis.graph.rows import BEFORE_THE_CAPTURE, Rows
 from overlaptrace.model.spans import Ints
 
 Found = tuple[Ints, Ints, Basis]

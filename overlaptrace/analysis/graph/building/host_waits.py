@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
+from overlaptrace.analysis.graph.building.host import Host, Phase
+from overlaptrace.analysis.graph.building.recorded_waits import RecordedWaits
+from overlaptrace.analysis.graph.building.rows import Rows
 from overlaptrace.analysis.graph.edges import NONE, Basis
-from overlaptrace.analysis.graph.host import Host, Phase
-from overlaptrace.analysis.graph.recorded_waits import RecordedWaits
-from overlaptrace.analysis.graph.rows import Rows
 from overlaptrace.model.spans import Ints
 
 Found = tuple[Ints, Ints, Basis]

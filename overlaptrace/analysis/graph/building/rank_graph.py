@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from overlaptrace.analysis.graph.building.host import Host, Phase, host_of
+from overlaptrace.analysis.graph.building.host_waits import host_waits, queue_waits
+from overlaptrace.analysis.graph.building.inferred_waits import Inference
+from overlaptrace.analysis.graph.building.recorded_waits import RecordedWaits
+from overlaptrace.analysis.graph.building.rows import BEFORE_THE_CAPTURE, Rows, rows_of
 from overlaptrace.analysis.graph.edges import NONE, Basis, Edges, Kind, Mask
-from overlaptrace.analysis.graph.host import Host, Phase, host_of
-from overlaptrace.analysis.graph.host_waits import host_waits, queue_waits
-from overlaptrace.analysis.graph.inferred_waits import Inference
-from overlaptrace.analysis.graph.recorded_waits import RecordedWaits
-from overlaptrace.analysis.graph.rows import BEFORE_THE_CAPTURE, Rows, rows_of
 from overlaptrace.analysis.overlap.cost import kernel_samples
 from overlaptrace.analysis.ranks.calls import RankCalls, rank_calls
 from overlaptrace.model.spans import Ints, Spans

@@ -10,8 +10,8 @@ from enum import IntEnum
 import numpy as np
 import polars as pl
 
+from overlaptrace.analysis.graph.building.rows import BEFORE_THE_CAPTURE, Rows
 from overlaptrace.analysis.graph.edges import NONE, Mask
-from overlaptrace.analysis.graph.rows import BEFORE_THE_CAPTURE, Rows
 from overlaptrace.model.spans import Ints, Spans
 from overlaptrace.support.lookup import positions
 

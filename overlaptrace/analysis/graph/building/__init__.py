@@ -1,0 +1,1 @@
+"""Builds the graph: a part for each rank, in its worker, and then the whole."""
