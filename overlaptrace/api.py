@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, Unpack
 
-from overlaptrace.analysis.explain import explain_job, predict_command
 from overlaptrace.analysis.overlap.summary import analyze_job
 from overlaptrace.model.comparison import Comparison, GateResult
 from overlaptrace.model.explanation import Explanation
@@ -68,6 +67,9 @@ def explain(
     client: "Client | None" = None,
 ) -> Explanation:
     """Where a step's time goes, why communication is exposed, and what each fix would gain."""
+    # The graph needs scipy, which the other commands start without.
+    from overlaptrace.analysis.explain import explain_job, predict_command
+
     paths = [Path("PATH")] if _loaded(sources, step_marker) else _paths(sources)
     command = predict_command(paths, _settings(settings, step_marker))
     with _job(sources, step_marker, settings, client) as job:
@@ -81,7 +83,6 @@ def load_graph(
     client: "Client | None" = None,
 ) -> "Simulation":
     """The job's dependency graph, on which `predict` can try many changes without reading again."""
-    # The graph needs scipy, which the other commands start without.
     from overlaptrace.analysis.graph.building.join import build_graph
     from overlaptrace.analysis.graph.simulation import Simulation
 
