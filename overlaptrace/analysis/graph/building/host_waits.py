@@ -9,7 +9,7 @@ from overlaptrace.analysis.graph.building.host import Host, Phase
 from overlaptrace.analysis.graph.building.recorded_waits import RecordedWaits
 from overlaptrace.analysis.graph.building.rows import Rows
 from overlaptrace.analysis.graph.edges import NONE, Basis
-from overlaptrace.model.spans import Ints
+from overlaptrace.model.spans import Ints, Spans
 
 Found = tuple[Ints, Ints, Basis]
 """Awaited rows, the moments that wait for them, and how that is known."""
@@ -123,7 +123,10 @@ def _polls(rows: Rows, host: Host) -> Found:
 
 
 def _gloo_waits(rows: Rows, host: Host) -> list[Found]:
-    """`Work.wait()` leaves no trace: it shows as a gap in which a collective ends."""
+    """`Work.wait()` leaves no trace: it shows as a gap in which a collective ends.
+
+    A functional collective's wait is a call, but one that does not name the collective.
+    """
     on_worker = rows.is_comm & rows.queued & rows.where(pl.col("correlation").is_null())
     awaited, chain = np.flatnonzero(on_worker), np.flatnonzero(host.on_chain)
     if not len(awaited) or not len(chain):
@@ -134,7 +137,7 @@ def _gloo_waits(rows: Rows, host: Host) -> list[Found]:
     is_idle = host.moments["phase"].to_numpy()[chain] != Phase.RETURN
     is_idle |= np.isin(chain, _returns_of_posted(rows, host))
     idle = np.flatnonzero(is_idle & (gaps >= limits.skew_ns // 2))
-    found = []
+    found = list(_unnamed_gloo_waits(rows, host, awaited))
     if len(idle):
         after = np.searchsorted(times[idle], ends - limits.skew_ns)
         holds = np.minimum(np.searchsorted(times[idle], ends), len(idle) - 1)
@@ -152,6 +155,33 @@ def _gloo_waits(rows: Rows, host: Host) -> list[Found]:
     following = np.searchsorted(host.times[step_ends], ends)
     has_end = following < len(step_ends)
     return [*found, (awaited[has_end], step_ends[following[has_end]], Basis.POOLED)]
+
+
+def _unnamed_gloo_waits(rows: Rows, host: Host, collectives: Ints) -> Iterator[Found]:
+    """Each such call waited for the collective that was the last to end before it returned."""
+    at, numbers = host.find(Phase.RETURN, "sync")
+    syncs = host.syncs[numbers].with_columns(at=at).filter(pl.col("on_correlation").is_null())
+    at, began, returned = (syncs[key].to_numpy() for key in ("at", "start_ns", "end_ns"))
+    by_end = collectives[np.argsort(rows.end[collectives], kind="stable")]
+    count = np.searchsorted(rows.end[by_end], returned + rows.tolerances.skew_ns, side="right")
+    last = by_end[count - 1]
+    known, blocked = (count > 0) & (rows.issued[last] <= began), rows.end[last] > began
+    yield last[known & blocked], at[known & blocked], Basis.LOOSE
+    yield last[known & ~blocked], at[known & ~blocked], Basis.POOLED
+
+
+def unexplained_blocking(rows: Rows, host: Host, waits: pl.DataFrame) -> Spans:
+    """When the host stayed in a synchronising call long after all that it is known to need.
+
+    The replay keeps that time as the host's own, so it fits, but no change could shorten it.
+    """
+    shown = waits.filter(pl.col("basis") <= Basis.LOOSE.value)
+    # Other threads' calls may lie within the call, and their time is accounted for.
+    free = host.times[np.maximum(host.before, 0)]
+    np.maximum.at(free, shown["moment"].to_numpy(), rows.end[shown["row"].to_numpy()])
+    at, _ = host.find(Phase.RETURN, "sync")
+    at = at[host.on_chain[at] & (host.times[at] - free[at] > rows.tolerances.stall_ns)]
+    return Spans.union_of(free[at], host.times[at])
 
 
 def _returns_of_posted(rows: Rows, host: Host) -> Ints:

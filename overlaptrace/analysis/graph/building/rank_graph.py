@@ -6,7 +6,11 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.analysis.graph.building.host import Host, Phase, host_of
-from overlaptrace.analysis.graph.building.host_waits import host_waits, queue_waits
+from overlaptrace.analysis.graph.building.host_waits import (
+    host_waits,
+    queue_waits,
+    unexplained_blocking,
+)
 from overlaptrace.analysis.graph.building.inferred_waits import Inference
 from overlaptrace.analysis.graph.building.recorded_waits import RecordedWaits
 from overlaptrace.analysis.graph.building.rows import BEFORE_THE_CAPTURE, Rows, rows_of
@@ -41,7 +45,7 @@ class RankGraph:
     bounds_ns: Ints
     """The recorded time of each node that bounds a step."""
     unexplained_ns: int
-    """Time within steps in which a row was ready, and did not start for no known reason."""
+    """Time within steps in which a ready row, or a synchronising call, waited for no known cause."""
     waits_recorded: bool
     kernel_samples: pl.DataFrame
 
@@ -52,6 +56,8 @@ def rank_graph(trace: Trace, calls: RankCalls | None = None) -> RankGraph:
     host, recorded = host_of(rows, steps), RecordedWaits(rows, trace.waits)
     count = len(rows)
     stream, launch, waits, stalls = _start_edges(rows, host, recorded)
+    awaited = host_waits(rows, host, recorded)
+    blocked = unexplained_blocking(rows, host, awaited)
     freed, held_launches, held_ns = queue_waits(rows, host)
     gaps = host.times - np.where(host.before == NONE, 0, host.times[host.before])
     gaps[held_launches] = np.maximum(gaps[held_launches] - held_ns, 0)
@@ -85,10 +91,10 @@ def rank_graph(trace: Trace, calls: RankCalls | None = None) -> RankGraph:
         other_edges=Edges.concat(
             [waits, step_edges, Edges.of(Kind.QUEUE, count + freed, 2 * count + held_launches)]
         ),
-        host_waits=host_waits(rows, host, recorded),
+        host_waits=awaited,
         bounds_ns=bounds,
         kernel_samples=kernel_samples(trace, rows.frame),
-        unexplained_ns=(stalls & in_steps).length,
+        unexplained_ns=in_steps.length - (in_steps - stalls - blocked).length,
         waits_recorded=recorded.exist and not recorded.unsourced.any(),
     )
 
