@@ -45,7 +45,7 @@ class RankGraph:
     bounds_ns: Ints
     """The recorded time of each node that bounds a step."""
     unexplained_ns: int
-    """Time within steps in which a ready row, or a synchronising call, waited for no known cause."""
+    """Time within steps in which a ready row or a synchronising call waited for no known cause."""
     waits_recorded: bool
     kernel_samples: pl.DataFrame
 
