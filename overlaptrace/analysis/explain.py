@@ -30,6 +30,7 @@ from overlaptrace.model.explanation import Cause, ComputeTime, Explanation, Idle
 from overlaptrace.model.job import Job
 from overlaptrace.model.results import Analysis, RankFigures
 from overlaptrace.model.settings import Settings
+from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import Trace
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.support.lookup import take
@@ -43,6 +44,8 @@ class Explained:
     analysis: Analysis
     explanation: Explanation
     simulation: Simulation
+    predicted_times: list[Ints | None]
+    """For each finding, when each node of the graph happens once it is fixed, if replayed."""
 
 
 @dataclass(frozen=True)
@@ -135,7 +138,7 @@ def explain_job(job: Job, command: Sequence[str]) -> Explained:
         summary=analysis.summary,
         rank_steps=context.rank_steps,
         frameworks=sorted(frameworks),
-        findings=findings,
+        findings=[finding for finding, _ in findings],
         exposed=exposures(stretches, owners),
         idle=_idle(context),
         compute=[
@@ -149,7 +152,7 @@ def explain_job(job: Job, command: Sequence[str]) -> Explained:
         overlap_cost=graph.kernel_costs,
         warnings=[*warnings, *graph.matching.warnings],
     )
-    return Explained(analysis, explanation, simulation)
+    return Explained(analysis, explanation, simulation, [times for _, times in findings])
 
 
 def _stretches(devices: Devices, ranks: Sequence[_Rank]) -> pl.DataFrame:

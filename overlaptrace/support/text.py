@@ -22,7 +22,7 @@ def _scaled(value: float, units: tuple[str, ...], signed: bool) -> str:
         value /= 1000
         position += 1
     decimals = 0 if position == 0 or abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2
-    return f"{value:{'+' if signed else ''}.{decimals}f} {units[position]}"
+    return f"{value:{'+' if signed else ''}z.{decimals}f} {units[position]}"
 
 
 def duration(ns: float | None, *, signed: bool = False) -> str:
@@ -38,7 +38,7 @@ def rate(bytes_per_s: float | None) -> str:
 
 
 def percent(value: float | None, *, signed: bool = False, decimals: int = 2) -> str:
-    return MISSING if value is None else f"{value:{'+' if signed else ''}.{decimals}f} %"
+    return MISSING if value is None else f"{value:{'+' if signed else ''}z.{decimals}f} %"
 
 
 def count_of(count: int, noun: str) -> str:

@@ -13,6 +13,7 @@ from overlaptrace.analysis.graph.replay import Replay
 from overlaptrace.analysis.graph.simulation import Outcome, Simulation
 from overlaptrace.analysis.overlap.exposure import label_family, locate
 from overlaptrace.model.explanation import Finding
+from overlaptrace.model.spans import Ints
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import percent, shorten
 
@@ -29,9 +30,9 @@ def priced(
     step_ns: int,
     frameworks: Collection[str],
     predict_command: Sequence[str],
-) -> list[Finding]:
-    """The findings that are worth reporting, the largest gain first."""
-    findings = []
+) -> list[tuple[Finding, Ints | None]]:
+    """The findings that are worth reporting, the largest gain first, and their `Replay.times`."""
+    findings, times = [], []
     for pattern in patterns:
         stake = int(pattern.places["stake_ns"].sum())
         per_step = round(stake / context.rank_steps)
@@ -46,6 +47,7 @@ def priced(
         arguments = pattern.change.arguments if pattern.change and outcome else None
         text = pattern.message
         evidence = pattern.places.sort(-pl.col("stake_ns"), "launch", "rank", "start_ns")
+        times.append(outcome.replay.times if outcome else None)
         findings.append(
             Finding(
                 code=pattern.code,
@@ -71,7 +73,8 @@ def priced(
                 ],
             )
         )
-    return sorted(findings, key=lambda finding: (-finding.predicted_gain_ns, finding.code))
+    pairs = zip(findings, times, strict=True)
+    return sorted(pairs, key=lambda pair: (-pair[0].predicted_gain_ns, pair[0].code))
 
 
 def _replayed(pattern: Pattern, simulation: Simulation) -> tuple[Outcome | None, list[str]]:
