@@ -1,29 +1,16 @@
 """Which frameworks a trace shows, and whose knobs a remedy names."""
 
-import re
 import tomllib
 
 import pytest
 
 import overlaptrace
 from overlaptrace.analysis.findings.frameworks import KNOBS_FILE, frameworks_in, remedy_for
+from tests.analysis.knobs import foreign_knobs
 from tests.traces import GEMM, NORM, Builder
 
 KNOBS = tomllib.loads(KNOBS_FILE.read_text())
 AXES = ["dp", "fsdp", "tp", "cp", "pp", "ep", None]
-# Names that only these frameworks have.
-OWNERS = {
-    "bucket_cap_mb|no_sync": {"ddp"},
-    "auto_wrap_policy|BACKWARD_PRE": {"fsdp1"},
-    "fully_shard|set_modules_to": {"fsdp2"},
-    "_micro_pipeline_tp|RowwiseParallel": {"dtensor"},
-    "n_microbatches|PipelineStage|Schedule[A-Z1]": {"pipelining"},
-    "tp_comm_overlap|overlap_grad_reduce|overlap_param_gather|Megatron": {"megatron"},
-    "NVTE_|ub_overlap": {"transformer_engine"},
-    "zero_optimization|PipelineModule": {"deepspeed"},
-    "VLLM_|pass_config|enforce-eager": {"vllm"},
-    "SGLANG_|--disable-cuda-graph|--tp-size": {"sglang"},
-}
 
 
 @pytest.mark.parametrize("framework", [None, *KNOBS["frameworks"]])
@@ -32,8 +19,7 @@ def test_a_remedy_is_short_and_names_no_other_frameworks_knob(framework):
         for axis in AXES:
             remedy = remedy_for(code, {framework} - {None}, axis)
             assert len(remedy) <= 220, remedy
-            for pattern, owners in OWNERS.items():
-                assert framework in owners or not re.search(pattern, remedy), remedy
+            assert foreign_knobs(remedy, {framework}) == []
 
 
 def test_every_knob_belongs_to_a_framework_that_can_be_found():
