@@ -71,7 +71,7 @@ class Location(Struct, frozen=True, kw_only=True):
     start_ns: int
     end_ns: int
     offset_ns: int
-    """From the start of the step, or of the rank's trace for work in no step."""
+    """From the start of the step, or of the rank's first step for work in no step."""
     kernels: list[str]
 
 

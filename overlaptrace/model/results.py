@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from overlaptrace.model.frames import check_table, for_pandas, frame_of
+from overlaptrace.model.frames import check_table, for_pandas, frame_of, tables_html
 from overlaptrace.model.warnings import TraceWarning
 
 if TYPE_CHECKING:
@@ -247,3 +247,6 @@ class Analysis(Struct, frozen=True, kw_only=True):
 
     def to_pandas(self, table: str = "ranks") -> "pd.DataFrame":
         return for_pandas(self.to_polars(table))
+
+    def _repr_html_(self) -> str:
+        return tables_html(self, "ranks", "kernels", "idle")

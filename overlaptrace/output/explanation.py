@@ -186,7 +186,10 @@ def _without_a_finding(explanation: Explanation) -> str:
 
 def _place(explanation: Explanation, place: Location, with_kernels: bool) -> str:
     launch = f"launch {place.launch}, " if explanation.summary.launches > 1 else ""
-    step = "" if place.step is None else f"step {place.step} "
+    offset = duration(abs(place.offset_ns))
+    if place.step is not None:
+        when = f"{offset} into step {place.step}"
+    else:
+        when = f"{offset} {'before' if place.offset_ns < 0 else 'after'} the first step began"
     kernels = ", ".join(shorten(last_name(name), 48) for name in place.kernels if with_kernels)
-    offset = duration(place.offset_ns, signed=True)
-    return f"{launch}rank {place.rank}, {step}{offset}" + (f" ({kernels})" if kernels else "")
+    return f"{launch}rank {place.rank}, {when}" + (f" ({kernels})" if kernels else "")

@@ -147,10 +147,12 @@ def test_the_printed_command_shows_the_same_gain(tmp_path, case):
 
 
 def test_a_finding_that_gains_nothing_comes_last_and_names_the_limit(tmp_path):
-    # The other ranks' gathers are exposed, but rank 1's GPU is so slow that they wait anyway.
-    job = DDP(sync_after_layer=3, log_ms=8, slow_loader={}, slow_gpu={}, link_gb_s=100)
-    for each in overlaptrace.explain(simulate(job).write(tmp_path)).findings:
-        print(each.code, each.predicted_gain_ns, each.limit)
+    # The link is so slow that the step ends with the last bucket, however soon the host goes on.
+    job = DDP(link_gb_s=5, sync_after_layer=3, log_ms=20)
+    rerun = simulate(job).step_ns - simulate(replace(job, sync_removed=True)).step_ns
+    findings = overlaptrace.explain(simulate(job).write(tmp_path)).findings
+    print(rerun, [(each.code, each.predicted_gain_ns, each.limit) for each in findings])
+    assert 0
 
 
 @pytest.mark.parametrize(("stages", "micro_batches"), [(2, 4), (4, 8), (4, 4)])

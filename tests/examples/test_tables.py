@@ -6,12 +6,15 @@ These tests count calls and compare no times, so they hold on a loaded machine.
 from collections import Counter
 
 import polars as pl
+import pytest
 
 import overlaptrace
 from overlaptrace.analysis.findings.frameworks import frameworks_in
 from overlaptrace.analysis.ranks.calls import rank_calls
 from overlaptrace.model.trace import split_ranks
 from tests.examples.conftest import STEPS
+
+pytestmark = pytest.mark.slow
 
 
 def calls_in_a_step(rank, *columns):

@@ -36,9 +36,12 @@ def _operations(calls: pl.DataFrame) -> pl.DataFrame:
     shortest, waiting = DURATION.min(), DURATION.max() - DURATION.min()
     spread, on_cpu = end.max() - end.min(), pl.col("device").is_null().first()
     # A send may be over before its receive is posted, but no receive ends before its send began.
+    # On a CPU it begins as it is posted, though the wait for an earlier send may hide that moment.
+    posted = pl.when(pl.col("device").is_null()).then(pl.col("launch_ns") + pl.col("offset_ns"))
+    sent = pl.min_horizontal(start, posted)
     gap = (
         pl.when((_KIND == "send").any())
-        .then(start.filter(_KIND == "send").max() - end.filter(_KIND != "send").min())
+        .then(sent.filter(_KIND == "send").max() - end.filter(_KIND != "send").min())
         .when((SYNCHRONISES | pl.col("between_two")).first())
         .then(start.max() - end.min())
     )

@@ -8,20 +8,15 @@ import polars as pl
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.host.starved import starved_rows
 from overlaptrace.analysis.findings.pattern import Pattern, places
-from overlaptrace.analysis.graph.changes.durations import (
-    FasterHost,
-)
+from overlaptrace.analysis.graph.changes.durations import FasterHost
 from overlaptrace.analysis.graph.critical_path import critical_path
 from overlaptrace.analysis.graph.edges import Kind
 from overlaptrace.analysis.overlap.idle import RANGE_PATTERNS
-from overlaptrace.support.text import (
-    percent,
-)
+from overlaptrace.support.text import percent
 
 # A host that is behind for less of the step is the usual cost of its first launches.
 _LEAST_SHARE = 0.1
 _LEAST_SHARE_OF_THE_PATH = 0.5
-_NOTE = "The profiler slows the host too."
 
 
 def find(context: Context) -> Iterator[Pattern]:
@@ -52,7 +47,7 @@ def find(context: Context) -> Iterator[Pattern]:
         return
     yield Pattern(
         code="host_bound",
-        message=f"{message} {_NOTE}",
+        message=message,
         places=places(found, stake, "name"),
         change=FasterHost(2),
         proven=True,

@@ -7,16 +7,12 @@ import polars as pl
 
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, largest, places
-from overlaptrace.analysis.graph.changes.durations import (
-    ScaleHost,
-)
+from overlaptrace.analysis.graph.changes.durations import ScaleHost
 from overlaptrace.analysis.overlap.exposure import label_family
 from overlaptrace.analysis.overlap.idle import RANGE_PATTERNS
 from overlaptrace.model.explanation import Activity
 from overlaptrace.model.trace import DURATION
-from overlaptrace.support.text import (
-    shorten,
-)
+from overlaptrace.support.text import shorten
 
 CODES = {
     Activity.DATA_LOADING: "slow_data_loading",

@@ -9,16 +9,12 @@ import polars as pl
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.host.starved import starved_rows
 from overlaptrace.analysis.findings.pattern import Pattern, largest, places
-from overlaptrace.analysis.graph.changes.durations import (
-    RemoveSync,
-)
+from overlaptrace.analysis.graph.changes.durations import RemoveSync
 from overlaptrace.analysis.graph.critical_path import ranges_at
 from overlaptrace.analysis.overlap.exposure import label_family
 from overlaptrace.model.explanation import Activity
 from overlaptrace.model.trace import DURATION
-from overlaptrace.support.text import (
-    shorten,
-)
+from overlaptrace.support.text import shorten
 
 # Nearly every loop synchronises once as a step ends, to log its loss.
 _MID_STEP = (0.05, 0.9)

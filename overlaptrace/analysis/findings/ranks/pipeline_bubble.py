@@ -6,11 +6,7 @@ import polars as pl
 
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, places
-from overlaptrace.support.text import (
-    count_of,
-    duration,
-    percent,
-)
+from overlaptrace.support.text import count_of, duration, percent
 
 
 def find(context: Context) -> Iterator[Pattern]:

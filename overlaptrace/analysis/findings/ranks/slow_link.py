@@ -6,14 +6,8 @@ import polars as pl
 
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, largest, places
-from overlaptrace.analysis.graph.changes.durations import (
-    Scale,
-)
-from overlaptrace.support.text import (
-    duration,
-    number_ranges,
-    size,
-)
+from overlaptrace.analysis.graph.changes.durations import Scale
+from overlaptrace.support.text import duration, number_ranges, size
 
 _SLOWER = 1.5
 # A smaller message is all latency, and a single call may have met a passing stall.

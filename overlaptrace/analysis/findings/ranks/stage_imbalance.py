@@ -8,10 +8,7 @@ import polars as pl
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, places
 from overlaptrace.analysis.graph.changes.straggler import FixStraggler
-from overlaptrace.support.text import (
-    duration,
-    number_ranges,
-)
+from overlaptrace.support.text import duration, number_ranges
 
 _HEAVIER = 1.15
 

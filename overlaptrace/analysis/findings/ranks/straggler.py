@@ -8,10 +8,7 @@ from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, main_axis, places
 from overlaptrace.analysis.findings.ranks.reasons import reason_for
 from overlaptrace.analysis.graph.changes.straggler import FixStraggler
-from overlaptrace.support.text import (
-    number_ranges,
-    percent,
-)
+from overlaptrace.support.text import number_ranges, percent
 
 _ID = "collective_id"
 # A rank that waited this little of a call's longest wait came about as late as the last.

@@ -6,13 +6,9 @@ import polars as pl
 
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, largest, main_axis, places
-from overlaptrace.analysis.findings.selectors import (
-    selector_for_calls,
-)
+from overlaptrace.analysis.findings.selectors import selector_for_calls
 from overlaptrace.analysis.graph.changes.link import AsReduceScatter
-from overlaptrace.support.text import (
-    size,
-)
+from overlaptrace.support.text import size
 
 # Token counts and routing weights may be exchanged before the tokens.
 _NEAREST_CALLS = 4

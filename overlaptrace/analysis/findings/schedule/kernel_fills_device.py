@@ -6,15 +6,9 @@ import polars as pl
 
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, largest, main_axis, places
-from overlaptrace.analysis.findings.selectors import (
-    kernel_selector,
-)
-from overlaptrace.analysis.graph.changes.durations import (
-    FreeSms,
-)
-from overlaptrace.support.text import (
-    shorten,
-)
+from overlaptrace.analysis.findings.selectors import kernel_selector
+from overlaptrace.analysis.graph.changes.durations import FreeSms
+from overlaptrace.support.text import shorten
 from overlaptrace.tables.kernel_names import short_name
 
 _MOST_BLOCKS_ON_AN_SM = 32

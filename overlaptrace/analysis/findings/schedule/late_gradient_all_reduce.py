@@ -8,15 +8,10 @@ from overlaptrace.analysis.findings.context import SHARDS_DATA, Context
 from overlaptrace.analysis.findings.pattern import Pattern, largest, main_axis, places
 from overlaptrace.analysis.findings.schedule.blocking_all_reduce import activation_reductions
 from overlaptrace.analysis.findings.schedule.unbucketed_gradients import parameter_reductions
-from overlaptrace.analysis.findings.selectors import (
-    selector_for_calls,
-)
+from overlaptrace.analysis.findings.selectors import selector_for_calls
 from overlaptrace.analysis.graph.changes.overlap import IssueEarly
 from overlaptrace.support.lookup import take
-from overlaptrace.support.text import (
-    count_of,
-    size,
-)
+from overlaptrace.support.text import count_of, size
 
 # Smaller all-reduces carry a loss, a flag or a few norms, and no bucket size would help them.
 _SMALLEST_GRADIENT_BYTES = 128 << 10

@@ -7,12 +7,8 @@ import polars as pl
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, main_axis, places
 from overlaptrace.analysis.findings.schedule.kernel_fills_device import held_by_full_device
-from overlaptrace.analysis.findings.selectors import (
-    selector_for_calls,
-)
-from overlaptrace.analysis.graph.changes.durations import (
-    FreeSms,
-)
+from overlaptrace.analysis.findings.selectors import selector_for_calls
+from overlaptrace.analysis.graph.changes.durations import FreeSms
 
 _FEWEST_CALLS = 3
 

@@ -7,19 +7,14 @@ import polars as pl
 
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, largest, main_axis, places
-from overlaptrace.analysis.findings.selectors import (
-    selector_for_kernels,
-)
+from overlaptrace.analysis.findings.selectors import selector_for_kernels
 from overlaptrace.analysis.graph.changes.order import Move
 from overlaptrace.analysis.graph.edges import NONE, Mask
 from overlaptrace.model.explanation import Cause
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import DURATION
 from overlaptrace.support.lookup import take
-from overlaptrace.support.text import (
-    duration,
-    shorten,
-)
+from overlaptrace.support.text import duration, shorten
 from overlaptrace.tables.kernel_names import short_name
 
 _SMALL_SHARE = 0.25
