@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: install demo gpu-check test lint format
+.PHONY: install demo gpu-check test test-quick traces lint format
 
 install: .venv/installed
 
@@ -14,6 +14,12 @@ gpu-check: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest
+
+test-quick: .venv/installed-dev
+	$(BIN)/python -m pytest -m 'not slow'
+
+traces:
+	$(PYTHON) -m tests.public_traces.fetch
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -48,10 +48,10 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def real_traces():
     """The folder of real public traces, which is not part of the repository."""
-    folder = ROOT.parent / "shared" / "traces"
-    if not folder.is_dir():
-        missing("the real traces are not in ../shared/traces")
-    return folder
+    for folder in (ROOT.parent / "shared" / "traces", ROOT / ".traces"):
+        if folder.is_dir():
+            return folder
+    return missing("the real traces are not in ../shared/traces or .traces: run make traces")
 
 
 @pytest.fixture(scope="session")

@@ -9,13 +9,13 @@ from pathlib import Path
 import click
 import pytest
 
+from overlaptrace.analysis.findings.host.host_stalls import CODES
 from overlaptrace.cli.main import cli
 from overlaptrace.model.warnings import Code
 from overlaptrace.settings import parse_settings
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def blocks(page, language):
@@ -28,27 +28,51 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@each_page
-def test_links(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+def each(name, find):
+    """One case for each thing that `find` gives on any page. Finding none is an error."""
+    cases = [
+        pytest.param(page, found, id=f"{page.name}:{number}")
+        for page in PAGES
+        for number, found in enumerate(find(page))
+    ]
+    assert cases, name
+    return pytest.mark.parametrize(("page", name), cases)
 
 
-@each_page
-def test_commands_parse(page):
-    text = "".join(blocks(page, "sh") + blocks(page, "")).replace("\\\n", " ")
-    for line in re.findall(r"^overlaptrace (.*)", text, re.MULTILINE):
-        name, *arguments = shlex.split(line.partition(" > ")[0], comments=True)
-        cli.get_command(click.Context(cli), name).make_context(name, arguments)
+def commands(page):
+    text = "".join(own for kind in ("sh", "console", "") for own in blocks(page, kind))
+    return re.findall(r"^(?:\$ )?overlaptrace ([a-z]+ .*)", text.replace("\\\n", " "), re.MULTILINE)
 
 
-@each_page
-def test_settings_load(page):
-    for table in map(tomllib.loads, blocks(page, "toml")):
-        if "project" not in table:
-            parse_settings(table.get("tool", {}).get("overlaptrace", table), page)
+def test_links():
+    links = [
+        (page, page.parent / path if path else page, anchor)
+        for page in PAGES
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text())
+    ]
+    assert len(links) > len(PAGES)
+    assert [
+        f"{page.name}: {target.name}#{anchor}"
+        for page, target, anchor in links
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ] == []
+
+
+def test_the_readme_links_every_page():
+    readme = PAGES[0].read_text()
+    assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
+
+
+@each("line", commands)
+def test_a_command_parses(page, line):
+    name, *arguments = shlex.split(line.partition(" > ")[0], comments=True)
+    cli.get_command(click.Context(cli), name).make_context(name, arguments)
+
+
+@each("text", lambda page: [own for own in blocks(page, "toml") if "[project" not in own])
+def test_settings_load(page, text):
+    table = tomllib.loads(text)
+    parse_settings(table.get("tool", {}).get("overlaptrace", table), page)
 
 
 def test_the_python_example_runs(tmp_path, monkeypatch, capsys):
@@ -63,3 +87,11 @@ def test_the_python_example_runs(tmp_path, monkeypatch, capsys):
 def test_every_warning_is_documented():
     page = (ROOT / "docs/inputs.md").read_text()
     assert [code for code in Code if f"`{code}`" not in page] == []
+
+
+def test_every_finding_is_documented():
+    sources = (ROOT / "overlaptrace/analysis/findings").rglob("*.py")
+    codes = {code for path in sources for code in re.findall(r'code="(\w+)"', path.read_text())}
+    page = (ROOT / "docs/explain.md").read_text()
+    assert len(codes) > 15
+    assert [code for code in {*codes, *CODES.values()} if f"`{code}`" not in page] == []

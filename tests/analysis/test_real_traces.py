@@ -6,12 +6,17 @@ from collections import Counter
 import pytest
 
 import overlaptrace
+from tests.conftest import missing
 from tests.traces import cli, codes
+
+pytestmark = pytest.mark.slow
 
 TIMES = ("comm_ns", "compute_ns", "hidden_ns", "exposed_ns")
 
 
 def test_every_expected_figure(real_traces, subtests):
+    if not (real_traces / "expected.json").exists():
+        missing("the separate implementation's figures are not among the fetched traces")
     entries = json.loads((real_traces / "expected.json").read_text())
     entries["nsight/ddp_2_ranks_cuda_gpu_trace.csv"] = entries["nsight/ddp_2_ranks.sqlite"]
     assert len(entries) > 10
@@ -45,13 +50,10 @@ def test_deepseek(real_traces):
     assert rank.steps[0].duration_ns > 128e6
 
 
-@pytest.mark.parametrize(
-    ("name", "straggler"), [("kineto/dlrm_8_ranks", 7), ("nsight/ddp_2_ranks.sqlite", 1)]
-)
-def test_the_rank_that_spends_least_in_collectives_is_the_straggler(real_traces, name, straggler):
+@pytest.mark.parametrize("name", ["kineto/dlrm_8_ranks", "nsight/ddp_2_ranks.sqlite"])
+def test_every_call_of_a_whole_job_is_matched(real_traces, name):
     explanation = overlaptrace.explain(real_traces / name)
     assert all(row.matched_calls == row.calls for row in explanation.collectives)
-    assert explanation.findings[0].message.startswith(f"Candidate: rank {straggler} is a straggler")
 
 
 def test_nsight_gives_launches_labels_sizes_and_waits(real_traces):

@@ -96,7 +96,12 @@ CASES = {
         (1,),
     ),
     "pipeline with replicas, heavy stage": Case(
-        Pipeline(stages=2), {"heavy_stage": {1: 1.8}}, "stage_imbalance", {"pipelining"}, "pp", (1, 3)
+        Pipeline(stages=2),
+        {"heavy_stage": {1: 1.8}},
+        "stage_imbalance",
+        {"pipelining"},
+        "pp",
+        (1, 3),
     ),
     "serving, slow input": Case(
         Serving(), {"slow_loader": {1: 3.0}}, "straggler", {"vllm"}, "tp", (1,), "prepare_inputs"
@@ -118,7 +123,9 @@ def test_the_fault_leads_with_the_gain_of_a_rerun(tmp_path, case, waits):
     assert (first.code, first.axis, tuple(first.ranks)) == (case.code, case.axis, case.ranks)
     assert case.says in first.message
     assert {rank for each in findings for rank in each.ranks} == set(case.ranks)
-    assert [foreign_knobs(each.remedy, case.frameworks) for each in findings] == [[]] * len(findings)
+    assert [foreign_knobs(each.remedy, case.frameworks) for each in findings] == [[]] * len(
+        findings
+    )
     rerun = run.step_ns - simulate(case.healthy).step_ns
     assert first.predicted_gain_ns == pytest.approx(rerun, rel=0.2)
 
@@ -144,15 +151,6 @@ def test_the_printed_command_shows_the_same_gain(tmp_path, case):
     shown = json.loads(done.stdout)
     assert shown["gain_ns"] == first.predicted_gain_ns
     assert tuple(shown["gain_range_ns"]) == first.gain_range_ns
-
-
-def test_a_finding_that_gains_nothing_comes_last_and_names_the_limit(tmp_path):
-    # The link is so slow that the step ends with the last bucket, however soon the host goes on.
-    job = DDP(link_gb_s=5, sync_after_layer=3, log_ms=20)
-    rerun = simulate(job).step_ns - simulate(replace(job, sync_removed=True)).step_ns
-    findings = overlaptrace.explain(simulate(job).write(tmp_path)).findings
-    print(rerun, [(each.code, each.predicted_gain_ns, each.limit) for each in findings])
-    assert 0
 
 
 @pytest.mark.parametrize(("stages", "micro_batches"), [(2, 4), (4, 8), (4, 4)])
