@@ -41,7 +41,9 @@ def each(name, find):
 
 def commands(page):
     text = "".join(own for kind in ("sh", "console", "") for own in blocks(page, kind))
-    return re.findall(r"^(?:\$ )?overlaptrace ([a-z]+ .*)", text.replace("\\\n", " "), re.MULTILINE)
+    # A command that is shown with its error is meant to be wrong.
+    pattern = r"^(?:\$ )?overlaptrace ([a-z]+ .*)\n(?![Ee]rror)"
+    return re.findall(pattern, text.replace("\\\n", " "), re.MULTILINE)
 
 
 def test_links():

@@ -1,3 +1,4 @@
+import msgspec
 import polars as pl
 import pytest
 from hypothesis import given
@@ -143,7 +144,9 @@ def test_a_loaded_trace_gives_the_same_results_as_its_files(tmp_path):
         simple(rank, 2, hidden=10 * rank).write(tmp_path / f"{rank}.json")
     trace = overlaptrace.load(tmp_path)
     assert overlaptrace.analyze(trace) == overlaptrace.analyze(tmp_path)
-    assert overlaptrace.explain(trace) == overlaptrace.explain(tmp_path)
+    loaded, read = (msgspec.json.encode(overlaptrace.explain(each)) for each in (trace, tmp_path))
+    # A loaded trace has no path to put in a finding's command.
+    assert loaded == read.replace(f"predict {tmp_path}".encode(), b"predict PATH")
 
 
 def test_pandas_form_keeps_nanoseconds_beside_nulls(tmp_path):

@@ -231,3 +231,32 @@ def test_a_finding_carries_its_evidence_and_says_that_it_is_a_candidate(tmp_path
     (place,) = finding.evidence
     assert (place.rank, place.step, place.offset_ns) == (3, 9, 10_000)
     assert place.kernels == [ALL_GATHER, GEMM]
+
+
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [
+        ("enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", "slow_data_loading"),
+        ("python:gc", "garbage_collection"),
+        ("save_checkpoint", "checkpoint_stall"),
+    ],
+)
+def test_a_device_that_idles_while_the_host_is_in_a_known_range(tmp_path, name, code):
+    builder = Builder()
+    for step, start in enumerate(range(0, 30_000, 10_000)):
+        builder.step(step, start, start + 10_000).range(name, start + 10, start + 6000)
+        builder.kernel(GEMM, start + 6020, start + 9990, launch=start + 6010)
+    explanation = overlaptrace.explain(builder.write(tmp_path / "t.json"))
+    (finding,) = explanation.findings
+    assert (finding.code, finding.at_stake_per_step_ns) == (code, 5_990_000)
+    assert explanation.idle[0].per_step_ns == 5_990_000
+
+
+@pytest.mark.parametrize("function", [overlaptrace.analyze, overlaptrace.explain])
+def test_a_notebook_shows_tables_in_which_names_stay_text(tmp_path, function):
+    builder = Builder().kernel("<b>gemm", 0, 100).kernel(ALL_REDUCE, 100, 200)
+    html = function(builder.range("<i>", -1, 300).write(tmp_path / "t.json"))._repr_html_()
+    assert "<table" in html
+    assert "100000" in html
+    assert "<b>" not in html
+    assert "<i>" not in html

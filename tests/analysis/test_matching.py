@@ -255,3 +255,19 @@ def test_a_gloo_receive_that_ops_cut_into_pieces_is_one_call(tmp_path):
         ("send", 0, 100_000, 0),
         ("recv", 0, 600_000, 500_000),
     ]
+
+
+@pytest.mark.parametrize(("slow_us", "expected"), [(300, [[2, 3]]), (110, [])])
+def test_a_group_that_moves_the_same_message_slowly_has_a_slow_link(tmp_path, slow_us, expected):
+    for rank in range(4):
+        builder, time = Builder(rank, 4), slow_us if rank >= 2 else 100
+        for call in range(4):
+            start = 1000 * call
+            group = {"Process Group Name": str(1 + rank // 2), "Seq": call}
+            args = message("allreduce", 4_000_000, **group)
+            builder.kernel(GEMM, start, start + 400)
+            builder.kernel(ALL_REDUCE, start + 400, start + 400 + time, args=args)
+        builder.write(tmp_path / f"{rank}.json")
+    findings = overlaptrace.explain(tmp_path).findings
+    assert [each.ranks for each in findings if each.code == "slow_link"] == expected
+    assert "straggler" not in {each.code for each in findings}

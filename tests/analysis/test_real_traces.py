@@ -94,6 +94,6 @@ def test_steps_and_waits_of_old_traces(real_traces):
 
 def test_explain_fits_one_screen(real_traces):
     for name in ("kineto/dlrm_8_ranks", "nsight/ddp_2_ranks.sqlite"):
-        lines = cli("explain", real_traces / name).stdout.splitlines()
+        lines = cli("explain", name, cwd=real_traces).stdout.splitlines()
         assert 15 < len(lines) <= 40
         assert max(map(len, lines)) <= 120

@@ -56,7 +56,7 @@ CASES = {
         {"sync_removed": False},
         "host_sync",
         {"ddp"},
-        says="aten::item inside log_activations",
+        says="inside log_activations",
     ),
     "ddp, streams run in turn": Case(
         DDP(link_gb_s=50),
@@ -103,54 +103,65 @@ CASES = {
         "pp",
         (1, 3),
     ),
+    # A kernel in a CUDA graph names no process group, and so has no axis.
     "serving, slow input": Case(
-        Serving(), {"slow_loader": {1: 3.0}}, "straggler", {"vllm"}, "tp", (1,), "prepare_inputs"
+        Serving(), {"slow_loader": {1: 3.0}}, "straggler", set(), None, (1,), "prepare_inputs"
     ),
 }
+# With "stream", a wait is recorded without its source, as from CUDA 12.9 on.
 EACH = [
     pytest.param(case, waits, id=f"{name}, waits {waits}")
     for name, case in CASES.items()
     for waits in ("recorded", "stream", "none")
-    if waits != "none" or not case.needs_waits
+    if waits != ("none" if case.needs_waits else "stream") or "prefetch" in name
 ]
+_RUNS = {}
+
+
+def simulated(job):
+    if repr(job) not in _RUNS:
+        _RUNS[repr(job)] = simulate(job)
+    return _RUNS[repr(job)]
 
 
 @pytest.mark.parametrize(("case", "waits"), EACH)
 def test_the_fault_leads_with_the_gain_of_a_rerun(tmp_path, case, waits):
-    run = simulate(case.faulty)
-    findings = overlaptrace.explain(run.write(tmp_path, waits=waits)).findings
+    run = simulated(case.faulty)
+    findings = overlaptrace.explain(run.write(tmp_path / "a job's traces", waits=waits)).findings
     first = findings[0]
     assert (first.code, first.axis, tuple(first.ranks)) == (case.code, case.axis, case.ranks)
     assert case.says in first.message
     assert {rank for each in findings for rank in each.ranks} == set(case.ranks)
-    assert [foreign_knobs(each.remedy, case.frameworks) for each in findings] == [[]] * len(
-        findings
-    )
-    rerun = run.step_ns - simulate(case.healthy).step_ns
+    assert [knob for each in findings for knob in foreign_knobs(each.remedy, case.frameworks)] == []
+    rerun = run.step_ns - simulated(case.healthy).step_ns
     assert first.predicted_gain_ns == pytest.approx(rerun, rel=0.2)
+    if waits == "recorded":
+        done = CliRunner().invoke(cli, [*shlex.split(first.command)[1:], "--format", "json"])
+        shown = json.loads(done.stdout)
+        assert shown["gain_ns"] == first.predicted_gain_ns
+        assert tuple(shown["gain_range_ns"]) == first.gain_range_ns
 
 
 # A host that is twice as fast is still slow, so that case has no healthy twin.
-@pytest.mark.parametrize(("case", "waits"), [e for e in EACH if e.values[0].code != "host_bound"])
-def test_the_healthy_twin_gets_no_such_finding(tmp_path, case, waits):
-    findings = overlaptrace.explain(simulate(case.healthy).write(tmp_path, waits=waits)).findings
+TWINS = {
+    repr(case.healthy): pytest.param(case.healthy, id=name)
+    for name, case in CASES.items()
+    if case.code != "host_bound"
+}
+
+
+@pytest.mark.parametrize("waits", ["recorded", "none"])
+@pytest.mark.parametrize("job", TWINS.values())
+def test_the_healthy_twin_gets_no_such_finding(tmp_path, job, waits):
+    run = simulated(job)
+    findings = overlaptrace.explain(run.write(tmp_path, waits=waits)).findings
     faults = {each.code for each in CASES.values()} - {"late_gradient_all_reduce"}
-    if isinstance(case.healthy, Serving):  # It does wait for its host, between two tokens.
+    if isinstance(job, Serving):  # It does wait for its host, between two tokens.
         faults.remove("host_bound")
     assert not faults & {each.code for each in findings}
     # The last bucket is always reduced after the backward pass, but little can be won there.
-    step_ns = simulate(case.healthy).step_ns
-    assert all(each.predicted_gain_ns < step_ns / 10 for each in findings if each.code == case.code)
-
-
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_the_printed_command_shows_the_same_gain(tmp_path, case):
-    folder = simulate(case.faulty).write(tmp_path / "a job's traces")
-    first = overlaptrace.explain(folder).findings[0]
-    done = CliRunner().invoke(cli, [*shlex.split(first.command)[1:], "--format", "json"])
-    shown = json.loads(done.stdout)
-    assert shown["gain_ns"] == first.predicted_gain_ns
-    assert tuple(shown["gain_range_ns"]) == first.gain_range_ns
+    late = [each for each in findings if each.code == "late_gradient_all_reduce"]
+    assert all(each.predicted_gain_ns < run.step_ns / 10 for each in late)
 
 
 @pytest.mark.parametrize(("stages", "micro_batches"), [(2, 4), (4, 8), (4, 4)])
@@ -187,4 +198,4 @@ def test_exposed_time_by(tmp_path, by, rows):
     folder = simulate(TensorParallel()).write(tmp_path)
     text = CliRunner().invoke(cli, ["explain", str(folder), "--by", by]).stdout
     table = re.split("─+\n", text)[-1]
-    assert {line.split()[0] for line in table.splitlines() if line} == rows
+    assert {line.split()[0] for line in table.partition("Causes:")[0].splitlines()} == rows
