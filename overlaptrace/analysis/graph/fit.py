@@ -70,6 +70,8 @@ def refusal(replay: Replay, measured: Replay, fit: Fit) -> str | None:
             f"{duration(measured.step_ns)}, which is "
             f"{percent(abs(fit.step_error_pct), decimals=1)} apart (the limit is {limit} %)"
         )
+    if _has_no_launches(graph):
+        faults.append("no kernel has a launch, so the replay could only copy recorded start times")
     if fit.unexplained_pct > _UNEXPLAINED_PCT:
         faults.append(
             f"for {percent(fit.unexplained_pct, decimals=0)} of the step, work that was ready did "
@@ -78,8 +80,12 @@ def refusal(replay: Replay, measured: Replay, fit: Fit) -> str | None:
     return f"{'; and '.join(faults)}. {' '.join(_what_is_missing(graph))}" if faults else None
 
 
+def _has_no_launches(graph: Graph) -> bool:
+    return not graph.on_cpu and graph.rows["launch_ns"].null_count() == graph.row_count
+
+
 def _what_is_missing(graph: Graph) -> list[str]:
-    if graph.moments.is_empty():
+    if graph.moments.is_empty() or _has_no_launches(graph):
         return [
             "The trace has no host calls. Give the .nsys-rep or its SQLite export instead of a "
             "CSV, or record with torch.profiler's CPU and CUDA activities."
