@@ -56,7 +56,7 @@ def analyze(
         sources = tuple(paths := _paths(sources))
         if len(paths) == 1 and is_saved_result(paths[0]):
             return read_result(paths[0])
-    with _job(sources, step_marker, settings, client) as job:
+    with _job(sources, step_marker, settings, client, host=False) as job:
         return analyze_job(job)
 
 
@@ -172,10 +172,11 @@ def _job(
     step_marker: str | None,
     settings: SettingsLike,
     client: "Client | None",
+    host: bool = True,
 ) -> AbstractContextManager[Job]:
     if (trace := _loaded(sources, step_marker)) is not None:
         return nullcontext(LoadedJob(trace))
-    return open_job(_paths(sources), _settings(settings, step_marker), client)
+    return open_job(_paths(sources), _settings(settings, step_marker), client, host=host)
 
 
 def _loaded(sources: Sequence[object], step_marker: str | None) -> Trace | None:

@@ -20,7 +20,7 @@ class Reduced(Generic[R]):
 
 
 class Job(Protocol):
-    """With `host`, a rank's trace also has its `calls`, and its operators among its `ranges`."""
+    """With `host`, a rank's trace also has `calls`, `waits`, and operators among its `ranges`."""
 
     def reduce(self, function: Callable[[Trace], R], *, host: bool = False) -> Reduced[R]:
         """Applies `function` to each rank's trace, perhaps in other processes."""

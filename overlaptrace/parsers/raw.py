@@ -73,6 +73,8 @@ class RawProcess:
     messages: pl.DataFrame = field(default_factory=lambda: empty(MESSAGES))
     ops: pl.DataFrame | None = None
     """Host ops; None from a profiler that records none."""
+    has_host: bool = True
+    """If false, `ops`, `syncs` and the calls that cannot launch work may have been left out."""
     warnings: list[TraceWarning] = field(default_factory=list)
     dropped: dict[str, dict[str, int]] = field(default_factory=dict)
     """For each reason, how many events of each name had to be left out."""

@@ -20,6 +20,8 @@ class ReadOptions:
     shown: Path
     """The file's name in messages, where the one being read is an export or was unpacked."""
     limits: Limits
+    host: bool = True
+    """If false, a reader may leave out the host events that a GPU's figures do not need."""
     nsys: str | None = None
     scratch: Path | None = None
     """Where to put large temporary files."""

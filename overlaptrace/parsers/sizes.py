@@ -20,7 +20,9 @@ _ELEMENT_BYTES = {
 
 def natural(value: Any) -> int | None:
     """`value` as a count that fits the table, or None."""
-    if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 20:
+    if (isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 20) or (
+        isinstance(value, float) and value.is_integer()
+    ):
         value = int(value)
     return value if type(value) is int and 0 <= value < 2**62 else None
 

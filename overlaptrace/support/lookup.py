@@ -1,5 +1,7 @@
 """Gives each row of a large frame a row of another, without copying the large one."""
 
+from functools import lru_cache
+
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
@@ -9,12 +11,31 @@ Ints = NDArray[np.int64]
 
 def take(frame: pl.DataFrame, rows: Ints) -> pl.DataFrame:
     """The given rows, with nulls for -1."""
-    if frame.is_empty():
-        return frame.clear(len(rows))
+    missing = np.flatnonzero(rows < 0)
+    if frame.is_empty() or len(missing) == len(rows):
+        nulls = (_null(column.name, column.dtype) for column in frame)
+        return pl.DataFrame([null.new_from_index(0, len(rows)) for null in nulls])
     index = pl.Series(np.maximum(rows, 0).astype(np.uint32))
-    if (missing := np.flatnonzero(rows < 0)).size:
+    if len(missing):
         index.scatter(missing, None)
-    return pl.DataFrame([column.gather(index) for column in frame])
+    return pl.DataFrame([column[index] for column in frame])
+
+
+def values_at(column: pl.Series, rows: Ints) -> pl.Series:
+    """As `column.gather`, but without a query plan, which costs a small rank more than the work."""
+    return column[pl.Series(rows.astype(np.uint32))]
+
+
+def rows_where(frame: pl.DataFrame, mask: pl.Series) -> pl.DataFrame:
+    """As `frame.filter`, without a query plan, and without a copy if all rows stay."""
+    if mask.sum() == frame.height:
+        return frame
+    return pl.DataFrame([column.filter(mask) for column in frame])
+
+
+@lru_cache(maxsize=256)
+def _null(name: str, dtype: pl.DataType) -> pl.Series:
+    return pl.Series(name, [None], dtype)
 
 
 def known_values(column: pl.Series) -> tuple[Ints, NDArray[np.bool]]:
@@ -40,4 +61,5 @@ def positions(known: pl.Series, keys: pl.Series) -> Ints:
 
 def look_up(table: pl.DataFrame, keys: pl.Series) -> pl.DataFrame:
     """For each key, the other columns of the first row that has it in the column of its name."""
-    return take(table.drop(keys.name), positions(table[keys.name], keys))
+    others = pl.DataFrame([column for column in table if column.name != keys.name])
+    return take(others, positions(table[keys.name], keys))

@@ -21,10 +21,10 @@ from overlaptrace.tables.streams import one_row_at_a_time
 from overlaptrace.tables.training.columns import with_phases_and_axes
 
 
-def tables_needed(identity: Identity, settings: Settings, host: bool) -> list[str]:
+def tables_needed(identity: Identity, host: bool) -> list[str]:
     """The raw tables to read. Ops are most of a GPU trace, and its figures need none."""
-    with_ops = host or identity.device == "cpu" or settings.step_marker is not None
-    return ["work", "calls", "syncs", "ranges", "messages", *(["ops"] if with_ops else [])]
+    of_host = ["syncs", "ops"] if host or identity.device == "cpu" else []
+    return ["work", "calls", "ranges", "messages", *of_host]
 
 
 def communicates(process: RawProcess, rules: Sequence[Rule]) -> bool:

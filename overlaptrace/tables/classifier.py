@@ -16,6 +16,7 @@ import polars as pl
 from overlaptrace.model.settings import Rule
 from overlaptrace.model.trace import DURATION, IS_COMPUTE
 from overlaptrace.parsers.collectives import collective_of
+from overlaptrace.support.lookup import take
 from overlaptrace.tables.kernel_names import function_name, short_name
 
 RULES_FILE = Path(__file__).with_name("kernel_rules.toml")
@@ -145,7 +146,7 @@ def classify_work(work: pl.DataFrame, user_rules: Sequence[Rule]) -> pl.DataFram
     to_peer = is_copy & (peer | (device & ring_payload))
     index = np.where((work["activity"] == "kernel").to_numpy(), index, len(names) + to_peer)
     columns = dict.fromkeys(("kind", "named_collective", "role", "category"), pl.String)
-    found = pl.DataFrame(classes, columns, orient="row")[index]
+    found = take(pl.DataFrame(classes, columns, orient="row"), index)
     return work.hstack([*found, pl.Series("between_devices", is_copy & (peer | device))])
 
 

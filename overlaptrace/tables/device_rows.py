@@ -1,5 +1,6 @@
 """A GPU trace's rows: kernels, copies and memsets, tied to their launches."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,13 +21,14 @@ from overlaptrace.parsers.host_ranges import (
 )
 from overlaptrace.parsers.identity import Device
 from overlaptrace.parsers.raw import MESSAGE, RawProcess
-from overlaptrace.support.lookup import look_up, positions, take
+from overlaptrace.support.lookup import look_up, positions, rows_where, take
 from overlaptrace.support.text import count_of, percent
 from overlaptrace.tables.classifier import classify_work
 
 # A few kernels are always still queued when a capture ends.
 _LOST_SHARE_WORTH_A_WARNING = 0.01
 _LOST_SHARE_THAT_SPOILS_FIGURES = 0.05
+_KERNEL_LAUNCH = re.compile(r"Launch(Cooperative)?Kernel|GraphLaunch")
 _COLLECTIVE_RANGE = r"^(nccl:|comm:|nccl[A-Z])"
 
 
@@ -92,6 +94,8 @@ def _apply_batches(rows: pl.DataFrame, messages: pl.DataFrame) -> pl.DataFrame:
 
     The kernel takes their group and their larger size, and their peer if they have only one.
     """
+    if messages.is_empty():
+        return rows
     transfers = messages.filter(pl.col("collective").is_in(["send", "recv"]))
     if transfers.is_empty():
         return rows
@@ -127,6 +131,8 @@ def _apply_nccl_ranges(rows: pl.DataFrame, process: RawProcess) -> pl.DataFrame:
 
     The name is the least reliable: NCCL runs an all-to-all, and more, in a SendRecv kernel.
     """
+    if not process.ranges["name"].str.starts_with("nccl:").any():
+        return rows.with_columns(pl.coalesce("collective", "named_collective"))
     ranges = library_collectives(process.ranges, "nccl:", process.identity.only_group_size)
     found = surrounding(ranges, rows["thread"], rows["launch_ns"])
     around = take(ranges.select("collective", "bytes", "group_size"), found)
@@ -198,13 +204,18 @@ def _untimed_transfer_warnings(rows: pl.DataFrame) -> list[TraceWarning]:
     return [TraceWarning(Code.DROPPED_COMMUNICATION, message)] if count else []
 
 
+def _kernel_launches(calls: pl.DataFrame) -> pl.DataFrame:
+    names = [name for name in calls["name"].unique() if _KERNEL_LAUNCH.search(name)]
+    return calls.filter(NAME.is_in(names)) if names else calls.clear()
+
+
 def _lost_kernel_warnings(process: RawProcess, rows: pl.DataFrame) -> list[TraceWarning]:
-    names = process.calls["name"].unique()
-    kernel_names = names.filter(names.str.contains(r"Launch(Cooperative)?Kernel|GraphLaunch"))
-    launches = process.calls.filter(NAME.is_in(kernel_names.implode()))
-    lost = launches.filter(positions(process.work["correlation"], launches["correlation"]) < 0)
+    calls = process.calls
+    has_no_work = positions(process.work["correlation"], calls["correlation"]) < 0
+    lost = _kernel_launches(rows_where(calls, pl.Series(has_no_work)))
     if lost.is_empty():
         return []
+    launches = _kernel_launches(calls)
     # A launch after the last recorded kernel began was merely outrun by the end of the capture.
     graphs = lost.filter(
         NAME.str.contains("GraphLaunch") & (pl.col("start_ns") < process.work["start_ns"].max())

@@ -93,9 +93,12 @@ def _whole_trace(trace: Trace) -> Trace:
 
 @contextmanager
 def open_job(
-    paths: Sequence[Path], settings: Settings, client: "Client | None" = None
+    paths: Sequence[Path], settings: Settings, client: "Client | None" = None, *, host: bool = True
 ) -> Iterator[StoredJob]:
-    """Parses what the store lacks and places the ranks. Workers end with the block."""
+    """Parses what the store lacks and places the ranks. Workers end with the block.
+
+    Pass `host=False` if nothing will ask for the host's tables, which makes parsing quicker.
+    """
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(TemporaryDirectory(prefix="overlaptrace-")))
         inputs = discover(paths, settings.limits, scratch)
@@ -113,9 +116,9 @@ def open_job(
         elif min(jobs, len(files)) > 1 and (settings.jobs or _cost(files) >= _WORTH_SHARING_BYTES):
             mapping = stack.enter_context(ProcessPool(min(jobs, len(files)))).map
         if mapping is map:
-            stored = _store_here(store, settings, files, jobs)
+            stored = _store_here(partial(store_file, store, settings, host), files, jobs)
         else:
-            stored = mapping(partial(store_file, store, settings), files)
+            stored = mapping(partial(store_file, store, settings, host), files)
         outcomes = list(_with_progress(stored, [file.size for file in files]))
         if store.folder == cache.cache_folder():
             stack.callback(_trim, store.folder, settings.max_cache_bytes)
@@ -143,7 +146,7 @@ def _choose_store(settings: Settings, temporary: Path | None) -> tuple[Store, st
 
 
 def _store_here(
-    store: Store, settings: Settings, files: Sequence[TraceFile], jobs: int
+    store: Callable[..., StoredFile], files: Sequence[TraceFile], jobs: int
 ) -> Iterable[StoredFile]:
     """One file after another, of which a large one is split among processes."""
     report, total, done = listener.get(), sum(file.size for file in files) + 1, 0
@@ -154,7 +157,7 @@ def _store_here(
 
         with ProcessPool(jobs) as pool:
             splits = jobs > 1 and file.size >= _WORTH_SPLITTING_BYTES
-            stored = store_file(store, settings, file, pool.map if splits else None, advance)
+            stored = store(file, pool.map if splits else None, advance)
         done += file.size
         yield stored
 

@@ -1,7 +1,8 @@
-"""The Parquet store: each file's raw events, parsed once.
+"""The Parquet store: each file's raw events.
 
 An entry is a folder with an index, and a Parquet file for each table of each process. It appears
 by a rename, so readers need no lock. One that is missing or damaged only costs another parse.
+So does one that was written without the host's events, the first time that they are needed.
 """
 
 import os
@@ -48,6 +49,7 @@ class _Process(msgspec.Struct):
     warnings: list[TraceWarning]
     dropped: dict[str, dict[str, int]]
     has_ops: bool
+    has_host: bool
     checksums: dict[str, int]
     """For each table that has rows."""
 
@@ -60,7 +62,7 @@ class Store:
     def add(self, file: TraceFile, options: ReadOptions) -> tuple[list[Identity], str | None]:
         """The file's processes, and why they could not be stored, if so."""
         entry = self._entry(file, options)
-        if entry is not None and (index := _read_index(entry)) is not None:
+        if entry is not None and (index := _read_index(entry, options.host)) is not None:
             with suppress(OSError):  # A read-only cache still serves; it just cannot note the use.
                 os.utime(entry)
             return [process.identity for process in index], None
@@ -72,8 +74,10 @@ class Store:
     ) -> RawProcess:
         """One of the file's processes, with at least the given tables."""
         entry = self._entry(file, options)
-        if entry is not None and (process := _read_process(entry, position, tables)) is not None:
-            return process
+        if entry is not None and (index := _read_index(entry, options.host)) is not None:
+            process = _read_process(entry, position, index[position], tables)
+            if process is not None:
+                return process
         return self._parse(file, options, entry)[0][position]
 
     def _entry(self, file: TraceFile, options: ReadOptions) -> Path | None:
@@ -88,7 +92,8 @@ class Store:
             if entry is not None:
                 _write(entry, processes)
         except OSError as error:
-            if entry is None or _read_index(entry) is None:  # Else another command was faster.
+            # With an index there, another command was faster.
+            if entry is None or _read_index(entry, host=False) is None:
                 return processes, str(error)
         return processes, None
 
@@ -116,22 +121,25 @@ def _write_process(folder: Path, position: int, process: RawProcess) -> _Process
             (folder / f"{position}-{name}.parquet").write_bytes(content.getbuffer())
             checksums[name] = zlib.crc32(content.getbuffer())
     has_ops = process.ops is not None
-    return _Process(process.identity, process.warnings, process.dropped, has_ops, checksums)
+    return _Process(
+        process.identity, process.warnings, process.dropped, has_ops, process.has_host, checksums
+    )
 
 
-def _read_index(entry: Path) -> list[_Process] | None:
+def _read_index(entry: Path, host: bool) -> list[_Process] | None:
+    """None for an entry that is missing or damaged, or lacks host events that are needed."""
     with suppress(OSError, ValueError):
         content = (entry / _INDEX).read_bytes()
         checksum, text = msgspec.json.decode(content, type=tuple[int, msgspec.Raw])
         if checksum == zlib.crc32(text):
-            return msgspec.json.decode(text, type=list[_Process])
+            index = msgspec.json.decode(text, type=list[_Process])
+            return index if not host or all(each.has_host for each in index) else None
     return None
 
 
-def _read_process(entry: Path, position: int, tables: Collection[str]) -> RawProcess | None:
-    if (index := _read_index(entry)) is None:
-        return None
-    stored = index[position]
+def _read_process(
+    entry: Path, position: int, stored: _Process, tables: Collection[str]
+) -> RawProcess | None:
     frames: dict[str, Any] = {}
     for name in stored.checksums.keys() & tables:
         try:
@@ -144,5 +152,9 @@ def _read_process(entry: Path, position: int, tables: Collection[str]) -> RawPro
     if stored.has_ops:
         frames.setdefault("ops", empty(raw.OPS))
     return RawProcess(
-        identity=stored.identity, warnings=stored.warnings, dropped=stored.dropped, **frames
+        identity=stored.identity,
+        has_host=stored.has_host,
+        warnings=stored.warnings,
+        dropped=stored.dropped,
+        **frames,
     )

@@ -11,6 +11,7 @@ from overlaptrace.model.trace import Trace, concat_traces
 from overlaptrace.parsers.chrome.segments import SegmentMap
 from overlaptrace.parsers.formats import TraceFile
 from overlaptrace.parsers.identity import Identity
+from overlaptrace.parsers.raw import RawProcess
 from overlaptrace.parsers.reader import ReadOptions
 from overlaptrace.runs.placement import Capture
 from overlaptrace.runs.source import CaptureFacts
@@ -29,12 +30,13 @@ class StoredFile:
 def store_file(
     store: Store,
     settings: Settings,
+    host: bool,
     file: TraceFile,
     segment_map: SegmentMap | None = None,
     advance: Callable[[int], None] = lambda done: None,
 ) -> StoredFile:
     """Parses the file unless it is stored, and describes its processes for placing."""
-    options = _options(file, settings, segment_map, advance)
+    options = _options(file, settings, host, segment_map, advance)
     identities, trouble = store.add(file, options)
 
     def capture(position: int, identity: Identity) -> Capture:
@@ -66,10 +68,9 @@ def reduce_rank(
     traces: list[Trace] = []
     facts = []
     for number, capture in enumerate(captures):
-        needed = tables_needed(capture.identity, settings, host)
         last_step = int(traces[-1].steps["step"].to_numpy().max()) if traces else None
         trace, found = build_tables(
-            store.read(capture.file, _options(capture.file, settings), capture.position, needed),
+            _read(store, settings, capture, host),
             settings,
             owner={"launch": capture.launch, "rank": capture.rank, "capture": number},
             after_step=last_step,
@@ -80,15 +81,26 @@ def reduce_rank(
     return facts, function(traces[0] if len(traces) == 1 else concat_traces(traces))
 
 
+def _read(store: Store, settings: Settings, capture: Capture, host: bool) -> RawProcess:
+    options, tables = _options(capture.file, settings, host), tables_needed(capture.identity, host)
+    process = store.read(capture.file, options, capture.position, tables)
+    marker = settings.step_marker
+    if host or marker is None or process.ops is None or marked_steps(process, marker).height:
+        return process
+    return _read(store, settings, capture, host=True)  # The marker may name an op or a function.
+
+
 def _options(
     file: TraceFile,
     settings: Settings,
+    host: bool,
     segment_map: SegmentMap | None = None,
     advance: Callable[[int], None] = lambda done: None,
 ) -> ReadOptions:
     return ReadOptions(
         shown=file.shown,
         limits=settings.limits,
+        host=host,
         nsys=settings.nsys,
         segment_map=segment_map,
         advance=advance,

@@ -1,3 +1,5 @@
+import json
+
 import polars as pl
 import pytest
 from hypothesis import given
@@ -156,3 +158,55 @@ def test_a_label_that_is_json_and_was_not_escaped(tmp_path, layout, label):
     text = Builder().kernel(ALL_REDUCE, 5, 9, launch=1).range("@", 0, 2).text(layout)
     (tmp_path / "t.json").write_text(text.replace("@", label))
     assert overlaptrace.load(tmp_path / "t.json").intervals["label"].item() == label
+
+
+def two_collectives():
+    builder = Builder(1, 2).step(1, -20, 0).kernel(GEMM, 0, 100, launch=-10)
+    builder.kernel(ALL_REDUCE, 60, 160, launch=-5, args=message("allreduce", 800))
+    return builder.kernel(ALL_REDUCE, 200, 210, launch=-4, args=message("allreduce", 400))
+
+
+def figures(builder, tmp_path):
+    analysis = overlaptrace.analyze(builder.write(tmp_path / "t.json"))
+    (rank,) = analysis.ranks
+    (step,) = rank.steps
+    return rank.rank, step.step, step.comm_ns, step.hidden_ns, step.comm_bytes, codes(analysis)
+
+
+CLEAN = (1, 1, 110_000, 40_000, 1200, {"missing_ranks"})
+
+
+@pytest.mark.parametrize("changed", [slice(None), slice(-1, None), slice(0, None, 2)])
+def test_whole_numbers_may_be_written_with_a_point(tmp_path, changed):
+    builder = two_collectives()
+    for event in builder.events[changed]:
+        for fields in (event, event["args"]):
+            fields |= {key: float(value) for key, value in fields.items() if type(value) is int}
+    assert figures(builder, tmp_path) == CLEAN
+
+
+@pytest.mark.parametrize("changed", [slice(None), slice(0, None, 2)])
+@pytest.mark.parametrize("spelling", [str.upper, str.title, " {} ".format, "{}\xa0".format])
+def test_a_category_in_another_case_or_with_spaces(tmp_path, changed, spelling):
+    builder = two_collectives()
+    for event in builder.events[changed]:
+        event["cat"] = spelling(event["cat"])
+    assert figures(builder, tmp_path) == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("form", "expected"),
+    [
+        ('{"traceEvents": [@],}', {"damaged_metadata"}),
+        ('{"traceEvents": [@]\n,\n}\n', {"damaged_metadata"}),
+        ('{"traceEvents": [@], "traceName": "t",}', {"damaged_metadata"}),
+        ('{"traceEvents": [@,]}', {"repaired_events"}),
+        ("[@,\n]", {"repaired_events"}),
+        ('{"traceEvents": [@],', {"cut_off"}),
+    ],
+)
+def test_a_comma_after_the_last_item_is_not_taken_for_a_cut(tmp_path, form, expected):
+    path = tmp_path / "rank0.json"
+    path.write_text(form.replace("@", ", ".join(map(json.dumps, two_collectives().events))))
+    analysis = overlaptrace.analyze(path)
+    assert (analysis.summary.comm_ns, codes(analysis)) == (110_000, expected)

@@ -52,11 +52,36 @@ def test_the_key_covers_file_and_reader(tmp_path, folder, reads, monkeypatch):
 def test_other_rules_and_steps_parse_nothing_again(tmp_path, folder, reads, category):
     builder = simple().event(category, "app::turn 4", -11, -8).event(category, "app::turn 9", -8, 0)
     path = builder.write(tmp_path / "t.json")
-    assert overlaptrace.analyze(path).summary.comm_ns == 100_000
+    assert overlaptrace.load(path).intervals.height == 2
     ruled = Settings(rules=(Rule(pattern="nccl", kind="compute"),))
     assert overlaptrace.analyze(path, settings=ruled).summary.comm_ns == 0
     assert overlaptrace.load(path, step_marker="turn").intervals["step"].to_list() == [4, 9]
     assert len(reads) == 1
+
+
+@pytest.mark.parametrize(("category", "parses"), [("user_annotation", 1), ("cpu_op", 2)])
+def test_ops_are_parsed_when_first_needed_and_then_kept(tmp_path, folder, reads, category, parses):
+    builder = simple().event(category, "app::turn 4", -11, -8).event(category, "app::turn 9", -8, 0)
+    path = builder.op("aten::mm", -11, -9).wait(7, on=20).write(tmp_path / "t.json")
+    first = overlaptrace.analyze(path)
+    (rank,) = overlaptrace.analyze(path, step_marker="turn").ranks
+    assert ([step.step for step in rank.steps], len(reads)) == ([4, 9], parses)
+    trace = overlaptrace.load(path)
+    assert (trace.calls["op"].drop_nulls().to_list(), trace.waits.height) == (["aten::mm"], 1)
+    assert overlaptrace.analyze(path) == first
+    assert len(reads) == 2
+
+
+@pytest.mark.slow
+def test_figures_are_the_same_without_the_host_events(real_traces, folder):
+    for name in (
+        "kineto/resnet_2021_format.json.gz",
+        "kineto/ddp_collective_args.json.gz",
+        "nsight/ddp_2_ranks.sqlite",
+        "nsight/sendrecv_on_compute_stream.sqlite",
+    ):
+        without = overlaptrace.analyze(real_traces / name)
+        assert overlaptrace.analyze(overlaptrace.load(real_traces / name)) == without
 
 
 def test_without_the_cache_a_file_is_still_parsed_once(tmp_path, folder, reads):

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from overlaptrace.analysis.overlap.timeline import Timeline, encode
 from overlaptrace.model.results import Operation
 from overlaptrace.model.spans import Ints, Spans
+from overlaptrace.support.lookup import values_at
 from overlaptrace.support.text import shorten
 
 _MOST_VALUES = 20_000
@@ -101,7 +102,7 @@ def _covers(timeline: Timeline, codes: Ints, count: int) -> list[dict[str, int]]
         timeline.starts[compute], timeline.ends[compute]
     )
     rows, operations = compute[owners], codes[turns[np.searchsorted(ends[turns], lefts, "right")]]
-    labels, label_codes = encode(timeline.rows["label"].gather(rows))
+    labels, label_codes = encode(values_at(timeline.rows["label"], rows))
     kernels, kernel_codes = timeline.kernels
     names = [*labels, *(name for name, _ in kernels)]
     is_labelled = np.array([label is not None for label in labels], bool)[label_codes]

@@ -11,7 +11,8 @@ import polars as pl
 from numpy.typing import NDArray
 
 from overlaptrace.model.spans import Ints, Spans, one_after_another
-from overlaptrace.model.trace import BUS_FACTOR, IS_COMM, Trace
+from overlaptrace.model.trace import BUS_FACTOR, Trace
+from overlaptrace.support.lookup import rows_where, values_at
 from overlaptrace.tables.kernel_names import short_name
 
 _short_name = lru_cache(maxsize=8192)(short_name)
@@ -47,7 +48,6 @@ class Timeline:
     device: int | None
     rows: pl.DataFrame
     host_steps: pl.DataFrame
-    waits: pl.DataFrame
     tasks: pl.DataFrame
     sm_count: int | None
     ranges: pl.DataFrame
@@ -91,7 +91,7 @@ class Timeline:
         names, codes = encode(self.rows["name"])
         examples = np.zeros(len(names), np.int64)
         examples[codes] = np.arange(len(codes))
-        categories = self.rows["category"].gather(examples).to_list()
+        categories = values_at(self.rows["category"], examples).to_list()
         return [(_short_name(n or ""), c) for n, c in zip(names, categories, strict=True)], codes
 
     @cached_property
@@ -103,7 +103,10 @@ class Timeline:
 
     @cached_property
     def comm_rows(self) -> pl.DataFrame:
-        return self.rows.filter(IS_COMM).sort("start_ns", "end_ns", "stream", maintain_order=True)
+        rows = rows_where(self.rows, self.rows["kind"] == "comm")
+        if (np.diff(rows["start_ns"].to_numpy()) > 0).all():
+            return rows
+        return rows.sort("start_ns", "end_ns", "stream", maintain_order=True)
 
     @cached_property
     def comm(self) -> Spans:
@@ -181,7 +184,9 @@ class Timeline:
         outside = np.flatnonzero(self.step_positions < 0)
         if not len(outside):
             return first_start
-        launches, ids = (self.rows[name].gather(outside) for name in ("launch_ns", "correlation"))
+        launches, ids = (
+            values_at(self.rows[name], outside) for name in ("launch_ns", "correlation")
+        )
         is_theirs = (self.step_positions >= first) & (self.step_positions < last)
         first_id = self.rows["correlation"].filter(is_theirs).min()
         # Work launched before the capture has no launch time, but its id still shows its order.
@@ -197,7 +202,7 @@ def timelines(trace: Trace) -> Iterator[Timeline]:
     """One for each device of a trace that holds a single rank of a single launch."""
     launch, rank = trace.steps["launch"][0], trace.steps["rank"][0]
     every = trace.intervals["device"]
-    devices = every.unique().sort().to_list() or [None]
+    devices = sorted(every.unique()) if every.min() != every.max() else [every.min()]
     is_alone = len(devices) == 1
     if not is_alone:
         # A stray copy to another GPU does not make that GPU one of the rank's.
@@ -212,7 +217,6 @@ def timelines(trace: Trace) -> Iterator[Timeline]:
             device,
             trace.intervals if is_alone else trace.intervals.filter(on_device),
             trace.steps,
-            trace.waits.filter(on_device) if trace.waits.height else trace.waits,
             trace.tasks,
             sm_counts.get(device),
             trace.ranges,

@@ -2,7 +2,7 @@
 
 import json
 import re
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,7 +11,7 @@ from overlaptrace.parsers.chrome.events import ABSENT, Event
 
 _KEYS = rb"(?:ph|cat|name|pid|tid|ts|dur|args|id|bp|s)"
 EVENT_OPENING = rb'\{\s*+"' + _KEYS + rb'"\s*+:'
-LIST_END = re.compile(rb'\]\s*+(?:,\s*+(?:"(?!' + _KEYS + rb'")|\Z)|\}|\Z)')
+LIST_END = re.compile(rb'\]\s*+(?:,\s*+(?:"(?!' + _KEYS + rb'")|\}\s*+\Z|\Z)|\}|\Z)')
 
 _NEXT_ON_ITS_OWN_LINE = re.compile(rb"\n[ \t]*+(?=" + EVENT_OPENING + rb")")
 # Damage can wipe out the comma, so it may follow anything that does not open a value or a name.
@@ -29,8 +29,8 @@ _NAME_CLOSING = re.compile(r'"\s*+(?:,\s*+"(?:ph|cat|pid|tid|ts|dur|args|bp)"\s*
 _ARGS = re.compile(r'"args"\s*+:\s*+\{')
 _STRING_OR_BRACKET = re.compile(_STRING.encode() + rb"|[\[\]{}]")
 
-# Numbers stay text until their field's type is known, so that no digit is lost.
-_JSON = json.JSONDecoder(parse_float=str, parse_int=str)
+# Numbers stay text until their field's type is known, so that no digit is lost. 7.0 is 7.
+_JSON = json.JSONDecoder(parse_float=partial(re.compile(r"\.0+$").sub, ""), parse_int=str)
 _MOST_CLOSINGS = 100
 _HOLE = bytes(16)
 _FIRST_LOOK = 4096

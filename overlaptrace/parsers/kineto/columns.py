@@ -114,11 +114,13 @@ def _text(value: object) -> str | None:
 
 @dataclass
 class Columns:
-    """What a stretch of the event list holds. The options cost time, and are seldom needed."""
+    """What a stretch of the event list holds. Each option costs time."""
 
     exact_times: bool = False
     with_origins: bool = False
     """Gives each row an `origin`, its position in `origins`."""
+    with_ops: bool = True
+    """Without, only the ops that may be steps, labels or collectives are kept."""
     tables: defaultdict[str, Rows] = field(default_factory=lambda: defaultdict(Rows))
     origins: _Numbering[Origin] = field(default_factory=_Numbering)
     groups: set[tuple[str, str | None, int | None, str | None]] = field(default_factory=set)
@@ -138,13 +140,13 @@ class Columns:
         by_category: defaultdict[str, list[KinetoEvent]] = defaultdict(list)
         for event in events:
             by_category[event.cat].append(event)
-        self.categories |= by_category.keys()
-        for category, own in by_category.items():
+        for cat, own in by_category.items():
+            self.categories.add(category := kinds.category_of(cat))
             if category in _READERS:
                 _READERS[category](self, own)
 
     def _add_work(self, events: list[KinetoEvent]) -> None:
-        activity = kinds.WORK_CATEGORIES[events[0].cat]
+        activity = kinds.WORK_CATEGORIES[kinds.category_of(events[0].cat)]
         args = [event.args for event in events]
         if activity == "kernel":
             self._add_messages(activity, args)
@@ -173,15 +175,21 @@ class Columns:
         self._add_host_rows("annotations", events, bytes=list(map(_message_bytes, events)))
 
     def _add_ops(self, events: list[KinetoEvent]) -> None:
-        if not self.call_sources:  # Ops tell processes apart only where nothing is launched.
-            self.op_sources |= {(event.pid, event.args.rank) for event in events}
-        self._add_host_rows("ops", events)
+        if self.with_ops:
+            if not self.call_sources:  # Ops tell processes apart only where nothing is launched.
+                self.op_sources |= {(event.pid, event.args.rank) for event in events}
+            self._add_host_rows("ops", events)
+        else:
+            self._note_pid(events)
+            self._add_host_rows("ops", [event for event in events if "::" not in event.name])
         if described := [event for event in events if event.args.collective is not None]:
             self._add_messages("messages", [event.args for event in described])
             self._add_host_rows("messages", described)
 
     def _add_python_functions(self, events: list[KinetoEvent]) -> None:
-        self._add_host_rows("python", events)
+        self._note_pid(events)
+        if self.with_ops:
+            self._add_host_rows("python", events)
 
     def _add_syncs(self, events: list[KinetoEvent]) -> None:
         def known(values: list[object]) -> list[int]:
@@ -189,7 +197,7 @@ class Columns:
             return [ABSENT if each in (None, _NO_STREAM) else each or 0 for each in numbers]
 
         self._add_rows(
-            "syncs" if events[0].cat == kinds.SYNC else "records",
+            "syncs" if kinds.category_of(events[0].cat) == kinds.SYNC else "records",
             events,
             device=_devices(events),
             correlation=[event.args.correlation for event in events],
@@ -207,9 +215,13 @@ class Columns:
                     description, ranks = _text(each.group_description), _text(each.group_ranks)
                     self.groups.add((message.group, description, message.group_size, ranks))
 
+    def _note_pid(self, events: list[KinetoEvent]) -> None:
+        if self.pid is None:
+            self.pid = id_number(events[0].pid)
+
     def _add_host_rows(self, table: str, events: list[KinetoEvent], **integers: list[int]) -> None:
         if events:
-            self.pid = id_number(events[0].pid) if self.pid is None else self.pid
+            self._note_pid(events)
             threads = [tid if type(tid := e.tid) is int else id_number(tid) for e in events]
             self._add_rows(table, events, thread=threads, **integers)
 

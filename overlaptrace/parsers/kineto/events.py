@@ -13,17 +13,16 @@ LATEST_MICROSECOND = 4 * 10**15
 Extent = Annotated[int, Meta(ge=0, le=2**31)]
 MinorExtent = Annotated[int, Meta(ge=0, le=2**16 - 1)]
 
-# Lower case today; capitalised in files from 2021.
+# As `category_of` spells them. `memcpy`, `memset`, `runtime` and `operator` are from 2021.
 WORK_CATEGORIES = {
     "kernel": "kernel",
-    "Kernel": "kernel",
     "gpu_memcpy": "memcpy",
-    "Memcpy": "memcpy",
+    "memcpy": "memcpy",
     "gpu_memset": "memset",
-    "Memset": "memset",
+    "memset": "memset",
 }
-CALL_CATEGORIES = ("cuda_runtime", "cuda_driver", "xpu_runtime", "xpu_driver", "Runtime")
-OP_CATEGORIES = ("cpu_op", "Operator")
+CALL_CATEGORIES = ("cuda_runtime", "cuda_driver", "xpu_runtime", "xpu_driver", "runtime")
+OP_CATEGORIES = ("cpu_op", "operator")
 ANNOTATION = "user_annotation"
 SYNC = "cuda_sync"
 SYNC_KINDS = {
@@ -34,6 +33,11 @@ SYNC_KINDS = {
 }
 EVENT_RECORD = "cuda_event"
 PYTHON_FUNCTION = "python_function"
+
+
+def category_of(cat: str) -> str:
+    """An event's `cat` in one spelling. Files from 2021 capitalise it."""
+    return cat.strip().lower()
 
 
 class Dimensions(Struct, array_like=True, frozen=True, gc=False):
@@ -76,7 +80,7 @@ class KinetoEvent(Event, gc=False):
 
     @property
     def is_work(self) -> bool:
-        return self.cat in WORK_CATEGORIES
+        return category_of(self.cat) in WORK_CATEGORIES
 
 
 class ExactEvent(KinetoEvent, gc=False):

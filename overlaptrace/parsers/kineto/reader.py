@@ -1,5 +1,7 @@
 """One torch.profiler file in, the events of its process, or of those merged in it, out."""
 
+import dataclasses
+import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -7,30 +9,39 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from overlaptrace.model.trace import empty
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.parsers.chrome.file import ScannedFile, scan_file
 from overlaptrace.parsers.foreign import refuse_foreign_events
+from overlaptrace.parsers.head import Head
 from overlaptrace.parsers.identity import Group, Identity
 from overlaptrace.parsers.kineto.columns import Columns
-from overlaptrace.parsers.kineto.events import ANNOTATION, WORK_CATEGORIES
+from overlaptrace.parsers.kineto.events import ANNOTATION, WORK_CATEGORIES, category_of
 from overlaptrace.parsers.kineto.merged import is_merged, split_ranks
 from overlaptrace.parsers.kineto.metadata import Metadata, parse_metadata, process_group
 from overlaptrace.parsers.kineto.tables import Part, joined, raw_process, to_part
-from overlaptrace.parsers.raw import HOST_EVENT, NO_USABLE_TIME, RawProcess
+from overlaptrace.parsers.raw import HOST_EVENT, NO_USABLE_TIME, OPS, RawProcess
 from overlaptrace.parsers.reader import ReadOptions
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import count_of
 
+_LISTS_A_GPU = re.compile(rb'"(device|compute)Properties"\s*:\s*\[\s*\{')
+
 
 def read_kineto(path: Path, options: ReadOptions) -> list[RawProcess]:
-    file = scan_file(path, options, Columns, to_part)
+    # On a CPU the ops are the work. Elsewhere they are most of the file, and no figure needs them.
+    with_ops = options.host or not _LISTS_A_GPU.search(Head(path).text)
+    file = scan_file(path, options, partial(Columns, with_ops=with_ops), to_part)
     categories = {category for part in file.parts for category in part.columns.categories}
     refuse_foreign_events(options.shown, categories)
     merged = is_merged([part.columns for part in file.parts])
     exact_times = any(part.lost_precision for part in file.parts)
+    if not with_ops and not any(len(part.frames.get("kernel", ())) for part in file.parts):
+        file.parts.clear()
+        return read_kineto(path, dataclasses.replace(options, host=True))
     if merged or exact_times:
         file.parts.clear()
-        file = scan_file(path, options, partial(Columns, exact_times, merged), to_part)
+        file = scan_file(path, options, partial(Columns, exact_times, merged, with_ops), to_part)
     metadata = parse_metadata(file.header, file.tail)
     warnings = _damage_warnings(options.shown, file, metadata)
     dropped = _dropped(file)
@@ -42,6 +53,8 @@ def read_kineto(path: Path, options: ReadOptions) -> list[RawProcess]:
         processes = [raw_process(frames, identity)]
     for process in processes:
         process.warnings, process.dropped = list(warnings), dropped
+        if not with_ops:
+            process.ops, process.has_host = empty(OPS), False
         if process.work.is_empty():
             _refuse_gpu_job(options.shown, process, metadata)
     return processes
@@ -85,7 +98,7 @@ def _merged_processes(
 def _dropped(file: ScannedFile[Part]) -> dict[str, dict[str, int]]:
     damaged = Counter[str]()
     for (category, name), count in file.dropped.items():
-        could_be_work = category in ("", ANNOTATION, *WORK_CATEGORIES)
+        could_be_work = category_of(category) in ("", ANNOTATION, *WORK_CATEGORIES)
         damaged[name if could_be_work else HOST_EVENT] += count
     untimed = sum((part.untimed for part in file.parts), Counter[str]())
     return {"damaged beyond repair": damaged, NO_USABLE_TIME: untimed}

@@ -14,7 +14,7 @@ from overlaptrace.parsers.identity import Identity
 from overlaptrace.parsers.kineto.columns import Columns, Rows
 from overlaptrace.parsers.kineto.events import LATEST_MICROSECOND, SYNC_KINDS
 from overlaptrace.parsers.raw import CALLS, MESSAGE, MESSAGES, OPS, RANGES, SYNCS, WORK, RawProcess
-from overlaptrace.support.lookup import positions, take
+from overlaptrace.support.lookup import positions, take, values_at
 
 ACTIVITIES = ("kernel", "memcpy", "memset")
 _LONGEST_MICROSECONDS = 1e13
@@ -57,12 +57,13 @@ def _frame(table: str, rows: Rows, part: Part) -> pl.DataFrame:
     integers = {name: np.frombuffer(values, np.int64) for name, values in rows.integers.items()}
     ts, dur = np.frombuffer(rows.ts), np.frombuffer(rows.dur)
     timed = (ts > 0) & (ts < LATEST_MICROSECOND) & (dur >= 0) & (dur < _LONGEST_MICROSECONDS)
-    ts, dur = np.where(timed, ts, 0), np.where(timed, dur, 0)
+    if not timed.all():
+        ts, dur = np.where(timed, ts, 0), np.where(timed, dur, 0)
     # Durations count too: a small fraction of such a time may have been rounded away.
     if ts.max() > _EXACT_FLOAT_LIMIT and (np.modf(ts)[0].any() or np.modf(dur)[0].any()):
         part.lost_precision = True
     start = _nanoseconds(ts) + integers.pop("fraction_ns", 0)
-    names = pl.Series("name", list(rows.names), pl.String).gather(integers.pop("name"))
+    names = values_at(pl.Series("name", list(rows.names), pl.String), integers.pop("name"))
     series = [pl.Series("start_ns", start), pl.Series("end_ns", start + _nanoseconds(dur)), names]
     for name, values in integers.items():
         column = pl.Series(name, values)

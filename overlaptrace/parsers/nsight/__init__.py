@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -60,6 +60,7 @@ class NsightReader(Reader):
                 _decompress(path, export, options)
             else:
                 _export(head, export, options)
+                options = replace(options, host=True)  # It costs far less than a second export.
             return read_sqlite(export, options)
 
     def without_copies(self, paths: list[Path]) -> list[Path]:

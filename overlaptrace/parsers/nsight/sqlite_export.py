@@ -30,7 +30,7 @@ from overlaptrace.parsers.nsight.tables import (
 from overlaptrace.parsers.raw import CALLS, NO_USABLE_TIME, RANGES, WORK, RawProcess
 from overlaptrace.parsers.reader import ReadOptions
 from overlaptrace.support.errors import InputError
-from overlaptrace.support.lookup import look_up
+from overlaptrace.support.lookup import look_up, rows_where
 from overlaptrace.support.text import count_of, duration
 
 _MOST_THREADS = 16
@@ -44,7 +44,7 @@ _IS_TASK = IS_COMM_RANGE | IS_COMPUTE_RANGE
 def read_sqlite(path: Path, options: ReadOptions) -> list[RawProcess]:
     if path.stat().st_size > options.limits.max_trace_bytes:
         raise too_large(options.shown, options.limits.max_trace_bytes)
-    export = Export(Database(path, options.shown))
+    export = Export(Database(path, options.shown), options.host)
     threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
     try:
         return _read_processes(export, threads)
@@ -73,7 +73,9 @@ def _read_processes(export: Export, threads: Executor) -> list[RawProcess]:
             devices=export.devices(pid),
             groups=tuple(communicators[name].group() for name in usages[pid] if name != UNNAMED),
         )
-        return _process(database, identity, tables.pop(pid), communicators)
+        process = _process(database, identity, tables.pop(pid), communicators)
+        process.has_host = export.with_syncs
+        return process
 
     processes = list(threads.map(read_process, pids))
     processes[0].warnings += warnings
@@ -139,7 +141,10 @@ def _process(
     ranges, calls = _ranges(own.nvtx, work), _each_call_once(own.calls)
     untimed = Counter(work.select(NAME.filter(~_IS_TIMED)).to_series())
     untimed.update(ranges.filter(~_IS_TIMED & _IS_TASK)["name"])
-    work, ranges, graphs = (table.filter(_IS_TIMED) for table in (work, ranges, own.graphs))
+    work, ranges, graphs = (
+        rows_where(table, table.select(_IS_TIMED).to_series())
+        for table in (work, ranges, own.graphs)
+    )
     syncs = sync_rows(own.syncs, own.records, calls, work)
     work = with_messages(work, calls, ranges, communicators)
     if len(window := Spans.of_rows(ranges.filter(_IS_WINDOW))):

@@ -1,6 +1,6 @@
 """The tables of an SQLite export as frames, shared out among the processes that they record."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -24,6 +24,7 @@ _COPY_NAMES = {
     9: "Memcpy HtoH",
     _PEER_COPY: "Memcpy PtoP",
 }
+_SAMPLED_CALLS, _LIKELIEST_CALLS = 20_000, 12
 _FARTHEST_NS = 4 * 10**18
 # A global id holds a thread's id in its low 24 bits, and its process's id in the next 24.
 _ID_RANGE = 1 << 24
@@ -74,8 +75,10 @@ class ProcessTables:
 
 
 class Export:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, with_syncs: bool = True) -> None:
         self.database = database
+        self.with_syncs = with_syncs
+        """Whether to read the records, waits and synchronisations, and their calls."""
         self._session_start_ns = _session_start_ns(database)
 
     def read(self, threads: Executor) -> dict[int, ProcessTables]:
@@ -87,6 +90,7 @@ class Export:
         reading = [
             (name, threads.submit(_by_process, batch, finish))
             for name, (scan, finish) in scans.items()
+            if self.with_syncs or name not in ("syncs", "records")
             for batch in batches(self.database, scan)
         ]
         parts: dict[int, dict[str, list[pl.DataFrame]]] = defaultdict(lambda: defaultdict(list))
@@ -143,7 +147,7 @@ class Export:
             "global_id": "[globalTid]",
             "correlation": "[correlationId]",
         }
-        scan = Scan(_ACTIVITY + "RUNTIME", calls, where=self._has_a_kind(), optional=["end"])
+        scan = Scan(_ACTIVITY + "RUNTIME", calls, where=self._kept_calls(), optional=["end"])
         yield "calls", (scan, self._calls)
 
         nvtx = {
@@ -167,15 +171,23 @@ class Export:
         scan = Scan(_ACTIVITY + "CUDA_EVENT", _EVENT, optional=_EVENT_COLUMNS)
         yield "records", (scan, lambda rows: rows)
 
-    def _has_a_kind(self) -> str:
+    def _kept_calls(self) -> str:
         """The SQL condition for a call to keep. Over half only poll, and are left in the file."""
         names = self.database.rows(
             "StringIds", "id", "value", where="value GLOB 'cu*' AND length(value) < 80"
         )
-        polls = [key for key, name in names if type(key) is int and call_kind(str(name)) is None]
-        # A few comparisons are quicker than NOT IN, which searches a B-tree for each row.
-        cases = " ".join(f"WHEN {key} THEN 0" for key in polls)
-        return f"CASE [nameId] {cases} ELSE 1 END" if polls else "1"
+        kept = {key: self._keeps(str(name)) for key, name in names if type(key) is int}
+        first_rows = f"rowid <= {_SAMPLED_CALLS}"
+        sample = Counter(self.database.rows(_ACTIVITY + "RUNTIME", "nameId", where=first_rows))
+        # A few comparisons, the likeliest first, are quicker than IN, which searches a B-tree.
+        likeliest = [key for (key,), _ in sample.most_common(_LIKELIEST_CALLS) if key in kept]
+        keys = dict.fromkeys([*likeliest, *(key for key in kept if not kept[key])])
+        cases = " ".join(f"WHEN {key} THEN {kept[key]:d}" for key in keys)
+        return f"CASE [nameId] {cases} ELSE 1 END" if keys else "1"
+
+    def _keeps(self, call: str) -> bool:
+        kind = call_kind(call)
+        return kind is not None if self.with_syncs else kind in ("launch", "other")
 
     def _on_wall_clock(self, rows: pl.DataFrame) -> pl.DataFrame:
         times = pl.col("start_ns", "end_ns")
