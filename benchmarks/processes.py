@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 _SAMPLE_SECONDS = 0.02
+_SAMPLES = 100
 
 
 @dataclass(frozen=True)
@@ -26,13 +27,16 @@ class Measurement:
 def measure(
     command: Sequence[str | Path], environment: Mapping[str, str], *, memory: bool
 ) -> Measurement:
-    """Sampling memory takes processor time, so a run that does so should not be the timed one."""
+    """With `memory`, samples the sum over all processes, ever less often as the command goes on.
+
+    That takes a little processor time, so a short command's time should come from another run.
+    """
     peak = 0
     finished = threading.Event()
 
     def sample(parent: psutil.Process) -> None:
         nonlocal peak
-        while not finished.wait(_SAMPLE_SECONDS):
+        while not finished.wait(max(_SAMPLE_SECONDS, (time.perf_counter() - start) / _SAMPLES)):
             with suppress(psutil.Error):  # A process ended between being listed and being read.
                 family = [parent, *parent.children(recursive=True)]
                 peak = max(peak, sum(process.memory_info().rss for process in family))
@@ -56,5 +60,5 @@ def measure(
         if child.returncode:
             raise RuntimeError(f"{command} exited {child.returncode}:\n{errors.read()[-2000:]}")
         # The kernel's own record of the largest single process cannot miss a short peak.
-        largest = usage.ru_maxrss * 1024 if not memory else 0
+        largest = usage.ru_maxrss * 1024
         return Measurement(seconds, max(peak, largest), output.read(), errors.read())

@@ -2,8 +2,8 @@
 
     python benchmarks/speed.py --trace FILE --sqlite FILE --ranks FOLDER [--peers ENV] [CASE]...
 
-Inputs are made by tiling the given small ones, and every result is checked against the small
-input's figures. ENV is a virtual environment with `benchmarks/peers.txt` installed.
+Inputs are made by tiling the given small ones, and the results of `analyze` are checked against
+the small input's. ENV is a virtual environment with `benchmarks/peers.txt` installed.
 """
 
 import json
@@ -11,8 +11,9 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -39,6 +40,8 @@ duckdb.connect = offline
 from nsys_ai.__main__ import main
 sys.exit(main())
 """
+OWN_SOURCE = Path(overlaptrace.__file__).parents[1]
+COMMANDS = ("analyze", "explain", "predict", "report")
 TILES = 10
 KERNELS = 1_000_000
 Row = tuple[str, float, int | None, str]
@@ -53,6 +56,8 @@ class Bench:
     against: Path | None
     work: Path
     repeats: int
+    rank_counts: tuple[int, ...]
+    collective_count: int
 
     def made(self, name: str, make: Callable[[Path], object]) -> Path:
         path = self.work / name
@@ -68,19 +73,43 @@ class Bench:
             f"x{times}/trace.json", lambda to: tiling.tile_kineto(self.trace, to, times)
         )
 
+    def run(
+        self, *arguments: str | Path, memory: bool, cached: bool = False, source: Path = OWN_SOURCE
+    ) -> Measurement:
+        cache = self.work / "cache"
+        if not cached:
+            shutil.rmtree(cache, ignore_errors=True)
+        environment = {
+            "OVERLAPTRACE_CACHE_DIR": str(cache),
+            "PYTHONPATH": str(source.absolute()),
+            # An installed package has its bytecode, which a checkout may be kept from writing.
+            "PYTHONDONTWRITEBYTECODE": "",
+            "PYTHONPYCACHEPREFIX": str(self.work / "bytecode"),
+        }
+        command = [sys.executable, "-P", "-m", "overlaptrace", *arguments]
+        return measure(command, environment, memory=memory)
+
     def ours(
         self, *arguments: str | Path, repeats: int | None = None, cached: bool = False
     ) -> Measurement:
-        """The median time. One more run, which also warms the page cache, gives the memory."""
-        cache = self.work / "cache"
-        command = [Path(sys.executable).with_name("overlaptrace"), *arguments]
-        runs = []
-        for number in range(1 + (repeats or self.repeats)):
-            if not (cached and number):
-                shutil.rmtree(cache, ignore_errors=True)
-            runs.append(measure(command, {"OVERLAPTRACE_CACHE_DIR": str(cache)}, memory=not number))
-        seconds = median(run.seconds for run in runs[1:])
-        return Measurement(seconds, runs[0].peak_bytes, runs[-1].output, runs[-1].errors)
+        """The median time. One more run, which also warms the page cache, gives the memory.
+
+        With no repeats, which suits a long command, that run gives the time too.
+        """
+        first = self.run(*arguments, memory=True)
+        count = self.repeats if repeats is None else repeats
+        runs = [self.run(*arguments, memory=False, cached=cached) for _ in range(count)]
+        return replace(first, seconds=median(run.seconds for run in runs or [first]))
+
+    def command(self, name: str, path: Path, *more: str, repeats: int | None = None) -> Measurement:
+        own: dict[str, list[str | Path]] = {
+            "predict": ["--link", "2x"],
+            "report": ["-o", self.work / "report.html"],
+        }
+        return self.ours(name, path, *own.get(name, []), *more, repeats=repeats)
+
+    def many_ranks(self, count: int) -> Path:
+        return self.made(f"ranks{count}", partial(tiling.repeat_ranks, self.ranks, ranks=count))
 
     def analyzed(self, path: Path, small: Path, times: int, **options: int) -> Measurement:
         result = self.ours("analyze", path, "--format", "json", **options)
@@ -135,8 +164,8 @@ def kineto(bench: Bench) -> Iterator[Row]:
 
 def commands(bench: Bench) -> Iterator[Row]:
     path = bench.tiled(TILES)
-    yield bench.against_plain("`explain`", bench.ours("explain", path))
-    yield bench.against_plain("`report`", bench.ours("report", path, "-o", bench.work / "r.html"))
+    for name in COMMANDS[1:]:
+        yield bench.against_plain(f"`{name}`", bench.command(name, path))
     small = bench.ours("analyze", min(bench.ranks.iterdir()))
     again = bench.ours("analyze", path, cached=True)
     yield "`analyze`, one small trace", small.seconds, small.peak_bytes, ""
@@ -147,8 +176,28 @@ def commands(bench: Bench) -> Iterator[Row]:
 
 def huge(bench: Bench) -> Iterator[Row]:
     path = bench.tiled(10 * TILES)
-    result = bench.analyzed(path, bench.trace, 10 * TILES, repeats=1)
-    yield bench.against_plain(f"`analyze`, {path.stat().st_size / 1e9:.1f} GB", result)
+    for name in COMMANDS:
+        usual = bench.command(name, bench.tiled(TILES), repeats=1)
+        if name == "analyze":
+            result = bench.analyzed(path, bench.trace, 10 * TILES, repeats=1)
+        else:
+            result = bench.command(name, path, repeats=0)
+        work = f"`{name}`, {path.stat().st_size / 1e9:.1f} GB"
+        note = f"{result.seconds / usual.seconds:.1f} × its time on a tenth of that"
+        yield work, result.seconds, result.peak_bytes, note
+
+
+def collectives(bench: Bench) -> Iterator[Row]:
+    count = bench.collective_count
+    path = bench.made(f"collectives{count}", partial(tiling.many_collectives, collectives=count))
+    first = bench.command("analyze", path, "--format", "json", repeats=1)
+    if json.loads(first.output)["summary"]["comm_ns"] != count * tiling.COLLECTIVE_NS:
+        raise click.ClickException(f"{path}: comm_ns is wrong")
+    yield f"`analyze`, {count:,} collectives", first.seconds, first.peak_bytes, ""
+    for name in ("explain", "predict"):
+        result = bench.command(name, path, repeats=0)
+        note = f"{result.seconds / first.seconds:.1f} × the time of `analyze`"
+        yield f"`{name}`, {count:,} collectives", result.seconds, result.peak_bytes, note
 
 
 def nsight(bench: Bench) -> Iterator[Row]:
@@ -189,37 +238,53 @@ def first_use_of_nsys_ai(bench: Bench, path: Path, gpus: list[int]) -> list[Meas
 
 def ranks(bench: Bench) -> Iterator[Row]:
     originals = len(list(bench.ranks.iterdir()))
-    for count in (256, 1024):
-        path = bench.made(f"ranks{count}", partial(tiling.repeat_ranks, bench.ranks, ranks=count))
-        result = bench.analyzed(path, bench.ranks, count // originals, repeats=1)
-        note = f"{1000 * result.seconds / count:.0f} ms a rank"
-        yield f"`analyze`, {count:,} ranks", result.seconds, result.peak_bytes, note
+    for count in bench.rank_counts:
+        result = bench.analyzed(bench.many_ranks(count), bench.ranks, count // originals, repeats=0)
+        yield for_each_rank("`analyze`", count, result)
+
+
+def graphs(bench: Bench) -> Iterator[Row]:
+    for name, count in product(("explain", "predict"), bench.rank_counts):
+        result = bench.command(name, bench.many_ranks(count), repeats=0)
+        yield for_each_rank(f"`{name}`", count, result)
+
+
+def dask(bench: Bench) -> Iterator[Row]:
+    """The workers are not the command's children, so the memory is that of its own process."""
+    from distributed import LocalCluster
+
+    count, cache = min(bench.rank_counts), str(bench.work / "cache")
+    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    with LocalCluster(env={"OVERLAPTRACE_CACHE_DIR": cache}, **options) as cluster:  # type: ignore[no-untyped-call, arg-type]
+        for name in ("analyze", "explain", "predict"):
+            where = "--scheduler", cluster.scheduler_address
+            result = bench.command(name, bench.many_ranks(count), *where, repeats=0)
+            yield for_each_rank(f"`{name}` on Dask", count, result)
+
+
+def for_each_rank(name: str, count: int, result: Measurement) -> Row:
+    note = f"{1000 * result.seconds / count:.0f} ms a rank"
+    return f"{name}, {count:,} ranks", result.seconds, result.peak_bytes, note
 
 
 def earlier(bench: Bench) -> Iterator[Row]:
     """`analyze` beside that of an earlier commit. They take turns, each with an empty cache."""
     if bench.against is None:
         return
-    plain, cache = bench.tiled(TILES), bench.work / "cache"
+    plain = bench.tiled(TILES)
     inputs = {
         "torch.profiler trace": plain,
         "gzipped": bench.made("trace.json.gz", lambda to: tiling.compress(plain, to)),
         "Nsight export": bench.made(
             "nsight.sqlite", partial(tiling.tile_sqlite, bench.sqlite, kernels=KERNELS)
         ),
-        "256 ranks": bench.made("ranks256", partial(tiling.repeat_ranks, bench.ranks, ranks=256)),
+        "256 ranks": bench.many_ranks(256),
     }
-
-    def run(source: Path, path: Path, memory: bool) -> Measurement:
-        shutil.rmtree(cache, ignore_errors=True)
-        command = [sys.executable, "-P", "-m", "overlaptrace", "analyze", path, "--format", "json"]
-        environment = {"OVERLAPTRACE_CACHE_DIR": str(cache), "PYTHONPATH": str(source.absolute())}
-        return measure(command, environment, memory=memory)
-
-    sources = (Path(overlaptrace.__file__).parents[1], bench.against)
     for name, path in inputs.items():
+        arguments = "analyze", path, "--format", "json"
         turns = [
-            [run(source, path, not turn) for source in sources] for turn in range(1 + bench.repeats)
+            [bench.run(*arguments, memory=not turn, source=s) for s in (OWN_SOURCE, bench.against)]
+            for turn in range(1 + bench.repeats)
         ]
         ours, theirs = (median(turn[side].seconds for turn in turns[1:]) for side in (0, 1))
         peak, their_peak = (each.peak_bytes for each in turns[0])
@@ -229,7 +294,10 @@ def earlier(bench: Bench) -> Iterator[Row]:
         yield f"`analyze`, {name}", ours, peak, note
 
 
-CASES = {case.__name__: case for case in (kineto, commands, huge, nsight, ranks, earlier)}
+CASES = {
+    case.__name__: case
+    for case in (kineto, commands, huge, nsight, collectives, ranks, graphs, dask, earlier)
+}
 EXISTING = click.Path(exists=True, path_type=Path)
 
 
@@ -242,6 +310,8 @@ EXISTING = click.Path(exists=True, path_type=Path)
 @click.option("--against", type=EXISTING, help="A checkout of an earlier commit, to compare with.")
 @click.option("--work", type=click.Path(path_type=Path), help="Keep the large inputs here.")
 @click.option("--repeats", default=5, show_default=True)
+@click.option("--rank-count", "rank_counts", multiple=True, default=(256, 1024), show_default=True)
+@click.option("--collective-count", default=1_000_000, show_default=True)
 def main(cases: tuple[str, ...], work: Path | None, **options: Any) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(work=work or Path(scratch), **options)

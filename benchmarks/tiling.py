@@ -1,11 +1,14 @@
-"""Makes large inputs from any small trace, by repeating it in time or across ranks."""
+"""Makes large inputs: any small trace repeated in time or across ranks, or a made-up job."""
 
 import gzip
+import json
 import re
 import shutil
 import sqlite3
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
+from random import Random
 
 _LIST_OPENING = re.compile(rb'"traceEvents"\s*:\s*\[')
 _LIST_CLOSING = re.compile(rb"\}\s*\](?=\s*[,}])")
@@ -16,6 +19,14 @@ _SHIFTED = re.compile(
 _DURATION = re.compile(rb'"dur"\s*:\s*(\d+)')
 _EVENT_NAME = re.compile(rb'"name"\s*:\s*"')
 _GAP_MICROSECONDS = 1000
+COLLECTIVE_NS = 30_000
+_RANKS, _LAYERS, _LAYER_MICROSECONDS = 4, 125, 200
+_COLLECTIVES = (
+    ("_allgather_base", "AllGather"),
+    ("allreduce", "AllReduce"),
+    ("_reduce_scatter_base", "ReduceScatter"),
+    ("allreduce", "AllReduce"),
+)
 
 
 def _content(path: Path) -> bytes:
@@ -123,3 +134,45 @@ def repeat_ranks(source: Path, target: Path, ranks: int) -> None:
         head, rest = originals[rank % len(originals)]
         own = head + b'"rank": %d, "world_size": %d' % (rank, ranks)
         (target / f"rank{rank}.json.gz").write_bytes(gzip.compress(own) + rest)
+
+
+def many_collectives(target: Path, collectives: int) -> None:
+    """A made-up job in which four kernels in five are collectives, a multiple of 2,000 in all."""
+    steps = collectives // (_RANKS * _LAYERS * len(_COLLECTIVES))
+    target.mkdir()
+    for rank in range(_RANKS):
+        info = {"backend": "nccl", "rank": rank, "world_size": _RANKS, "pg_count": 1}
+        head = {"deviceProperties": [{"id": 0, "name": "GPU"}], "distributedInfo": info}
+        with (target / f"rank{rank}.json").open("w") as file:
+            file.write(json.dumps(head)[:-1] + ', "traceEvents": [')
+            for step in range(steps):
+                events = map(json.dumps, _step_events(step, Random(step * _RANKS + rank)))
+                file.write("," * bool(step) + ",\n".join(events))
+            file.write("]}")
+
+
+def _step_events(step: int, random: Random) -> Iterator[dict[str, object]]:
+    """Each layer is a GEMM and then four collectives. The next GEMM hides a part of the last."""
+
+    def event(cat: str, name: str, ts: float, dur: float, **args: object) -> dict[str, object]:
+        pid, tid = (0, args["stream"]) if "stream" in args else (1, 1)
+        times = {"ts": 10**9 + ts, "dur": dur}
+        return {"ph": "X", "cat": cat, "name": name, "pid": pid, "tid": tid, **times, "args": args}
+
+    length = (_LAYERS + 1) * _LAYER_MICROSECONDS
+    yield event("user_annotation", f"ProfilerStep#{step}", step * length, length)
+    for layer in range(_LAYERS):
+        start = step * length + layer * _LAYER_MICROSECONDS
+        first = (step * _LAYERS + layer) * (1 + len(_COLLECTIVES)) + 1
+        yield event("user_annotation", f"layer {layer}", start, 40)
+        kernels = [("gemm", start + 50, random.randint(90, 100), {"stream": 7})]
+        for place, (collective, kernel) in enumerate(_COLLECTIVES):
+            message = {"Collective name": collective, "dtype": "Float", "Group size": _RANKS}
+            message |= {"In msg nelems": 1 << 18, "Out msg nelems": 1 << 18}
+            message |= {"Process Group Name": "0", "stream": 20}
+            name, duration = f"ncclDevKernel_{kernel}_RING_LL()", COLLECTIVE_NS // 1000
+            kernels.append((name, start + 151 + place * (duration + 1), duration, message))
+        for place, (name, ts, dur, args) in enumerate(kernels):
+            tied = {"correlation": first + place}
+            yield event("cuda_runtime", "cudaLaunchKernel", start + 1 + 7 * place, 5, **tied)
+            yield event("kernel", name, ts, dur, device=0, grid=[16, 1, 1], **tied, **args)

@@ -1,4 +1,7 @@
-"""The Python API: the same functions that the commands call."""
+"""The Python API: the same functions that the commands call.
+
+Whatever needs polars is imported late, so that the workers start while this process imports it.
+"""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,14 +9,12 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, Unpack
 
-from overlaptrace.analysis.overlap.summary import analyze_job
 from overlaptrace.model.comparison import Comparison, GateResult
 from overlaptrace.model.explanation import Explanation
 from overlaptrace.model.job import Job, LoadedJob
 from overlaptrace.model.prediction import Prediction
 from overlaptrace.model.results import Analysis
 from overlaptrace.model.settings import Settings
-from overlaptrace.model.trace import Trace
 from overlaptrace.runs.discovery import is_saved_result, split_variants
 from overlaptrace.runs.saved_result import read_result
 from overlaptrace.settings import load_settings, override, parse_settings
@@ -25,10 +26,11 @@ if TYPE_CHECKING:
 
     from overlaptrace.analysis.graph.changes.options import Options
     from overlaptrace.analysis.graph.simulation import Simulation
+    from overlaptrace.model.trace import Trace
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Iterable[PathLike]
-Side: TypeAlias = Paths | Trace | Analysis
+Side: TypeAlias = "Paths | Trace | Analysis"
 SettingsLike: TypeAlias = Settings | Mapping[str, object] | PathLike | None
 
 
@@ -37,7 +39,7 @@ def load(
     step_marker: str | None = None,
     settings: SettingsLike = None,
     client: "Client | None" = None,
-) -> Trace:
+) -> "Trace":
     """The tables of every rank, in memory."""
     with open_job(_paths(paths), _settings(settings, step_marker), client) as job:
         return job.load()
@@ -57,11 +59,13 @@ def analyze(
         if len(paths) == 1 and is_saved_result(paths[0]):
             return read_result(paths[0])
     with _job(sources, step_marker, settings, client, host=False) as job:
+        from overlaptrace.analysis.overlap.summary import analyze_job
+
         return analyze_job(job)
 
 
 def explain(
-    *sources: Paths | Trace,
+    *sources: "Paths | Trace",
     step_marker: str | None = None,
     settings: SettingsLike = None,
     client: "Client | None" = None,
@@ -77,7 +81,7 @@ def explain(
 
 
 def load_graph(
-    *sources: Paths | Trace,
+    *sources: "Paths | Trace",
     step_marker: str | None = None,
     settings: SettingsLike = None,
     client: "Client | None" = None,
@@ -179,8 +183,12 @@ def _job(
     return open_job(_paths(sources), _settings(settings, step_marker), client, host=host)
 
 
-def _loaded(sources: Sequence[object], step_marker: str | None) -> Trace | None:
-    if len(sources) != 1 or not isinstance(sources[0], Trace):
+def _loaded(sources: Sequence[object], step_marker: str | None) -> "Trace | None":
+    if len(sources) != 1 or isinstance(sources[0], str | os.PathLike | Iterable):
+        return None
+    from overlaptrace.model.trace import Trace
+
+    if not isinstance(sources[0], Trace):
         return None
     if step_marker is not None:
         raise InputError("a loaded trace already has its steps. Pass step_marker to load().")

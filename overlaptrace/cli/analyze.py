@@ -24,9 +24,10 @@ def command(
     and report.
     """
     from overlaptrace.api import analyze
-    from overlaptrace.output.analysis import analysis_csv, analysis_document
 
     analysis = analyze(paths, settings=settings)
+    from overlaptrace.output.analysis import analysis_csv, analysis_document
+
     print_result(
         output_format,
         analysis,

@@ -1,12 +1,16 @@
 """A job as the analyzers see it: placed ranks, each reduced to a small result where it is read."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from overlaptrace.model.results import Source
-from overlaptrace.model.trace import Trace, split_ranks
 from overlaptrace.model.warnings import TraceWarning
+
+if TYPE_CHECKING:
+    from overlaptrace.model.trace import Trace
 
 R = TypeVar("R")
 
@@ -44,6 +48,8 @@ class LoadedJob:
     def ranks(
         self, chosen: Collection[tuple[int, int]] | None = None, *, host: bool = False
     ) -> Iterator[Trace]:
+        from overlaptrace.model.trace import split_ranks
+
         for trace in split_ranks(self.trace):
             if chosen is None or trace.steps.select("launch", "rank").row(0) in chosen:
                 yield trace

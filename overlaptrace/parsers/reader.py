@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from overlaptrace.model.settings import Limits
 from overlaptrace.parsers.head import Head
@@ -37,6 +37,9 @@ class Reader(Protocol):
     A reader is sent to workers and compared, so make it a frozen dataclass. Every command asks
     every reader about its files, so import polars and the like only in `read`.
     """
+
+    splits: ClassVar[bool] = False
+    """Whether `read` makes use of a `segment_map`."""
 
     def claims(self, head: Head) -> bool:
         """Whether the file is of this format, even if it is damaged."""

@@ -1,4 +1,9 @@
-"""The one route from paths to tables: find the files, store them, place the ranks, build each."""
+"""The one route from paths to tables: find the files, store them, place the ranks, build each.
+
+Whatever needs polars is imported late, so that the workers start while this process imports it.
+"""
+
+from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -11,20 +16,21 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from overlaptrace.model.job import R, Reduced
 from overlaptrace.model.settings import Settings
-from overlaptrace.model.trace import Trace, concat_traces
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.parsers.formats import TraceFile
 from overlaptrace.runs.discovery import Inputs, discover
 from overlaptrace.runs.placement import Capture, Launch, place_files
-from overlaptrace.runs.source import describe
+from overlaptrace.runs.source import CaptureFacts, describe
 from overlaptrace.support.progress import listener
 from overlaptrace.tables import cache, dask_map
 from overlaptrace.tables.parallel import ProcessPool, map_in_threads, usable_cores
-from overlaptrace.tables.store import Store
-from overlaptrace.tables.tasks import StoredFile, reduce_rank, store_file
 
 if TYPE_CHECKING:
     from distributed import Client
+
+    from overlaptrace.model.trace import Trace
+    from overlaptrace.tables.store import Store
+    from overlaptrace.tables.tasks import StoredFile
 
 _T = TypeVar("_T")
 Map = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
@@ -61,22 +67,29 @@ class StoredJob:
 
     def reduce(self, function: Callable[[Trace], R], *, host: bool = False) -> Reduced[R]:
         ranks = self._chosen(None)
-        work = partial(reduce_rank, self._store, self._settings, function, host)
-        done = list(_with_progress(self._map(work, ranks), [1] * len(ranks)))
+        done = list(_with_progress(self._each(ranks, function, host), [1] * len(ranks)))
         source, warnings = describe(self.inputs, self.launches, [facts for facts, _ in done])
         return Reduced(source, warnings + self._warnings, [result for _, result in done])
 
     def ranks(
         self, chosen: Collection[tuple[int, int]] | None = None, *, host: bool = False
     ) -> Iterator[Trace]:
-        work = partial(reduce_rank, self._store, self._settings, _whole_trace, host)
-        return (trace for _, trace in self._map(work, self._chosen(chosen)))
+        return (trace for _, trace in self._each(self._chosen(chosen), _whole_trace, host))
 
     def load(self) -> Trace:
         """All ranks' tables in one trace."""
+        from overlaptrace.model.trace import concat_traces
+
         reduced = self.reduce(_whole_trace, host=True)
         trace = concat_traces(reduced.results)
         return replace(trace, source=reduced.source, warnings=reduced.warnings)
+
+    def _each(
+        self, ranks: list[list[Capture]], function: Callable[[Trace], R], host: bool
+    ) -> Iterable[tuple[list[CaptureFacts], R]]:
+        from overlaptrace.tables.tasks import reduce_rank
+
+        return self._map(partial(reduce_rank, self._store, self._settings, function, host), ranks)
 
     def _chosen(self, chosen: Collection[tuple[int, int]] | None) -> list[list[Capture]]:
         return [
@@ -93,7 +106,7 @@ def _whole_trace(trace: Trace) -> Trace:
 
 @contextmanager
 def open_job(
-    paths: Sequence[Path], settings: Settings, client: "Client | None" = None, *, host: bool = True
+    paths: Sequence[Path], settings: Settings, client: Client | None = None, *, host: bool = True
 ) -> Iterator[StoredJob]:
     """Parses what the store lacks and places the ranks. Workers end with the block.
 
@@ -107,19 +120,24 @@ def open_job(
         # Other machines see neither what was unpacked here nor a temporary store.
         if any(file.archive for file in inputs.files):
             client = None
-        store, trouble = _choose_store(settings, None if client else scratch / ".store")
         files, jobs = inputs.files, settings.jobs or usable_cores()
         mapping: Map = map
         if client is not None:
             mapping = partial(dask_map.map_on_cluster, client)
             files = [replace(file, path=file.path.absolute()) for file in files]
         elif min(jobs, len(files)) > 1 and (settings.jobs or _cost(files) >= _WORTH_SHARING_BYTES):
-            mapping = stack.enter_context(ProcessPool(min(jobs, len(files)))).map
-        if mapping is map:
-            stored = _store_here(partial(store_file, store, settings, host), files, jobs)
-        else:
-            stored = mapping(partial(store_file, store, settings, host), files)
-        outcomes = list(_with_progress(stored, [file.size for file in files]))
+            pool = stack.enter_context(ProcessPool(min(jobs, len(files))))
+            pool.start("overlaptrace.tables.tasks")
+            mapping = pool.map
+        with ProcessPool(jobs) as splitting:
+            if mapping is map and any(_will_be_split(file, settings, jobs) for file in files):
+                splitting.start("overlaptrace.parsers.chrome.segments")
+            from overlaptrace.tables.tasks import store_file
+
+            store, trouble = _choose_store(settings, None if client else scratch / ".store")
+            work = partial(store_file, store, settings, host)
+            stored = _store_here(work, files, splitting) if mapping is map else mapping(work, files)
+            outcomes = list(_with_progress(stored, [file.size for file in files]))
         if store.folder == cache.cache_folder():
             stack.callback(_trim, store.folder, settings.max_cache_bytes)
         trouble = trouble or next((each.trouble for each in outcomes if each.trouble), None)
@@ -136,6 +154,8 @@ def open_job(
 
 def _choose_store(settings: Settings, temporary: Path | None) -> tuple[Store, str | None]:
     """The cache, or else a temporary store and, if the cache was wanted, what is wrong with it."""
+    from overlaptrace.tables.store import Store
+
     if not settings.cache:
         return Store(temporary), None
     try:
@@ -146,7 +166,7 @@ def _choose_store(settings: Settings, temporary: Path | None) -> tuple[Store, st
 
 
 def _store_here(
-    store: Callable[..., StoredFile], files: Sequence[TraceFile], jobs: int
+    store: Callable[..., StoredFile], files: Sequence[TraceFile], pool: ProcessPool
 ) -> Iterable[StoredFile]:
     """One file after another, of which a large one is split among processes."""
     report, total, done = listener.get(), sum(file.size for file in files) + 1, 0
@@ -155,11 +175,19 @@ def _store_here(
         def advance(read: int, before: int = done, size: int = file.size) -> None:
             report(before + min(read, size), total)
 
-        with ProcessPool(jobs) as pool:
-            splits = jobs > 1 and file.size >= _WORTH_SPLITTING_BYTES
-            stored = store(file, pool.map if splits else None, advance)
+        yield store(file, pool.map if _is_worth_splitting(file, pool.jobs) else None, advance)
         done += file.size
-        yield stored
+
+
+def _is_worth_splitting(file: TraceFile, jobs: int) -> bool:
+    return jobs > 1 and file.reader.splits and _plain_size(file) >= _WORTH_SPLITTING_BYTES
+
+
+def _will_be_split(file: TraceFile, settings: Settings, jobs: int) -> bool:
+    if not _is_worth_splitting(file, jobs):
+        return False
+    entry = cache.cache_folder() / cache.entry_name(file, settings.limits)
+    return not (settings.cache and os.access(entry, os.F_OK))
 
 
 def _with_progress(results: Iterable[_T], weights: Sequence[int]) -> Iterator[_T]:
@@ -181,7 +209,8 @@ def _trim(folder: Path, max_bytes: int) -> None:
 
 def _cost(files: Sequence[TraceFile]) -> int:
     """Roughly the bytes of plain JSON that would take as long."""
-    return sum(
-        _FIXED_COST_IN_BYTES + file.size * (_TYPICAL_COMPRESSION if file.compressed else 1)
-        for file in files
-    )
+    return sum(_FIXED_COST_IN_BYTES + _plain_size(file) for file in files)
+
+
+def _plain_size(file: TraceFile) -> int:
+    return file.size * (_TYPICAL_COMPRESSION if file.compressed else 1)

@@ -11,6 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from importlib import import_module
 from typing import Self, TypeVar
 
 from loky import BrokenProcessPool, ProcessPoolExecutor
@@ -45,10 +46,10 @@ def map_in_threads(jobs: int, function: Callable[[_I], _R], items: Sequence[_I])
 
 
 class ProcessPool:
-    """This process and `jobs - 1` others, which start at the first `map` and end with `with`."""
+    """This process and `jobs - 1` others, which start by the first `map` and end with `with`."""
 
     def __init__(self, jobs: int) -> None:
-        self._jobs = jobs
+        self.jobs = jobs
         self._executor: ProcessPoolExecutor | None = None
 
     def __enter__(self) -> Self:
@@ -58,19 +59,25 @@ class ProcessPool:
         if self._executor is not None:
             self._executor.shutdown(kill_workers=True)
 
+    def start(self, module: str) -> None:
+        """Starts the others ahead of the first `map`, and has them import what they will need."""
+        for _ in range(self.jobs - 1):
+            self._started().submit(_import, module)
+
+    def _started(self) -> ProcessPoolExecutor:
+        self._executor = self._executor or ProcessPoolExecutor(
+            self.jobs - 1, initializer=_follow_parent, initargs=(os.getpid(),), env=_ENVIRONMENT
+        )
+        return self._executor
+
     def map(self, function: Callable[[_I], _R], items: Sequence[_I]) -> Iterator[_R]:
         """Results in order. While the next one is not ready, this process takes an item itself."""
-        others = self._jobs - 1
-        executor = self._executor = self._executor or ProcessPoolExecutor(
-            others, initializer=_follow_parent, initargs=(os.getpid(),), env=_ENVIRONMENT
-        )
-        most_submitted = max(
-            1, min(_QUEUED_PER_PROCESS * others, len(items) * others // self._jobs)
-        )
+        others, executor = self.jobs - 1, self._started()
+        most_submitted = max(1, min(_QUEUED_PER_PROCESS * others, len(items) * others // self.jobs))
         waiting, pending = deque(items), deque[Future[_R]]()
         try:
             while waiting or pending:
-                has_room = bool(waiting) and len(pending) < _AHEAD_PER_PROCESS * self._jobs
+                has_room = bool(waiting) and len(pending) < _AHEAD_PER_PROCESS * self.jobs
                 if has_room and sum(not each.done() for each in pending) < most_submitted:
                     pending.append(executor.submit(function, waiting.popleft()))
                 elif has_room and not pending[0].done():
@@ -86,6 +93,10 @@ class ProcessPool:
                 "a process that was reading traces ended unexpectedly. If memory ran out, lower "
                 "--jobs."
             ) from None
+
+
+def _import(module: str) -> None:
+    import_module(module)
 
 
 def _follow_parent(parent: int) -> None:

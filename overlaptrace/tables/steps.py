@@ -161,7 +161,7 @@ def assign_steps(
     has_launches = rows["launch_ns"].null_count() < rows.height
     times = rows["launch_ns" if has_launches else "start_ns"].fill_null(np.iinfo(np.int64).min)
     found = innermost(steps["start_ns"].to_numpy(), steps["end_ns"].to_numpy(), times.to_numpy())
-    rows = rows.hstack(take(steps["step"].to_frame(), found))
+    rows = rows.with_columns(take(steps["step"].to_frame(), found))
     warnings += _coverage_warnings(rows, steps)
     return rows
 

@@ -59,6 +59,7 @@ def test_a_csv_and_a_saved_result(tmp_path, suffix):
     assert overlaptrace.analyze(saved).summary == analysis.summary
 
 
+@pytest.mark.slow
 @every_compression
 def test_an_sqlite_export(tmp_path, real_traces, suffix):
     export = real_traces / "nsight" / "no_memcpy_table.sqlite"
@@ -97,6 +98,7 @@ def test_a_cut_stream_keeps_all_that_can_be_decompressed(tmp_path, compress, dec
     assert "ends early" in stream.damage
 
 
+@pytest.mark.slow
 @every_compression
 def test_a_cut_trace_gives_figures_and_a_warning(tmp_path, suffix):
     trace = Builder()
@@ -125,6 +127,7 @@ def test_the_size_limit_counts_decompressed_bytes(tmp_path, suffix):
         overlaptrace.analyze(path, settings=Settings(limits=Limits(max_trace_bytes=100_000)))
 
 
+@pytest.mark.slow
 def test_telling_formats_imports_no_polars(tmp_path):
     simple().write(tmp_path / "t.json")
     (tmp_path / "gpu.csv").write_text(table())

@@ -73,6 +73,7 @@ def test_a_cut_last_line(tmp_path, last_line):
     assert "cut_off" in codes(analysis)
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(st.integers(0, 170), st.integers(0, 9), st.text('019,.;"-eE\n\0x', max_size=25))
 def test_a_mutated_file_gives_figures_or_a_refusal(tmp_path, at, removed, inserted):

@@ -67,6 +67,7 @@ def damage_of(kinds):
     return st.dictionaries(st.integers(0, 3 * ROUNDS - 1), st.sampled_from(kinds), max_size=20)
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     st.sampled_from(list(LAYOUTS)),
@@ -102,6 +103,7 @@ def test_only_the_damaged_event_leaves_the_fast_path(tmp_path, monkeypatch, layo
     assert len(slow) == 2  # The last event of a file has no boundary after it.
 
 
+@pytest.mark.slow
 @given(st.sampled_from(list(LAYOUTS)), damage_of(NAME_DAMAGE), st.integers(150, 5000))
 def test_segments_read_apart_give_the_same_columns(tmp_path, monkeypatch, layout, names, size):
     builder = long_trace()
@@ -119,6 +121,7 @@ def test_segments_read_apart_give_the_same_columns(tmp_path, monkeypatch, layout
     assert read(map) == read(None)
 
 
+@pytest.mark.slow
 @given(st.sampled_from(list(LAYOUTS)), st.floats(0.1, 1, exclude_max=True), st.booleans())
 def test_a_cut_keeps_whole_events_and_is_reported(tmp_path, layout, share, compressed):
     text = long_trace().text(layout).encode()
@@ -168,6 +171,7 @@ edits = st.lists(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.sampled_from(list(LAYOUTS)), edits)
 def test_any_mutation_gives_figures_or_a_refusal(tmp_path, layout, changes):

@@ -20,6 +20,7 @@ from tests.traces import (
 )
 
 
+@pytest.mark.slow
 @given(
     st.integers(1, 7_900_000_000_000_000) | st.integers(17 * 10**17, 18 * 10**17),
     st.integers(0, 10**9),

@@ -196,6 +196,7 @@ def sound_export(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(st.data())
 def test_a_mutated_export_gives_figures_or_a_refusal(tmp_path, sound_export, data):
@@ -214,6 +215,7 @@ def test_a_mutated_export_gives_figures_or_a_refusal(tmp_path, sound_export, dat
         assert 0 <= summary.hidden_ns <= summary.comm_ns
 
 
+@pytest.mark.slow
 def test_a_real_report_is_exported_elsewhere_and_only_once(nsys, tmp_path):
     script = "import nvtx, time\nwith nvtx.annotate('comm:all_reduce'): time.sleep(0.05)"
     options = ["--trace=nvtx", "--sample=none", "--cpuctxsw=none", f"--output={tmp_path}/job"]

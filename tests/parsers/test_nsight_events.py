@@ -205,6 +205,7 @@ def test_a_real_export_that_lists_each_call_twice(real_traces):
     assert process.calls["name"].str.contains("LaunchKernel").sum() == 5
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.booleans(), st.sampled_from([0, 1, 2**31, NO_ID - 1]))))
 def test_any_order_of_records_and_waits(tmp_path, calls):
     (tmp_path / "job.sqlite").unlink(missing_ok=True)

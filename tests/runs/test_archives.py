@@ -98,6 +98,7 @@ def test_variants(tmp_path, make):
         overlaptrace.analyze(path / "runs/c")
 
 
+@pytest.mark.slow
 def test_a_report_of_variants(tmp_path):
     path = zip_(tmp_path / "r.zip", run("old", 20, variant="old") | run("new", 90, variant="new"))
     done = cli("report", path, "-o", tmp_path / "r.html")

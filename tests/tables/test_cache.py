@@ -124,6 +124,7 @@ def test_the_least_recently_used_entries_go_first(tmp_path, folder, reads):
     assert newest != abandoned
 
 
+@pytest.mark.slow
 def test_no_cache_and_a_cache_that_cannot_be_written(tmp_path, folder):
     path = simple().write(tmp_path / "t.json")
     assert cli("analyze", path, "--no-cache").returncode == 0
@@ -133,6 +134,7 @@ def test_no_cache_and_a_cache_that_cannot_be_written(tmp_path, folder):
     assert (analysis.summary.hidden_ns, codes(analysis)) == (40_000, {"cache_unavailable"})
 
 
+@pytest.mark.slow
 def test_concurrent_commands_and_a_kill_in_mid_write(tmp_path, folder):
     path = simple().write(tmp_path / "t.json")
     killed = (

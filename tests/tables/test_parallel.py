@@ -1,9 +1,11 @@
 """Local processes and a real Dask cluster give exactly what one process does."""
 
+import gzip
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,10 +15,12 @@ from distributed import Client, LocalCluster
 
 import overlaptrace
 from overlaptrace.model.settings import Settings
-from overlaptrace.parsers.chrome import segments
+from overlaptrace.parsers.chrome import file, segments
 from overlaptrace.tables import job as route
 from overlaptrace.tables.parallel import ProcessPool
-from tests.traces import GEMM, cli, simple
+from tests.traces import GEMM, cli, codes, simple
+
+pytestmark = pytest.mark.slow
 
 ALONE = Settings(cache=False, jobs=1)
 RANKS = 48
@@ -60,15 +64,30 @@ def test_processes(job):
     assert workers() == children
 
 
-def test_one_file_split_among_processes(tmp_path, monkeypatch):
+@pytest.mark.parametrize("form", ["plain", "gzip", "gzip cut off", "gzip with no room"])
+def test_one_file_split_among_processes(tmp_path, monkeypatch, form):
     builder = simple()
     for start in range(1000, 200_000, 100):
         builder.kernel(GEMM, start, start + 50, launch=start - 9)
     path = builder.write(tmp_path / "t.json")
+    if form != "plain":
+        path.write_bytes(gzip.compress(path.read_bytes())[: -999 if "cut" in form else None])
+    if "no room" in form:
+        monkeypatch.setattr(file, "_SHARE_OF_FREE_SPACE", 0)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(route, "_WORTH_SPLITTING_BYTES", 0)
     monkeypatch.setattr(segments, "SEGMENT_BYTES", 20_000)
     split = overlaptrace.load(path, settings=Settings(cache=False, jobs=2))
-    assert split.intervals.equals(overlaptrace.load(path, settings=ALONE).intervals)
+    alone = overlaptrace.load(path, settings=ALONE)
+    assert split.intervals.equals(alone.intervals)
+    assert split.warnings == alone.warnings
+    assert ("cut_off" in codes(split)) == ("cut" in form)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_workers_can_start_before_polars_is_imported():
+    script = "import sys, overlaptrace.api; print('polars' in sys.modules, 'numpy' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False False\n"
 
 
 def test_a_workers_error_and_its_death_reach_the_caller(tmp_path):

@@ -69,6 +69,7 @@ def test_calls_with_their_targets(tmp_path):
     assert trace.intervals["thread"].item() == 51
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.integers(1, 2), st.integers(0, 30), st.integers(1, 30)), unique=True))
 def test_a_ranges_depth_counts_those_open_on_its_thread(tmp_path, ranges):
     builder = simple()
@@ -85,6 +86,7 @@ def test_a_ranges_depth_counts_those_open_on_its_thread(tmp_path, ranges):
     }
 
 
+@pytest.mark.slow
 def test_groups_come_from_the_header_and_from_collectives(tmp_path):
     builder = Builder(1, 64)
     builder.metadata["distributedInfo"]["pg_config"] = [
@@ -217,6 +219,7 @@ def test_stream_ids_past_63_bits_stay_apart(tmp_path):
     assert (analysis.summary.hidden_ns, analysis.warnings) == (50_000, [])
 
 
+@pytest.mark.slow
 def test_one_warning_of_each_kind_is_printed_and_json_keeps_all(tmp_path):
     for rank in range(6):
         builder = simple(rank, 6)

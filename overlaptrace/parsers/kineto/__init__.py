@@ -18,6 +18,8 @@ _FIRST_KEY = re.compile(rb'\{\s*"schemaVersion"')
 
 @dataclass(frozen=True)
 class KinetoReader(Reader):
+    splits = True
+
     def claims(self, head: Head) -> bool:
         if not head.text.startswith(b"{"):
             return bool(_EVENT_LIST.match(head.text))
