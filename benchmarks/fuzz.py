@@ -19,9 +19,9 @@ import atheris
 import overlaptrace
 
 with atheris.instrument_imports(include=["overlaptrace"]):
-    parsers = import_module("overlaptrace.parsers")
-    for module in walk_packages(parsers.__path__, "overlaptrace.parsers."):
-        import_module(module.name)
+    for package in ("overlaptrace.parsers", "overlaptrace.runs", "overlaptrace.tables"):
+        for module in walk_packages(import_module(package).__path__, f"{package}."):
+            import_module(module.name)
     from overlaptrace.model.settings import Settings
 
 SETTINGS = Settings(cache=False, jobs=1)
@@ -36,6 +36,9 @@ def main() -> None:
             with suppress(overlaptrace.InputError):
                 summary = overlaptrace.analyze(path, settings=SETTINGS).summary
                 assert 0 <= summary.hidden_ns <= min(summary.comm_ns, summary.compute_ns)
+                # This reads the host's events too, which must change no figure.
+                trace = overlaptrace.load(path, settings=SETTINGS)
+                assert overlaptrace.analyze(trace).summary == summary
 
         atheris.Setup(sys.argv, read)
         atheris.Fuzz()
