@@ -19,6 +19,13 @@ if [[ -z "${CHROMIUM:-}" ]] && ! command -v chromium >/dev/null; then
     $as_root env DEBIAN_FRONTEND=noninteractive apt-get install --yes --quiet chromium
 fi
 
+# Debian has no geckodriver, so both come from conda-forge.
+if [[ -z "${FIREFOX:-}" || -z "${GECKODRIVER:-}" ]]; then
+    [[ -x "$tools/firefox/bin/geckodriver" ]] || conda_install "$tools/firefox" firefox geckodriver
+    export FIREFOX="$tools/firefox/bin/FirefoxApp/firefox"
+    export GECKODRIVER="$tools/firefox/bin/geckodriver"
+fi
+
 # The Nsight Compute package bundles an nsys that works without a GPU.
 bundled_nsys() { compgen -G "$tools/nsys/nsight-compute-*/host/target-linux-*/nsys" | head -n 1; }
 if [[ -z "${OVERLAPTRACE_NSYS:-}" ]]; then

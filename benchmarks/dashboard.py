@@ -1,8 +1,10 @@
-"""Measure the dashboard on large inputs, or take the README's picture.
+"""Measure the dashboard on large inputs, or take the manual's pictures.
 
     python benchmarks/dashboard.py events TRACE [--events N] [--work DIR]
     python benchmarks/dashboard.py ranks FOLDER [--ranks N] [--work DIR]
+    python benchmarks/dashboard.py load PAGE
     python benchmarks/dashboard.py picture RUN... [-o FILE]
+    python benchmarks/dashboard.py straggler [-o FILE]
 
 Needs Chromium on PATH or in CHROMIUM. Run it on an otherwise idle machine.
 """
@@ -11,7 +13,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
@@ -23,7 +25,8 @@ from tiling import repeat_ranks, tile_kineto
 
 from overlaptrace.support.text import size
 
-PICTURE = Path(__file__).parent.parent / "docs" / "images" / "mtp-1f1b-comparison.png"
+ROOT = Path(__file__).parent.parent
+IMAGES = ROOT / "docs" / "images"
 EXISTING = click.Path(exists=True, path_type=Path)
 LOADS = 3
 READY = ".view[data-ready]"
@@ -80,14 +83,36 @@ def print_figures(title: str, traces: Path, repeats: int) -> None:
         for _ in range(repeats)
     ]
     analyze, report = map(median, zip(*pairs, strict=True))
+    click.echo(f"{title}: analyze {analyze:.2f} s, report {report:.2f} s")
+    print_load(file)
+
+
+def print_load(file: Path) -> None:
     with chromium() as browser:
         loads = [seconds_to_load(browser, file) for _ in range(LOADS)]
     timeline, charts = map(median, zip(*loads, strict=True))
     click.echo(
-        f"{title}: analyze {analyze:.2f} s, report {report:.2f} s ({report / analyze:.1f} times), "
         f"file {size(file.stat().st_size)}, timeline after {timeline:.2f} s, "
         f"charts after {charts:.2f} s"
     )
+
+
+def take_picture(runs: Sequence[Path], output: Path, press: str | None = None) -> None:
+    """The report of `runs`, down to the end of its timeline."""
+    with folder_for(None) as folder, chromium() as browser:
+        seconds_of("report", *runs, "-o", folder / "page.html")
+        page = browser.new_page(viewport={"width": 1280, "height": 2000}, device_scale_factor=1.25)
+        page.goto((folder / "page.html").as_uri())
+        page.wait_for_selector(READY)
+        if press is not None:
+            page.locator(press).first.click()
+            page.wait_for_selector(".timeline[aria-busy=false]")
+            page.mouse.move(0, 0)
+        bottom = page.locator(".card:has(.timeline)").first.evaluate(
+            "card => card.getBoundingClientRect().bottom"
+        )
+        page.screenshot(path=output, clip={"x": 0, "y": 0, "width": 1280, "height": bottom + 11})
+    click.echo(f"{output}: {size(output.stat().st_size)}")
 
 
 @click.group(help=__doc__)
@@ -126,20 +151,30 @@ def ranks(launch: Path, ranks: int, work: Path | None, repeats: int) -> None:
 
 
 @main.command()
+@click.argument("page", type=EXISTING)
+def load(page: Path) -> None:
+    """How soon a page that is already written can be used."""
+    print_load(page.resolve())
+
+
+@main.command()
 @click.argument("runs", nargs=-1, required=True, type=EXISTING, metavar="RUN...")
-@click.option("-o", "--output", default=PICTURE, type=click.Path(path_type=Path))
+@click.option("-o", "--output", default=IMAGES / "mtp-1f1b-comparison.png", type=Path)
 def picture(runs: tuple[Path, ...], output: Path) -> None:
-    """The comparison of the given runs as it opens, down to the end of its timelines."""
-    with folder_for(None) as folder, chromium() as browser:
-        seconds_of("report", *runs, "-o", folder / "page.html")
-        page = browser.new_page(viewport={"width": 1280, "height": 1400}, device_scale_factor=1.25)
-        page.goto((folder / "page.html").as_uri())
-        page.wait_for_selector(READY)
-        bottom = page.locator(".card:has(.timeline)").first.evaluate(
-            "card => card.getBoundingClientRect().bottom"
-        )
-        page.screenshot(path=output, clip={"x": 0, "y": 0, "width": 1280, "height": bottom + 11})
-    click.echo(f"{output}: {size(output.stat().st_size)}")
+    """The comparison of the given runs as it opens."""
+    take_picture(runs, output)
+
+
+@main.command()
+@click.option("-o", "--output", default=IMAGES / "straggler.png", type=Path)
+def straggler(output: Path) -> None:
+    """A simulated job with one slow data loader, opened on its first finding."""
+    sys.path.insert(0, str(ROOT))
+    from tests.simulator import DDP, simulate
+
+    with folder_for(None) as folder:
+        job = DDP(ranks=4, layers=3, slow_loader={2: 6.0}, labels=True)
+        take_picture([simulate(job).write(folder / "ddp")], output, press="[data-fix]")
 
 
 if __name__ == "__main__":

@@ -1,106 +1,158 @@
 """Decides which ranks and stretches keep their timeline, so that the file's size is bounded."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dashboards.runs import Owner, Place, Run
-from dashboards.tracks import Track, encode_track
+from dashboards.fixes import Fix
+from dashboards.ranks import Ranks, median_exposed
+from dashboards.runs import Owner, Run, Scene
+from dashboards.tracks import USUAL_ROW_BYTES, Drawing, Track, encode_track, measured
 from overlaptrace.analysis.overlap.timeline import Timeline
-from overlaptrace.model.results import Figures, RankFigures
 from overlaptrace.model.spans import Spans
 from overlaptrace.model.trace import DURATION
-
-_F = TypeVar("_F", bound=Figures)
 
 # Each rank costs a read, so ranks that nothing links to are kept only up to the lower number.
 _MOST_TRACKS = 32
 _USUAL_TRACKS = 16
 _LEAST_TRACK_BYTES = 20_000
 _FEATURED_WEIGHT = 4
-_USUAL_ROW_BYTES = 10
+_OPENING_SHARE = 0.7
+_REPLAY_SHARE = 0.15
 
 
 @dataclass(frozen=True)
 class Detail:
     """The timelines that a page holds for one side."""
 
-    tracks: dict[Owner, Track]
-    roles: dict[Owner, str]
-    opening: Owner | None
+    tracks: dict[Owner, Track] = field(default_factory=dict)
+    roles: dict[Owner, str] = field(default_factory=dict)
+    replays: dict[tuple[int, Owner], Track] = field(default_factory=dict)
+    """By the position of the fix."""
 
-    def link(self, place: Place) -> dict[str, int | None] | None:
-        """Where the page finds `place`; None if its detail was not kept."""
-        track = self.tracks.get(place.owner)
-        if track is None or not track.holds(place.start_ns, place.end_ns):
+    def index(self, owner: Owner) -> int:
+        return list(self.tracks).index(owner)
+
+    def link(self, scene: Scene) -> dict[str, Any] | None:
+        """Where the page finds `scene`; None if its detail was not kept."""
+        kept = [owner for owner in scene.owners if owner in self.tracks]
+        link: dict[str, Any] = {"tracks": list(map(self.index, kept)), "step": scene.step}
+        if scene.mark is None:
+            return link if kept else None
+        owner, start, end = scene.mark
+        if (track := self.tracks.get(owner)) is None or not track.holds(start, end):
             return None
-        return {
-            "track": list(self.tracks).index(place.owner),
-            "step": place.step,
-            "start": place.start_ns - track.origin_ns,
-            "end": place.end_ns - track.origin_ns,
-        }
+        edges = {"start": start + track.shift_ns, "end": end + track.shift_ns}
+        return link | {"mark": {"track": self.index(owner), **edges, "call": scene.call}}
 
 
-def most_exposed(figures: Sequence[_F]) -> _F:
-    return max(figures, key=lambda each: each.exposed_ns)
+class _Wanted(NamedTuple):
+    """Of one timeline, in the order in which they are kept."""
+
+    opening_steps: list[int]
+    marks: list[tuple[int, int]]
+    peer_marks: list[tuple[int, int]]
+    """Those of links to other ranks, from which a reader may change to this one."""
+    linked_steps: list[int]
 
 
-def typical(figures: Sequence[_F]) -> _F:
-    """The one with the median exposed time, of those that communicate."""
-    active = [each for each in figures if each.comm_ns] or figures
-    return sorted(active, key=lambda each: each.exposed_ns)[(len(active) - 1) // 2]
-
-
-def keep_detail(run: Run, places: Sequence[Place], most_bytes: int) -> Detail:
-    """Packs the worst and typical ranks, those that `places` point at, and others that fit."""
-    if run.job is None:
-        return Detail({}, {}, None)
-    entries = {Owner.of(entry): entry for entry in run.analysis.ranks}
-    roles = _roles(run.analysis.ranks, run.analysis.summary.worst_rank)
-    room = max(most_bytes // _LEAST_TRACK_BYTES, len(roles) + 1)
-    linked = list(dict.fromkeys([*roles, *(place.owner for place in places)]))
+def keep_detail(
+    run: Run,
+    ranks: Ranks,
+    openings: Sequence[Scene],
+    scenes: Sequence[Scene],
+    fixes: Sequence[Fix],
+    most_bytes: int,
+) -> Detail:
+    """Packs what the page opens on, then what `scenes` point at, then other ranks that fit."""
+    roles, scenes = _roles(ranks), [*openings, *scenes]
+    first = list(dict.fromkeys(owner for scene in openings for owner in scene.owners))
+    linked = list(dict.fromkeys([*first, *roles, *(o for scene in scenes for o in scene.owners)]))
+    room = max(most_bytes // _LEAST_TRACK_BYTES, len({*first, *roles}))
     count = min(max(len(linked), _USUAL_TRACKS), _MOST_TRACKS, room)
-    chosen = list(dict.fromkeys([*linked, *entries]))[:count]
-    weights = {owner: _FEATURED_WEIGHT if owner in roles else 1 for owner in chosen}
-    opening, tracks = chosen[0], {}
-    for timeline, stream_names in run.timelines(chosen):
-        owner = Owner.of(timeline)
-        # What a small rank leaves unused goes to those after it.
-        share = most_bytes * weights[owner] // sum(weights.values())
-        own = [place for place in places if place.owner == owner]
-        tracks[owner] = _fitted(timeline, stream_names, entries[owner], own, share)
-        most_bytes -= len(tracks[owner].packed)
-        del weights[owner]
-    return Detail(tracks, roles if len(entries) > 1 else {}, opening)
+    peers = sorted(ranks.entries, key=lambda owner: owner.launch != ranks.opening.owners[0].launch)
+    chosen = list(dict.fromkeys([*linked, *peers]))[:count]
+    weights = {owner: _FEATURED_WEIGHT if owner in {*first, *roles} else 1 for owner in chosen}
+    replay_bytes = int(_REPLAY_SHARE * most_bytes) if fixes else 0
+    replayed = _replays_that_fit(fixes, replay_bytes)
+    most_bytes -= replay_bytes
+    allowance = int(_OPENING_SHARE * most_bytes / len(first))
+    tracks, replays = {}, {}
+    for owners in (first, chosen[len(first) :]):
+        for timeline, stream_names in run.timelines(owners):
+            owner, drawing = Owner.of(timeline), measured(timeline, stream_names, ranks)
+            # What a small rank leaves unused goes to those after it.
+            share = most_bytes * weights[owner] // sum(weights.values())
+            wanted = _wanted(owner, ranks, openings, scenes)
+            tracks[owner] = _fitted(drawing, wanted, share, max(share, allowance))
+            most_bytes -= len(tracks[owner].packed)
+            del weights[owner]
+            for at in (at for at, whose in replayed if whose == owner):
+                predicted = fixes[at].drawing(drawing)
+                if predicted and len((track := encode_track(predicted)).packed) <= replay_bytes:
+                    replays[at, owner] = track
+                    replay_bytes -= len(track.packed)
+    in_order = {owner: tracks[owner] for owner in ranks.entries if owner in tracks}
+    return Detail(in_order, roles if len(ranks.entries) > 1 else {}, replays)
 
 
-def _roles(entries: Sequence[RankFigures], worst_rank: int | None) -> dict[Owner, str]:
-    roles = {Owner.of(most_exposed(entries)): "most exposed"} if worst_rank is not None else {}
+def _roles(ranks: Ranks) -> dict[Owner, str]:
+    entries, worst_rank = list(ranks.entries.values()), ranks.explanation.summary.worst_rank
+    roles = {}
+    if worst_rank is not None:
+        roles[Owner.of(max(entries, key=lambda entry: entry.exposed_ns))] = "most exposed"
     if of_worst := [entry for entry in entries if entry.rank == worst_rank and entry.comm_ns]:
         lowest = min(of_worst, key=lambda entry: entry.overlap_pct or 0)
         roles.setdefault(Owner.of(lowest), "lowest overlap")
-    roles.setdefault(Owner.of(typical(entries)), "typical")
+    roles.setdefault(Owner.of(median_exposed(entries)), "median")
     return roles
 
 
-def _fitted(
-    timeline: Timeline,
-    stream_names: dict[int, str],
-    entry: RankFigures,
-    places: Sequence[Place],
-    most_bytes: int,
-) -> Track:
-    notes = {typical(entry.steps).step: "typical"}
-    if entry.comm_ns:
-        notes.setdefault(most_exposed(entry.steps).step, "most exposed")
-    most_rows = max(most_bytes, 0) // _USUAL_ROW_BYTES
+def _replays_that_fit(fixes: Sequence[Fix], most_bytes: int) -> list[tuple[int, Owner]]:
+    """The largest gain comes first, and within it the rank that waits."""
+    found = []
+    for at, fix in enumerate(fixes):
+        for owner in reversed(fix.scene.owners):
+            rows = fix.rows(owner)
+            if rows is not None and rows.height * USUAL_ROW_BYTES <= most_bytes:
+                most_bytes -= rows.height * USUAL_ROW_BYTES
+                found.append((at, owner))
+    return found
+
+
+def _wanted(
+    owner: Owner, ranks: Ranks, openings: Sequence[Scene], scenes: Sequence[Scene]
+) -> _Wanted:
+    def steps(chosen: Sequence[Scene]) -> list[int]:
+        return list(dict.fromkeys(each.step for each in chosen if each.step is not None))
+
+    def marks(chosen: Sequence[Scene]) -> list[tuple[int, int]]:
+        places = dict.fromkeys(each.mark for each in chosen if each.mark)
+        apart = (ranks.shift(place.owner) - ranks.shift(owner) for place in places)
+        return [(p.start_ns + by, p.end_ns + by) for p, by in zip(places, apart, strict=True)]
+
+    of_launch = [scene for scene in scenes if scene.owners[0].launch == owner.launch]
+    own = [scene for scene in of_launch if owner in scene.owners]
+    opening = [scene for scene in openings if owner in scene.owners]
+    return _Wanted(steps(opening), marks(own), marks(of_launch), steps([*own, *of_launch]))
+
+
+def _fitted(drawing: Drawing, wanted: _Wanted, share: int, allowance: int) -> Track:
+    """Takes up to `share` bytes, or up to `allowance` where its opening steps need more."""
+    timeline = drawing.timeline
+    steps = {step: (start, end) for step, start, end, _ in timeline.steps.iter_rows()}
+    opening = _Selection(timeline, timeline.rows.height)
+    for step in filter(steps.__contains__, wanted.opening_steps):
+        opening.add(*steps[step])
+    needed = timeline.rows.height - opening.room
+    most_bytes = min(share + 2 * needed * USUAL_ROW_BYTES, allowance) if needed else share
+    most_rows = max(most_bytes, 0) // USUAL_ROW_BYTES
     while True:
         whole = timeline.rows.height <= most_rows
-        kept = None if whole else _kept_stretches(timeline, list(notes), places, most_rows)
-        track = encode_track(timeline, stream_names, entry, notes, kept)
+        kept = None if whole else _kept_stretches(drawing, steps, wanted, most_rows)
+        track = encode_track(drawing, kept)
         if len(track.packed) <= most_bytes or not most_rows:
             return track
         # Many distinct names make rows dearer than usual.
@@ -112,7 +164,7 @@ class _Selection:
     """Stretches of a timeline, with a count of the rows that begin in them."""
 
     def __init__(self, timeline: Timeline, most_rows: int) -> None:
-        self._starts = np.sort(timeline.rows["start_ns"].to_numpy())
+        self._starts = np.sort(timeline.starts)
         self._taken = np.zeros(len(self._starts), bool)
         self._stretches: list[tuple[int, int]] = []
         self.room = most_rows
@@ -136,25 +188,32 @@ class _Selection:
         past = first + rows
         self.add(begin, int(self._starts[past]) if past < len(self._starts) else end)
 
+    def add_each_around(self, stretches: Sequence[tuple[int, int]]) -> None:
+        rows = self.room // (3 * max(len(stretches), 1))
+        for stretch in stretches:
+            self.add_around(*stretch, rows)
+
     def spans(self) -> Spans:
         starts, ends = np.array(self._stretches, np.int64).reshape(-1, 2).T
         return Spans.union_of(starts, ends)
 
 
 def _kept_stretches(
-    timeline: Timeline, featured: list[int], places: Sequence[Place], most_rows: int
+    drawing: Drawing, steps: dict[int, tuple[int, int]], wanted: _Wanted, most_rows: int
 ) -> Spans:
-    """The surroundings of each place, then the featured steps, then other steps that fit."""
-    selection = _Selection(timeline, most_rows)
-    steps = {step: (start, end) for step, start, end, _ in timeline.steps.iter_rows()}
-    for place in places:
-        selection.add_around(place.start_ns, place.end_ns, most_rows // (3 * len(places)))
-    for position, step in enumerate(featured):
+    selection = _Selection(drawing.timeline, most_rows)
+    cut = [
+        step for step in wanted.opening_steps if step in steps and not selection.add(*steps[step])
+    ]
+    if cut and wanted.marks:
+        selection.add_around(*wanted.marks[0], selection.room // 3)
+    selection.add_each_around(wanted.marks)
+    for position, step in enumerate(drawing.featured):
         if not selection.add(*steps[step]):
-            rows = selection.room // (len(featured) - position)
-            selection.add_around(*_longest_exposed(timeline, *steps[step]), rows)
-    linked = [place.step for place in places if place.step is not None and place.step in steps]
-    for step in dict.fromkeys([*linked, *steps]):
+            rows = selection.room // (len(drawing.featured) - position + 1)
+            selection.add_around(*_longest_exposed(drawing.timeline, *steps[step]), rows)
+    selection.add_each_around(wanted.peer_marks)
+    for step in filter(steps.__contains__, dict.fromkeys([*wanted.linked_steps, *steps])):
         if selection.room:
             selection.add(*steps[step])
     return selection.spans()

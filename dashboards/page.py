@@ -9,10 +9,10 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from dashboards.packing import pack, shown
+from dashboards.packing import pack, shown, told_apart
 from overlaptrace.model.explanation import CAUSE_MEANINGS, CAUSE_REMEDIES
 from overlaptrace.model.warnings import one_of_each_kind
-from overlaptrace.output import analysis, changes, verdict
+from overlaptrace.output import analysis, changes, explanation, prediction, ranking, verdict
 from overlaptrace.output.files import write_text
 from overlaptrace.regression.moves import collectives_text, overlap_text
 from overlaptrace.support import text
@@ -26,7 +26,12 @@ _IMPORT = re.compile(r'^import \{[^}]*\} from "\./(\w+\.js)";\n', re.MULTILINE)
 
 def write_refusal(output: Path, reason: str) -> None:
     """Stands in for the page of a gate that could give no verdict."""
-    write_text(output, _environment().get_template("refusal.html").render(reason=reason))
+    lines = reason.split("\n")
+    # Several lines begin with what the page's heading says.
+    reasons = [
+        line for line in lines[len(lines) > 1 and lines[0].startswith("the gate ") :] if line
+    ]
+    write_text(output, _environment().get_template("refusal.html").render(reasons=reasons))
 
 
 def write_page(output: Path, template: str, context: Mapping[str, object], data: object) -> None:
@@ -37,7 +42,7 @@ def write_page(output: Path, template: str, context: Mapping[str, object], data:
         .render(
             context,
             data=Markup(pack(data)),
-            styles=Markup("\n".join(map(_read, sorted(_STATIC.glob("*.css"))))),
+            styles=Markup("\n".join(map(_read, sorted((_HERE / "styles").glob("*.css"))))),
             scripts=Markup(_bundle("main.js", set())),
             plotly=Markup(_read(_plotly_path())),
         )
@@ -56,6 +61,11 @@ def _environment() -> Environment:
     )
     # The terminal's own formatting, so that a number reads the same in both.
     environment.globals |= {"verdict": verdict, "analysis": analysis, "changes": changes}
+    environment.globals |= {
+        "gain_text": explanation.gain_text,
+        "describe_gain": prediction.describe_gain,
+        "ranking_document": ranking.ranking_document,
+    }
     environment.globals |= {"meanings": CAUSE_MEANINGS, "remedies": CAUSE_REMEDIES}
     for function in (
         text.duration,
@@ -64,6 +74,9 @@ def _environment() -> Environment:
         text.rate,
         text.count_of,
         text.shorten,
+        text.printable,
+        text.number_ranges,
+        told_apart,
         collectives_text,
         overlap_text,
         one_of_each_kind,

@@ -1,24 +1,31 @@
-"""From paths to the page of one run, or of a comparison."""
+"""From paths to the page of one run, of a comparison, or of a prediction."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Unpack
 
-from dashboards.detail import keep_detail
-from dashboards.moves import MoveView, move_views
+from dashboards.examples import Example, find_examples
+from dashboards.fixes import Fix, finding_fixes
 from dashboards.page import write_page
-from dashboards.runs import Run, read_run
+from dashboards.ranks import Ranks
+from dashboards.runs import Run, explained_run, read_run, read_runs
+from dashboards.sweep import sweep_of
 from dashboards.views import RunView
+from overlaptrace.analysis.graph.changes.options import Options, changes_from
 from overlaptrace.analysis.overlap.typical import typical_of
+from overlaptrace.analysis.predict import prediction_of
 from overlaptrace.model.comparison import Comparison, GateResult
+from overlaptrace.model.prediction import Prediction
 from overlaptrace.model.results import TypicalStep
 from overlaptrace.model.settings import Settings
 from overlaptrace.model.warnings import TraceWarning
 from overlaptrace.output.files import refuse_to_overwrite
 from overlaptrace.support.errors import InputError
+from overlaptrace.tables.job import open_job
 
 # All sides share these. With plotly.js at 4.7 MB they keep a page under 12 MB.
-_TIMELINE_BYTES = 3_500_000
+_TIMELINE_BYTES = 5_000_000
 _HEATMAP_CELLS = 80_000
 _TABLE_ROWS = 400
 
@@ -32,59 +39,120 @@ def write_report(
 ) -> list[TraceWarning]:
     """Writes the dashboard of one side, or of several compared with the first.
 
-    A side is a saved result, or the paths of one run. `gate` is shown in place of a comparison of
-    the two sides. Returns the warnings that the page shows.
+    A side is a saved result, or the paths of one run; trace files that are each a launch of their
+    own become a side each. `gate` is shown in place of a comparison of the two sides. Returns the
+    warnings that the page shows.
     """
     if not sides or (gate is not None and len(sides) != 2):
         raise InputError("a report needs at least one side, and a gate's report exactly two.")
     with ExitStack() as stack:
-        return _write([read_run(paths, settings, stack) for paths in sides], output, settings, gate)
+        if gate is not None:
+            runs = [read_run(paths, settings, stack) for paths in sides]
+            comparison = Comparison(base=gate.base, candidates=[gate], warnings=gate.warnings)
+            return _write_comparison(runs, comparison, output, settings, gated=True)
+        runs = [run for paths in sides for run in read_runs(paths, settings, stack)]
+        if len(runs) == 1:
+            return _write_run(runs[0], _ranks(runs[0]), output)
+        from overlaptrace.regression.compare import compare_results
+
+        base, *candidates = (run.analysis for run in runs)
+        comparison = compare_results(base, candidates, settings.gate)
+        return _write_comparison(runs, comparison, output, settings, gated=False)
 
 
-def _write(
-    runs: list[Run], output: Path, settings: Settings, gate: GateResult | None
+def write_prediction(
+    paths: Sequence[Path], output: Path, *, settings: Settings, **options: Unpack[Options]
+) -> Prediction:
+    """Writes the page of one run, opened on the replay of a change, and returns the prediction."""
+    changes = changes_from(options)
+    refuse_to_overwrite(output, paths)
+    with open_job(paths, settings) as job:
+        run = explained_run(job, paths, settings)
+        ranks = _ranks(run)
+        assert ranks is not None
+        prediction = prediction_of(ranks.simulation, changes)
+        asked = []
+        if changes:
+            times = ranks.simulation.outcome(changes).replay.times
+            asked = [Fix(prediction, ranks.opening_pair, ranks, times)]
+        _write_run(run, ranks, output, asked)
+    return prediction
+
+
+def _ranks(run: Run) -> Ranks | None:
+    return run.explained and Ranks(run.explained)
+
+
+def _write_run(
+    run: Run, ranks: Ranks | None, output: Path, asked: Sequence[Fix] = ()
+) -> list[TraceWarning]:
+    refuse_to_overwrite(output, run.files)
+    view = _view(run, ranks, run.analysis.source.name, typical_of(run.analysis), asked=asked)
+    context = {"runs": [view], "comparison": None, "prediction": asked[0].about if asked else None}
+    data = {"runs": [view.data()], "openingFix": 0 if asked else None}
+    write_page(output, "report.html", context, data)
+    return view.warnings
+
+
+def _write_comparison(
+    runs: list[Run], comparison: Comparison, output: Path, settings: Settings, *, gated: bool
 ) -> list[TraceWarning]:
     refuse_to_overwrite(output, (file for run in runs for file in run.files))
-    comparison = _compare(runs, settings, gate)
-    moves = move_views(runs, comparison, settings.gate.skip_steps) if comparison else []
-    views = [_view(runs, at, *side, moves) for at, side in enumerate(_sides(runs, comparison))]
+    examples = find_examples(runs, comparison, settings.gate.skip_steps)
+    unshown = [each.move for each in examples if not each.panes]
+    examples = [each for each in examples if each.panes]
+    # A tab's name and typical step are those of the comparison's first table.
+    sides = [comparison.base, *(result.candidate for result in comparison.candidates)]
+    views = [
+        _view(run, _ranks(run), side.name, side.typical, at, len(runs), examples)
+        for at, (run, side) in enumerate(zip(runs, sides, strict=True))
+    ]
     details = [view.detail for view in views]
-    moves = [move for move in moves if move.is_kept(details)]
+    examples = [each for each in examples if each.is_kept(details)]
+    sweep = sweep_of(runs, [side.name for side in sides])
     write_page(
         output,
         "report.html",
-        {"runs": views, "comparison": comparison, "moves": moves, "gated": gate is not None},
+        {
+            "runs": views,
+            "comparison": comparison,
+            "examples": examples,
+            "unshown": unshown,
+            "gated": gated,
+            "sweep": sweep,
+            "prediction": None,
+        },
         data={
             "runs": [view.data() for view in views],
-            "moves": [move.data(details) for move in moves],
+            "moves": [each.data(details) for each in examples],
+            "sweep": sweep and sweep.data(),
         },
     )
-    return comparison.warnings if comparison else views[0].warnings
-
-
-def _compare(runs: list[Run], settings: Settings, gate: GateResult | None) -> Comparison | None:
-    if gate is not None:
-        return Comparison(base=gate.base, candidates=[gate], warnings=gate.warnings)
-    if len(runs) == 1:
-        return None
-    from overlaptrace.regression.compare import compare_results
-
-    return compare_results(runs[0].analysis, [run.analysis for run in runs[1:]], settings.gate)
-
-
-def _sides(runs: list[Run], comparison: Comparison | None) -> list[tuple[str, TypicalStep]]:
-    """Each tab's name and typical step. In a comparison they are those of its first table."""
-    if comparison is None:
-        return [(runs[0].analysis.source.name, typical_of(runs[0].analysis))]
-    sides = [comparison.base, *(result.candidate for result in comparison.candidates)]
-    return [(side.name, side.typical) for side in sides]
+    return comparison.warnings
 
 
 def _view(
-    runs: list[Run], position: int, name: str, typical: TypicalStep, moves: list[MoveView]
+    run: Run,
+    ranks: Ranks | None,
+    name: str,
+    typical: TypicalStep,
+    side: int = 0,
+    sides: int = 1,
+    examples: Sequence[Example] = (),
+    asked: Sequence[Fix] = (),
 ) -> RunView:
-    run, share = runs[position], len(runs)
-    most_rows = max(_TABLE_ROWS // share, 8)
-    compared = [pane.place for move in moves for pane in move.panes if pane.side == position]
-    detail = keep_detail(run, [*compared, *run.evidence(most_rows)], _TIMELINE_BYTES // share)
-    return RunView(name, typical, run, detail, most_rows, _HEATMAP_CELLS // share)
+    fixes = finding_fixes(ranks, run.explained.predicted_times) if ranks and run.explained else []
+    return RunView(
+        name,
+        typical,
+        run,
+        ranks,
+        [*asked, *fixes],
+        compared=[
+            each.scene(pane) for each in examples for pane in each.panes if pane.side == side
+        ],
+        opens_comparison=any(pane.side == side for each in examples[:1] for pane in each.panes),
+        most_bytes=_TIMELINE_BYTES // sides,
+        most_rows=max(_TABLE_ROWS // sides, 8),
+        most_cells=_HEATMAP_CELLS // sides,
+    )

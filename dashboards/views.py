@@ -1,19 +1,35 @@
 """What the templates and scripts need to show one run."""
 
-import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from dashboards.detail import Detail
+from dashboards.detail import Detail, keep_detail
+from dashboards.fixes import Fix
 from dashboards.packing import shown
-from dashboards.runs import Owner, Place, Run
+from dashboards.ranks import Ranks
+from dashboards.runs import Owner, Run, Scene
 from dashboards.steps import StepGrid, step_grid
-from overlaptrace.model.explanation import Exposure, Location
-from overlaptrace.model.results import Figures, TypicalStep, add_figures, working_steps
+from overlaptrace.analysis.overlap.exposure import GROUPINGS, exposed_by
+from overlaptrace.model.explanation import Finding, Location
+from overlaptrace.model.prediction import PathItem
+from overlaptrace.model.results import (
+    Figures,
+    StepBudget,
+    TypicalStep,
+    add_figures,
+    working_steps,
+)
 from overlaptrace.model.warnings import TraceWarning
 from overlaptrace.support.grouping import grouped
 from overlaptrace.support.text import count_of, duration, number_ranges
+
+_PATH_ITEMS = 8
+# Rounding aside, the rows of exposed time sum to the budget's unless some of it lies in no step.
+_ROUNDING = 0.001
 
 
 class Cause(NamedTuple):
@@ -22,17 +38,17 @@ class Cause(NamedTuple):
     label: str | None
     collective: str | None
     cause: str | None
-    step_ns: float
-    moment: Location | None
-    bound_ns: float = math.inf
+    exposed_ns: int
+    moment: Location | None = None
     next_kernel: str | None = None
 
 
 class RankRow(NamedTuple):
     name: str
     rank: int
+    notes: list[str]
     figures: Figures
-    link: dict[str, int] | None
+    link: dict[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -40,9 +56,34 @@ class RunView:
     name: str
     typical: TypicalStep
     run: Run
-    detail: Detail
+    ranks: Ranks | None
+    fixes: Sequence[Fix]
+    compared: Sequence[Scene]
+    """This side's part of a comparison's examples."""
+    opens_comparison: bool
+    """Whether the page opens on the first of them."""
+    most_bytes: int
     most_rows: int
     most_cells: int
+
+    @cached_property
+    def detail(self) -> Detail:
+        if self.ranks is None:
+            return Detail()
+        explanation = self.ranks.explanation
+        lists: list[list[tuple[Location, Finding | None]]] = [
+            [(moment, each) for each in explanation.findings for moment in each.evidence[:2]],
+            [(each.example, None) for each in self.ranks.waits],
+            [(each.moment, None) for each in self.causes if each.moment],
+            [(each.longest, None) for each in self.path_items],
+            [(each.example, None) for each in explanation.collectives],
+        ]
+        # The top of every list comes first.
+        in_turn = zip_longest(*(each[: self.most_rows] for each in lists))
+        linked = [self.ranks.scene(*each) for own in in_turn for each in own if each]
+        openings = [*self.compared[: self.opens_comparison], self.ranks.opening]
+        scenes = [*self.compared, *(fix.scene for fix in self.fixes), *linked]
+        return keep_detail(self.run, self.ranks, openings, scenes, self.fixes, self.most_bytes)
 
     @property
     def warnings(self) -> list[TraceWarning]:
@@ -54,72 +95,116 @@ class RunView:
         return step_grid(self.run.analysis.ranks, self.most_cells)
 
     @cached_property
+    def budget(self) -> StepBudget:
+        """A result that was saved without one does not tell copies from idle time."""
+        alone, hidden, exposed, idle = map(round, self.grid.mean_step)
+        return self.run.analysis.summary.budget or StepBudget(
+            step_ns=alone + hidden + exposed + idle,
+            compute_ns=alone + hidden,
+            exposed_ns=exposed,
+            copy_ns=0,
+            idle_ns=idle,
+        )
+
+    @cached_property
     def rank_steps(self) -> int:
         """Divide a total by this for one step of one rank."""
+        if self.run.explanation is not None:
+            return self.run.explanation.rank_steps
         return sum(len(working_steps(entry)) for entry in self.run.analysis.ranks)
 
     @cached_property
     def causes(self) -> list[Cause]:
         """Largest first. A saved result knows its operations, but not why they were exposed."""
         if self.run.explanation is None:
-            operations = (each for entry in self.run.analysis.ranks for each in entry.operations)
-            causes = [
-                Cause(*key, None, sum(each.exposed_ns for each in own) / self.rank_steps, None)
-                for key, own in grouped(operations, lambda o: (o.label, o.collective)).items()
-            ]
-        else:
-            rows = self.run.explanation.exposed
-            by_cause = grouped(rows, lambda each: (each.label, each.collective, each.cause))
-            causes = [self._cause(own) for own in by_cause.values()]
-        return sorted((each for each in causes if each.step_ns), key=lambda each: -each.step_ns)
+            totals = Counter[tuple[str | None, str | None]]()
+            for entry in self.run.analysis.ranks:
+                for each in entry.operations:
+                    totals[each.label, each.collective] += sum(each.step_exposed_ns)
+            return [Cause(*key, None, time) for key, time in (+totals).most_common()]
+        fields = [name for name in GROUPINGS["label"] if name not in ("axis", "phase")]
+        return [
+            Cause(
+                **each.key,
+                exposed_ns=each.exposed_ns,
+                moment=each.rows[0].longest,
+                next_kernel=each.rows[0].next_kernel,
+            )
+            for each in exposed_by(self.run.explanation.exposed, fields)
+        ]
 
-    def _cause(self, rows: list[Exposure]) -> Cause:
-        first = rows[0]
-        moment = next((each.longest for each in rows if self.link(each.longest)), first.longest)
-        return Cause(
-            first.label,
-            first.collective,
-            first.cause,
-            sum(each.exposed_ns for each in rows) / self.rank_steps,
-            moment,
-            sum(each.gain_bound_ns for each in rows) / self.rank_steps,
-            first.next_kernel,
+    @cached_property
+    def exposed_ns(self) -> int:
+        return sum(cause.exposed_ns for cause in self.causes)
+
+    @property
+    def causes_fit_the_budget(self) -> bool:
+        """If not, they are shown as shares, since their times would sum to more than the budget."""
+        return self.exposed_ns / self.rank_steps <= (1 + _ROUNDING) * self.budget.exposed_ns + 1
+
+    @cached_property
+    def by_axis(self) -> dict[str | None, Counter[str | None]]:
+        """Exposed time by axis, then by phase; empty if the trace shows neither."""
+        exposed = self.run.explanation.exposed if self.run.explanation else []
+        table: dict[str | None, Counter[str | None]] = {}
+        if any(row.axis or row.phase for row in exposed):
+            for each in exposed_by(exposed, ("axis", "phase")):
+                table.setdefault(each.key["axis"], Counter())[each.key["phase"]] = each.exposed_ns
+        return dict(sorted(table.items(), key=lambda pair: -pair[1].total()))
+
+    @property
+    def path_items(self) -> list[PathItem]:
+        return self.ranks.path_items[:_PATH_ITEMS] if self.ranks else []
+
+    def _rank_notes(self, rank: int) -> list[str]:
+        if self.ranks is None:
+            return []
+        stage = self.ranks.stage_of.get(rank)
+        return list(
+            filter(None, [stage is not None and f"stage {stage}", self.ranks.blamed.get(rank)])
         )
 
     @cached_property
-    def ranks(self) -> list[RankRow]:
-        """Each rank over all launches, the most exposed first."""
-        tracks = {(o.rank, o.device): at for at, o in reversed(list(enumerate(self.detail.tracks)))}
+    def rank_rows(self) -> list[RankRow]:
+        """Each rank over all launches: those at fault, then the most exposed."""
+        kept = {(o.rank, o.device): at for at, o in reversed(list(enumerate(self.detail.tracks)))}
         by_rank = grouped(self.run.analysis.ranks, lambda entry: (entry.rank, entry.device))
         rows = [
             RankRow(
                 f"{rank} (GPU {device})" if self._several_devices else str(rank),
                 rank,
+                self._rank_notes(rank),
                 Figures(**add_figures(entries)),
-                {"track": tracks[rank, device]} if (rank, device) in tracks else None,
+                {"tracks": [kept[rank, device]]} if (rank, device) in kept else None,
             )
             for (rank, device), entries in by_rank.items()
         ]
-        return sorted(rows, key=lambda row: -row.figures.exposed_ns)
+        blamed = self.ranks.blamed if self.ranks else {}
+        return sorted(rows, key=lambda row: (row.rank not in blamed, -row.figures.exposed_ns))
 
     @cached_property
     def _several_devices(self) -> bool:
         return any(device is not None for _, device in self.grid.rows)
 
-    def link(self, moment: Location) -> dict[str, int | None] | None:
-        return self.detail.link(Place.of(moment))
+    def link(self, moment: Location, finding: Finding | None = None) -> dict[str, Any] | None:
+        return self.ranks and self.detail.link(self.ranks.scene(moment, finding))
 
     def where(self, moment: Location) -> str:
-        step = "outside the steps" if moment.step is None else f"step {moment.step}"
-        return f"{self._owner_name(Owner.of(moment))}, {step}, at {duration(moment.offset_ns)}"
+        offset = duration(abs(moment.offset_ns))
+        step = "the first step" if moment.step is None else f"step {moment.step}"
+        when = f"{step}, at {offset}" if moment.step is not None else f"in no step, at {offset}"
+        if moment.offset_ns < 0:
+            when = f"{offset} before {step}"
+        launch = f"launch {moment.launch}, " * (self.run.analysis.summary.launches > 1)
+        return f"{launch}{self._rank_name(Owner.of(moment))}, {when}"
 
-    def _owner_name(self, owner: Owner) -> str:
-        parts = [
-            f"launch {owner.launch}" if self.run.analysis.summary.launches > 1 else None,
-            f"rank {owner.rank}",
-            f"GPU {owner.device}" if self._several_devices else None,
-        ]
-        return ", ".join(filter(None, parts))
+    def _rank_name(self, owner: Owner) -> str:
+        named = self._several_devices and owner.device is not None
+        return f"rank {owner.rank}" + f", GPU {owner.device}" * named
+
+    def replayed(self, position: int) -> list[int]:
+        """The tracks for which the page holds that fix's predicted step."""
+        return [self.detail.index(owner) for at, owner in self.detail.replays if at == position]
 
     @property
     def left_out(self) -> str | None:
@@ -132,12 +217,12 @@ class RunView:
             ranks = number_ranges({owner.rank for owner in tracks}, most=len(tracks))
             sentences.append(
                 f"The page holds {len(tracks)} of {count_of(len(entries), 'timeline')}, from ranks "
-                f"{ranks}: the worst, a typical one and those that the tables point at come first."
+                f"{ranks}: the late, the worst and those that the tables point at come first."
             )
         if kept < rows:
             sentences.append(
-                f"Timelines keep {kept:,} of their {rows:,} kernels and ops: the linked moments, "
-                "the typical and the most exposed step, then what fits. Hatched grey was left out."
+                f"Timelines keep {kept:,} of their {rows:,} kernels and ops: the median step, the "
+                "linked moments, the most exposed step, then what fits. Hatched grey was left out."
             )
         if not sentences:
             return None
@@ -146,15 +231,27 @@ class RunView:
         )
         return " ".join([*sentences, remedy])
 
+    def _link_or_step(self, scene: Scene) -> dict[str, Any] | None:
+        return self.detail.link(scene) or self.detail.link(Scene(scene.owners, scene.step))
+
     def data(self) -> dict[str, Any]:
-        owners, roles = list(self.detail.tracks), self.detail.roles
+        ranks, roles = self.ranks, self.detail.roles
         return {
             "name": shown(self.name),
             "grid": self.grid.data(),
-            "opening": owners.index(self.detail.opening) if self.detail.opening else None,
+            "opening": ranks and self._link_or_step(ranks.opening),
+            "fixes": [
+                {"link": self._link_or_step(fix.scene), "replayed": self.replayed(at)}
+                for at, fix in enumerate(self.fixes)
+            ],
             "tracks": [
                 owner._asdict()
-                | {"name": self._owner_name(owner), "note": roles.get(owner), "steps": track.steps}
+                | {
+                    "name": self._rank_name(owner),
+                    "notes": self._rank_notes(owner.rank) or [roles.get(owner)],
+                    "clock": ranks and ranks.clock(owner),
+                    "steps": track.steps,
+                }
                 for owner, track in self.detail.tracks.items()
             ],
         }

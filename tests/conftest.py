@@ -68,3 +68,13 @@ def chromium():
     if not path:
         missing("chromium is not on PATH and CHROMIUM is not set")
     return path
+
+
+@pytest.fixture(scope="session")
+def firefox():
+    """The browser and its driver."""
+    browser = os.environ.get("FIREFOX") or shutil.which("firefox") or shutil.which("firefox-esr")
+    driver = os.environ.get("GECKODRIVER") or shutil.which("geckodriver")
+    if not (browser and driver):
+        missing("firefox and geckodriver are not on PATH, and FIREFOX and GECKODRIVER are not set")
+    return browser, driver

@@ -3,6 +3,7 @@
 import { color, element, fontFamily, hideTooltip, showTooltip } from "./dom.js";
 
 const MOST_TICKS = 12;
+const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
 /** Starting plotly takes longer than all else, so it waits until the page has been painted. */
 async function startPlotly() {
@@ -29,9 +30,14 @@ export function namedTicks(names, most = MOST_TICKS) {
 /**
  * Draws `figure()`, which gives {traces, xaxis, yaxis, ...layout}, and again when the theme changes.
  * Hovers use the page's own tooltip, in which names stay text. Resolves to a function that redraws.
+ *
+ * `cells` sees the chart as a grid: `size()` gives [columns, rows], `cellOf(point)` the [column, row]
+ * of a point of plotly's, and `place`, `describe` and `open` take those two.
  */
-export async function drawChart(root, figure, { describe, open }) {
+export async function drawChart(root, figure, cells) {
+  const { cellOf = ({ pointIndex }) => [pointIndex, 0], describe, open } = cells;
   const draw = () => {
+    hideTooltip();
     const { traces, xaxis, yaxis, ...layout } = figure();
     const axis = { gridcolor: color("line"), zeroline: false, automargin: true };
     return Plotly.react(
@@ -52,9 +58,11 @@ export async function drawChart(root, figure, { describe, open }) {
   };
   if (!window.Plotly) await startPlotly();
   await draw();
-  root.on("plotly_hover", ({ event, points }) => showTooltip(event, describe(points[0])));
+  root.on("plotly_hover", ({ event, points }) => showTooltip(event, describe(...cellOf(points[0]))));
   root.on("plotly_unhover", hideTooltip);
-  if (open) root.on("plotly_click", ({ points }) => open(points[0]));
+  if (open) root.on("plotly_click", ({ points }) => open(...cellOf(points[0])));
+  root.on("plotly_relayouting", hideTooltip);
+  followKeys(root, cells);
   // A chart in a hidden view has no size, and catches up when its view is shown.
   let width = root.clientWidth;
   new ResizeObserver(() => {
@@ -64,4 +72,31 @@ export async function drawChart(root, figure, { describe, open }) {
   }).observe(root);
   document.addEventListener("theme", () => root.clientWidth && draw());
   return draw;
+}
+
+/** Arrow keys move a cursor from cell to cell, and Enter opens one. */
+function followKeys(root, { size, place, describe, open }) {
+  const cursor = root.appendChild(element("i", { className: "cursor", hidden: true }));
+  let cell = [0, 0];
+  const show = () => {
+    const { xaxis, yaxis } = root._fullLayout;
+    const [x, y] = place(...cell);
+    cursor.style.left = `${xaxis._offset + xaxis.l2p(x)}px`;
+    cursor.style.top = `${yaxis._offset + (y === null ? yaxis._length : yaxis.l2p(y))}px`;
+    cursor.hidden = false;
+    const { right, bottom } = cursor.getBoundingClientRect();
+    showTooltip({ clientX: right, clientY: bottom }, describe(...cell));
+  };
+  root.addEventListener("focus", () => root.matches(":focus-visible") && requestAnimationFrame(show));
+  root.addEventListener("blur", () => {
+    cursor.hidden = true;
+    hideTooltip();
+  });
+  root.addEventListener("keydown", (event) => {
+    if (event.key === "Enter") return open?.(...cell);
+    if (!Object.hasOwn(ARROWS, event.key) || event.altKey || event.metaKey) return;
+    event.preventDefault();
+    cell = cell.map((at, axis) => Math.min(Math.max(at + ARROWS[event.key][axis], 0), size()[axis] - 1));
+    show();
+  });
 }

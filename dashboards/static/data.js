@@ -10,30 +10,44 @@ export async function unpack(id) {
   return new Response(inflated).json();
 }
 
-export function loadTrack(side, index) {
-  const id = `track-${side}-${index}`;
+/** With a `fix`, the step that is predicted for it. */
+export function loadTrack(side, index, fix) {
+  const id = fix === undefined ? `track-${side}-${index}` : `replay-${side}-${fix}-${index}`;
   if (!unpackedTracks.has(id)) unpackedTracks.set(id, unpack(id).then(expandTrack));
   return unpackedTracks.get(id);
 }
 
-function expandTrack(track) {
+function expandTrack({ start, end, steps, path, ...track }) {
   const descriptions = track.descriptions.map(([kind, name, label, task, collective, size]) => {
     const [shortName, fullName] = track.names[name];
     return { kind, shortName, fullName, label, task, collective, size };
   });
+  const calls = expandCalls(track.calls);
   return {
-    end: track.end,
-    steps: track.steps,
+    start,
+    end,
+    steps,
+    calls,
     kept: expandStretches(track.kept),
     exposed: expandStretches(track.exposed),
-    lanes: track.lanes.map((lane) => ({
-      name: lane.name,
-      minor: lane.minor,
-      exposed: lane.exposed,
-      what: lane.what.map((index) => descriptions[index]),
-      ...expandStretches(lane),
-    })),
+    path: path && { ...path, labels: path.labels.map((at) => path.names[at]), ...expandStretches(path) },
+    lanes: track.lanes.map((lane) => {
+      const { starts, ends } = expandStretches(lane);
+      const waitedUntil = (at) => {
+        const call = calls.get(lane.calls[at]);
+        return call ? Math.max(Math.min(call.start + call.wait, ends[at]), starts[at]) : starts[at];
+      };
+      const waiting = { starts, ends: starts.map((_, at) => waitedUntil(at)) };
+      return { ...lane, what: lane.what.map((index) => descriptions[index]), starts, ends, waiting };
+    }),
   };
+}
+
+/** The matched calls by their id, which they share with the other ranks'. */
+function expandCalls({ ids, waits, transfers, last, ...calls }) {
+  const { starts, ends } = expandStretches(calls);
+  const call = (at) => ({ start: starts[at], end: ends[at], wait: waits[at], transfer: transfers[at], last: last[at] });
+  return new Map(ids.map((id, at) => [id, call(at)]));
 }
 
 function expandStretches({ advances, lengths }) {

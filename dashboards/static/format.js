@@ -1,4 +1,4 @@
-// Numbers that only arise in the browser, written as overlaptrace/model/text.py writes them.
+// Numbers that only arise in the browser, written as overlaptrace/support/text.py writes them.
 
 const TIME_UNITS = ["ns", "µs", "ms", "s"];
 
@@ -6,7 +6,8 @@ const TIME_UNITS = ["ns", "µs", "ms", "s"];
 function fixed(value, decimals) {
   const tie = Math.abs(value * 2 ** (decimals + 1)) % 2 === 1;
   const scale = 10 ** decimals;
-  return (tie ? (2 * Math.round((value * scale) / 2)) / scale : value).toFixed(decimals);
+  const text = (tie ? (2 * Math.round((value * scale) / 2)) / scale : value).toFixed(decimals);
+  return Number(text) ? text : text.replace("-", "");
 }
 
 /** The unit that suits a time, and its length in nanoseconds. */

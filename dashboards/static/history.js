@@ -6,6 +6,8 @@ import { duration, percent, timeUnit } from "./format.js";
 
 const MARKERS = {
   regression: { symbol: "x", size: 13, tone: "bad" },
+  drift: { symbol: "triangle-up", size: 13, tone: "bad" },
+  "not judged": { symbol: "circle-open", size: 9, tone: "caution" },
   inconclusive: { symbol: "diamond", size: 10, tone: "caution" },
 };
 
@@ -19,6 +21,7 @@ export function drawHistory(root, { title, unit: kind, values, outcomes }, point
       {
         type: "scatter",
         mode: "lines+markers",
+        connectgaps: true,
         y: values.map((value) => (value === null ? null : value / unit.scale)),
         line: { color: color("compute"), width: 2 },
         marker: {
@@ -26,16 +29,18 @@ export function drawHistory(root, { title, unit: kind, values, outcomes }, point
           size: markers.map((each) => each.size),
           color: markers.map((each) => color(each.tone)),
           opacity: 1,
-          line: { width: 0 },
+          line: { width: outcomes.map((outcome) => (outcome === "not judged" ? 2 : 0)) },
         },
       },
     ],
     hovermode: "x",
-    xaxis: { ...namedTicks(points.map((point) => point.name.slice(0, 14))), showspikes: false },
+    xaxis: { ...namedTicks(points.map((point) => point.name.slice(0, 14))), showspikes: false, range: [-0.5, points.length - 0.5] },
     yaxis: { ticksuffix: ` ${unit.name}`, fixedrange: true },
   });
   return drawChart(root, figure, {
-    describe: ({ pointIndex: at }) => ({
+    size: () => [points.length, 1],
+    place: (at) => [at, values[at] === null ? null : values[at] / unit.scale],
+    describe: (at) => ({
       title: points[at].name,
       facts: [[title, (isTime ? duration : percent)(values[at])], ["Verdict", points[at].verdict]],
       footer: points[at].message,

@@ -4,7 +4,6 @@ import { eachBetween } from "./data.js";
 import { color, fontFamily } from "./dom.js";
 import { timeUnit } from "./format.js";
 
-export const GUTTER = 112;
 const LABEL_HEIGHT = 17;
 const BLOCK_HEIGHT = 22;
 const THIN_HEIGHT = 9;
@@ -14,6 +13,11 @@ const MOST_STEP_EDGES = 100;
 const FADED = 0.35;
 const BLOCK_INK = "#14181f";
 const KIND_COLORS = { compute: "compute", comm: "hidden", copy: "copy" };
+const PATH_COLORS = { ...KIND_COLORS, transfer: "hidden", host: "host", latency: "idle" };
+const MOST_HOPS = 400;
+
+/** The room for the lanes' names. */
+export const gutter = () => (innerWidth < 600 ? 64 : 112);
 
 /** A cleared canvas, and the scale from a time between `from` and `to` to its pixels. */
 function surface(canvas, height, from, to) {
@@ -24,26 +28,30 @@ function surface(canvas, height, from, to) {
   const context = canvas.getContext("2d");
   context.scale(devicePixelRatio, devicePixelRatio);
   context.textBaseline = "middle";
-  const perNs = (width - GUTTER) / (to - from);
-  const x = (time) => Math.min(Math.max(GUTTER + (time - from) * perNs, GUTTER), width);
+  const left = gutter();
+  const perNs = (width - left) / (to - from);
+  const x = (time) => Math.min(Math.max(left + (time - from) * perNs, left), width);
   return { context, width, height, from, to, x, font: fontFamily() };
 }
 
-/** Where each lane lies. The last row has no lane: it holds the exposed stretches. */
-export function layOutLanes(track) {
+/** Where each lane lies, and under them the exposed stretches and the critical path. */
+export function layOutLanes(track, withPath) {
   let top = LANE_GAP;
   const rows = track.lanes.map((lane) => {
     lane.labelled ??= !lane.minor && lane.what.some((what) => what.label);
     const blockTop = top + (lane.labelled ? LABEL_HEIGHT : 0);
-    const row = { lane, top, blockTop, height: lane.minor ? THIN_HEIGHT : BLOCK_HEIGHT };
+    const row = { lane, stretches: lane, name: lane.name, top, blockTop, height: lane.minor ? THIN_HEIGHT : BLOCK_HEIGHT };
     top = blockTop + row.height + (lane.minor ? 3 : LANE_GAP);
     return row;
   });
-  return [...rows, { lane: null, top, blockTop: top, height: 12 }];
+  rows.push({ stretches: track.exposed, name: "exposed", top, blockTop: top, height: 12 });
+  top += 12 + LANE_GAP;
+  if (withPath && track.path) rows.push({ stretches: track.path, name: "critical path", top, blockTop: top, height: 15 });
+  return rows;
 }
 
-/** `stressed` picks out work, `mark` frames one stretch, and all but step `compared` is veiled. */
-export function paintTrack(canvas, track, rows, { from, to, mark, stressed, compared }) {
+/** `stressed` picks out work, `mark` frames one stretch, and all but the step `alone` is veiled. */
+export function paintTrack(canvas, track, rows, { from, to, mark, stressed, alone }) {
   const last = rows.at(-1);
   const view = surface(canvas, last.top + last.height + LANE_GAP, from, to);
   paintLeftOut(view, track);
@@ -51,18 +59,69 @@ export function paintTrack(canvas, track, rows, { from, to, mark, stressed, comp
   const exposed = color("exposed");
   const picked = stressed && exposedUnder(view, track, stressed);
   const strength = (index) => (!picked || picked.has(index) ? 1 : FADED);
-  paintStretches(view, track.exposed, 0, view.height, (at) => [exposed, 0.15 * strength(at)], 0);
-  paintStretches(view, track.exposed, last.top, last.height, (at) => [exposed, strength(at)], 0);
-  if (mark) paintMark(view, mark);
+  paintStretches(view, track.exposed, 0, view.height, (at) => [exposed, 0.12 * strength(at)], 0);
   for (const row of rows) {
     view.context.globalAlpha = 1;
     const font = row.lane?.minor ? "10px" : "12px";
-    const ink = row.lane ? color("quiet") : exposed;
-    const middle = row.blockTop + row.height / 2;
-    write(view, row.lane?.name ?? "exposed", -4, GUTTER - 4, middle, ink, font);
-    if (row.lane) paintLane(view, row, stressed);
+    const ink = row.stretches === track.exposed ? exposed : color(row.lane ? "quiet" : "ink");
+    write(view, row.name, -4, gutter() - 4, row.blockTop + row.height / 2, ink, font);
+    if (row.lane) paintLane(view, row, track, stressed);
+    else if (row.stretches === track.path) paintPath(view, row, rows);
+    else paintStretches(view, track.exposed, row.top, row.height, (at) => [exposed, strength(at)], 0);
   }
-  if (compared) paintVeil(view, compared);
+  if (mark && !mark.isUnframed) paintMark(view, mark);
+  if (alone) paintVeil(view, alone);
+  if (alone?.measuredEnd !== undefined) paintGain(view, alone);
+}
+
+/** In a lane of its own, and as a line under the kernels that are on it. */
+function paintPath(view, { stretches: path, top, height }, rows) {
+  const fills = colorsOf(PATH_COLORS);
+  const ink = color("ink");
+  paintStretches(view, path, top, height, (at) => [fills[path.kinds[at]], 1], 0.5, (at, left, right) => {
+    const text = [path.kinds[at], path.labels[at]].filter(Boolean).join(": ");
+    write(view, text, left, right, top + height / 2, BLOCK_INK, "10.5px");
+  });
+  view.context.globalAlpha = 1;
+  eachBetween(path, view.from, view.to, (at) => {
+    const [left, right] = [view.x(path.ends[at]), view.x(path.starts[at + 1] ?? view.to)];
+    if (path.to[at] !== null && right - left > 80) write(view, `→ rank ${path.to[at]}`, left, right, top + height / 2, ink, "10.5px");
+  });
+  paintStretches(view, path, top + height, 2, () => [ink, 1], 0.5);
+  for (const { lane, blockTop, height: below } of rows.filter((row) => row.lane)) {
+    const isOwn = (at) => path.streams[at] === lane.stream && path.kinds[at] !== "host";
+    paintStretches(view, path, blockTop + below, 2, (at) => [ink, Number(isOwn(at))], 0.5);
+  }
+}
+
+/** Arrows from one pane's critical path to another's, where it changes rank. */
+export function paintHops(canvas, panes, from, to) {
+  const view = surface(canvas, canvas.parentElement.clientHeight, from, to);
+  const { context } = view;
+  const origin = canvas.getBoundingClientRect().top;
+  const onPath = panes.filter((pane) => pane.rows.at(-1).stretches === pane.track.path);
+  const level = (pane) => pane.canvas.getBoundingClientRect().top - origin + pane.rows.at(-1).top + 16;
+  const hops = [];
+  for (const pane of onPath) {
+    const { path } = pane.track;
+    eachBetween(path, pane.shown.from, pane.shown.to, (at) => {
+      const source = onPath.find((each) => each.owner.rank === path.from[at]);
+      if (source && path.starts[at] >= pane.shown.from) hops.push([view.x(path.starts[at] - pane.zero), level(source), level(pane)]);
+    });
+  }
+  context.strokeStyle = context.fillStyle = color("ink");
+  context.lineWidth = 1.5;
+  for (const [x, start, end] of hops.length > MOST_HOPS ? [] : hops) {
+    const tip = end > start ? end - 16 : end;
+    const back = tip - 7 * Math.sign(end - start);
+    context.stroke(new Path2D(`M${x} ${start}V${back}`));
+    context.fill(new Path2D(`M${x} ${tip}L${x - 4} ${back}h8Z`));
+  }
+  canvas.dataset.hops = hops.length;
+}
+
+function colorsOf(names) {
+  return Object.fromEntries(Object.entries(names).map(([kind, name]) => [kind, color(name)]));
 }
 
 /** The indices of the exposed stretches that the stressed calls have a part in. */
@@ -77,21 +136,24 @@ function exposedUnder({ from, to }, track, stressed) {
   return found;
 }
 
-function paintLane(view, { lane, top, blockTop, height }, stressed) {
-  const fills = Object.fromEntries(
-    Object.entries(KIND_COLORS).map(([kind, name]) => [kind, color(name)]),
-  );
-  const strength = (what) => (!stressed || stressed(what) ? 1 : FADED);
-  const style = (index) => [fills[lane.what[index].kind], strength(lane.what[index])];
-  const ink = color("ink");
-  paintStretches(view, lane, blockTop, height, style, 0.5, (index, left, right) => {
+function paintLane(view, { lane, top, blockTop, height }, track, stressed) {
+  const fills = colorsOf(KIND_COLORS);
+  const strength = (index) => (!stressed || stressed(lane.what[index]) ? 1 : FADED);
+  const captions = [];
+  const style = (index) => [fills[lane.what[index].kind], strength(index)];
+  paintStretches(view, lane, blockTop, height, style, 0.5, (...caption) => captions.push(caption));
+  const [waiting, card, ink] = ["waiting", "card", "ink"].map(color);
+  if (stressed) paintStretches(view, lane.waiting, blockTop, height, () => [card, 1], 0);
+  paintStretches(view, lane.waiting, blockTop, height, (index) => [waiting, strength(index)], 0);
+  for (const [index, left, right] of lane.minor ? [] : captions) {
     const what = lane.what[index];
-    const faded = strength(what) < 1;
-    if (lane.minor) return;
+    const faded = strength(index) < 1;
+    const call = track.calls.get(lane.calls[index]);
+    const waits = view.x(lane.waiting.ends[index]) - left > 170 ? `, waiting for rank ${call.last}` : "";
     view.context.globalAlpha = faded ? 0.6 : 1;
-    const name = what.collective ?? what.task ?? what.shortName;
+    const name = (what.collective ?? what.task ?? what.shortName) + waits;
     write(view, name, left, right, blockTop + height / 2, faded ? ink : BLOCK_INK, "11px");
-  });
+  }
   if (lane.labelled) paintLabels(view, lane, top, stressed);
 }
 
@@ -115,6 +177,7 @@ function paintStretches(view, stretches, top, height, style, faintest, caption) 
   eachBetween(stretches, view.from, view.to, (index) => {
     const left = x(stretches.starts[index]);
     const width = x(stretches.ends[index]) - left;
+    if (!width && !faintest) return;
     if (width >= 1) {
       fill(index, left, width > 6 ? width - 0.5 : width, 1);
       if (width > 36) caption?.(index, left, left + width);
@@ -159,9 +222,9 @@ function paintLabels(view, lane, top, stressed) {
   });
 }
 
-function paintLeftOut(view, { kept, end }) {
+function paintLeftOut(view, { kept, start: first, end }) {
   const { context, height } = view;
-  const edges = [0, ...Array.from(kept.starts).flatMap((start, at) => [start, kept.ends[at]]), end];
+  const edges = [first, ...Array.from(kept.starts).flatMap((start, at) => [start, kept.ends[at]]), end];
   for (let at = 0; at < edges.length; at += 2) {
     const [left, right] = [view.x(edges[at]), view.x(edges[at + 1])];
     if (right - left < 1) continue;
@@ -193,8 +256,20 @@ function paintStepEdges(view, { steps }) {
 function paintVeil({ context, x, width, height }, step) {
   context.globalAlpha = 0.75;
   context.fillStyle = color("card");
-  context.fillRect(GUTTER, 0, x(step.start) - GUTTER, height);
+  context.fillRect(gutter(), 0, x(step.start) - gutter(), height);
   context.fillRect(x(step.end) + 1, 0, width, height);
+}
+
+/** The time from the end of the predicted step to the end of the measured one. */
+function paintGain(view, { end, measuredEnd }) {
+  const { context, x, height } = view;
+  const [left, right] = [x(Math.min(end, measuredEnd)), x(Math.max(end, measuredEnd))];
+  const tone = color(end < measuredEnd ? "good" : "bad");
+  Object.assign(context, { fillStyle: tone, globalAlpha: 0.18 });
+  context.fillRect(left, 0, right - left, height);
+  context.globalAlpha = 1;
+  if (end > view.from && end < view.to) context.fillRect(x(end) - 1, 0, 2, height);
+  if (right - left > 70) write(view, end < measuredEnd ? "ends sooner" : "ends later", left, right, height / 2, tone, "700 12px");
 }
 
 function paintMark({ context, x, from, to, height }, mark) {
@@ -202,6 +277,7 @@ function paintMark({ context, x, from, to, height }, mark) {
   context.globalAlpha = 1;
   context.strokeStyle = color(mark.exposed ? "exposed" : "ink");
   context.lineWidth = 2;
+  context.setLineDash(mark.isElsewhere ? [4, 4] : []);
   context.strokeRect(x(mark.start), 1, Math.max(x(mark.end) - x(mark.start), 1), height - 2);
 }
 
@@ -219,19 +295,19 @@ function write({ context, font }, text, left, right, middle, ink, size) {
 
 export function paintAxis(canvas, from, to, zero) {
   const { context, width, x, font } = surface(canvas, 22, from, to);
-  const rough = ((to - from) * 100) / (width - GUTTER);
+  const rough = ((to - from) * 100) / (width - gutter());
   const power = 10 ** Math.floor(Math.log10(rough));
   const spacing = Math.max(power * [1, 2, 5, 10].find((factor) => power * factor >= rough), 1);
   const unit = timeUnit(Math.max(Math.abs(from), Math.abs(to)));
   const decimals = Math.max(Math.ceil(Math.log10(unit.scale / spacing) - 1e-9), 0);
   context.font = `11.5px ${font}`;
   context.fillStyle = color("quiet");
-  context.fillText(zero, 0, 14);
-  context.fillRect(GUTTER, 0, width, 0.5);
+  context.fillText(zero, 0, 14, gutter() - 6);
+  context.fillRect(gutter(), 0, width, 0.5);
   for (let tick = Math.ceil(from / spacing); tick * spacing <= to; tick++) {
     const at = x(tick * spacing);
     const text = `${((tick * spacing) / unit.scale).toFixed(decimals)} ${unit.name}`;
-    context.textAlign = at > width - 40 ? "right" : at < GUTTER + 30 ? "left" : "center";
+    context.textAlign = at > width - 40 ? "right" : at < gutter() + 30 ? "left" : "center";
     context.fillRect(at, 0, 1, 5);
     context.fillText(text, at, 14);
   }

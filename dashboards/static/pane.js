@@ -1,92 +1,134 @@
-// One side's lanes in a timeline, with its choice of rank and step.
+// One rank's lanes in a timeline, as measured or as predicted.
 
 import { eachBetween } from "./data.js";
 import { element } from "./dom.js";
 import { duration } from "./format.js";
-import { GUTTER, layOutLanes, paintTrack } from "./painter.js";
+import { gutter, layOutLanes, paintTrack } from "./painter.js";
+import { describeStretch, waitingText } from "./selection.js";
 
 const withNote = (name, ...notes) =>
   notes.some(Boolean) ? `${name} (${notes.filter(Boolean).join(", ")})` : name;
 
+/** A list of [text, value] that belongs to the pane at `position`. */
+export function chooser(label, position, options, value) {
+  const select = element("select", { ariaLabel: label }, ...options.map((option) => new Option(...option)));
+  Object.assign(select.dataset, { position, control: `${label} ${position}` });
+  select.value = value;
+  return select;
+}
+
+/** The tracks of one launch, or of all. */
+export function rankOptions({ tracks }, launch = null) {
+  const several = launch === null && tracks.some((each) => each.launch !== tracks[0].launch);
+  return tracks
+    .map((each, index) => [withNote((several ? `launch ${each.launch}, ` : "") + each.name, ...each.notes), index])
+    .filter(([, index]) => launch === null || tracks[index].launch === launch);
+}
+
+export function stepOptions(panes) {
+  const steps = new Map(panes.flatMap((pane) => pane.track.steps.map((each) => [each.step, each])));
+  const options = [...steps.values()].map((each) => [withNote(`step ${each.step}`, each.note, each.partial && "in part"), each.step]);
+  return [...options.sort((a, b) => a[1] - b[1]), ["whole trace", ""]];
+}
+
 export class Pane {
-  /** `link` is {track, step, start, end}, all but the track optional. */
-  constructor({ side, run, track, link, note, exposed }, named) {
-    Object.assign(this, { side, run, track, index: link.track, rows: layOutLanes(track) });
-    this.step = this.#stepOf(link);
-    this.compared = named ? this.step : null;
-    this.mark = link.start === undefined ? null : { start: link.start, end: link.end, exposed };
-    /** The time of this track that lies at 0 on the shared axis. */
-    this.zero = this.step.start;
-    this.canvas = element("canvas", { role: "img", ariaLabel: `Streams of ${run.name}` });
-    this.callout = note && element("div", { className: exposed ? "callout exposed" : "callout" }, note);
-    this.root = element("div", { className: "pane" }, this.#header(named));
-    if (note) this.root.append(element("div", { className: "callouts" }, this.callout));
-    this.root.append(this.canvas);
+  constructor({ side, track: index, step, fix }, run, track) {
+    Object.assign(this, { side, run, track, index, owner: run.tracks[index], isPredicted: fix !== undefined });
+    const whole = { step: null, zero: 0, start: track.start, end: track.end, figures: "" };
+    const usual = track.steps.find((each) => each.note === "median") ?? track.steps[0];
+    this.step = step === null ? whole : (track.steps.find((each) => each.step === step) ?? usual ?? whole);
+    /** The time on the job's clock that lies at 0 on the shared axis. */
+    this.zero = this.step.zero;
   }
 
-  #stepOf({ step, start }) {
-    const { steps, end } = this.track;
-    const whole = { step: null, start: 0, end, figures: "" };
-    const named = steps.find((each) => each.step === step);
-    if (named || step === null || start !== undefined) return named ?? whole;
-    return steps.find((each) => each.note === "typical") ?? steps[0] ?? whole;
-  }
-
-  #header(named) {
-    const ranks = this.run.tracks.map((each, index) => new Option(withNote(each.name, each.note), index));
-    const steps = this.track.steps.map(
-      (each) => new Option(withNote(`step ${each.step}`, each.note, each.partial && "in part"), each.step),
-    );
-    this.ranks = element("select", { ariaLabel: "Rank", name: "rank" }, ...ranks);
-    this.steps = element("select", { ariaLabel: "Step", name: "step" }, ...steps, new Option("whole trace", ""));
-    this.ranks.value = this.index;
-    this.steps.value = this.step.step ?? "";
-    const title = named ? [element("b", {}, this.run.name)] : [];
-    const figures = element("span", { className: "quiet" }, this.step.figures && `This step: ${this.step.figures}`);
-    return element("header", {}, ...title, this.ranks, this.steps, figures);
-  }
-
-  /** What the two selectors say. */
-  get choice() {
-    const step = this.steps.value === "" ? null : Number(this.steps.value);
-    return { track: Number(this.ranks.value), step };
-  }
-
-  paint(from, to, stressed) {
-    this.shown = { from: this.zero + from, to: this.zero + to };
-    const { mark, compared } = this;
-    paintTrack(this.canvas, this.track, this.rows, { ...this.shown, mark, stressed, compared });
-    if (this.callout?.isConnected) this.#placeCallout(mark ?? this.#worstCall(stressed));
-  }
-
-  /** The step's most exposed stressed call, or the step if it has none. */
-  #worstCall(stressed) {
-    let worst = { ...this.step, exposed: -1 };
-    for (const { starts, ends, what, exposed } of this.track.lanes) {
-      eachBetween({ starts, ends }, this.step.start + 1, this.step.end - 1, (at) => {
-        if (what[at].kind !== "comm" || !stressed(what[at]) || exposed[at] <= worst.exposed) return;
-        worst = { start: starts[at], end: ends[at], exposed: exposed[at] };
-      });
+  /** `apart` says that nothing ties its clock to that of the first pane. */
+  build({ position, joint, apart, removable }) {
+    const { run, owner, isPredicted } = this;
+    const header = element("header");
+    if (!joint) header.append(element("b", {}, run.name));
+    if (isPredicted) header.append(element("span", { className: "badge predicted" }, "Prediction"), element("b", {}, owner.name));
+    else header.append(chooser("Rank", position, rankOptions(run, joint ? owner.launch : null), this.index));
+    if (!joint) header.append(chooser("Step", position, stepOptions([this]), this.step.step ?? ""));
+    if (apart) header.append(element("span", { className: "caution" }, "On its own clock: no matched collective ties it to the first rank"));
+    header.append(element("span", { className: "quiet" }, this.step.figures));
+    if (removable && !isPredicted) {
+      header.append(element("button", { type: "button", ariaLabel: `Remove ${owner.name}`, className: "remove" }, "×"));
+      header.lastChild.dataset.remove = position;
     }
-    return worst;
+    const what = `${isPredicted ? "Predicted streams" : "Streams"} of ${run.name}, ${owner.name}`;
+    this.canvas = element("canvas", { role: "img", ariaLabel: what });
+    this.callouts = element("div", { className: "callouts" });
+    this.root = element("div", { className: isPredicted ? "pane predicted" : "pane" }, header, this.callouts, this.canvas);
   }
 
-  #placeCallout({ start, end }) {
+  layOut(withPath) {
+    this.rows = layOutLanes(this.track, withPath);
+  }
+
+  /** A call is marked wherever this rank took part in it, and anything else by its time. */
+  markAs({ side, track, start, end, call: id }) {
+    const call = side === this.side ? this.track.calls.get(id) : undefined;
+    const { launch, clock } = this.run.tracks[track] ?? {};
+    const isPeer = side === this.side && !this.isPredicted && launch === this.owner.launch && clock === this.owner.clock;
+    if (call) this.#setMark(call, waitingText(call, this.owner.rank), call.wait ? "waiting" : "");
+    else this.#setMark(isPeer ? { start, end, isElsewhere: track !== this.index } : null);
+  }
+
+  /** `move` is null once the panes no longer show what its headline is about. */
+  markExample(move, isAligned) {
+    if (!this.example || !(move || isAligned)) return this.#setMark(null);
+    const { link, note, exposed } = this.example;
+    const mark = { ...link.mark, exposed, isElsewhere: link.mark.track !== this.index, isUnframed: !isAligned };
+    const label = move?.labels.length === 1 && move.labels[0];
+    this.#setMark(mark, move && (label ? `${label.slice(0, 48)}: ${note}` : note), exposed ? "exposed" : "");
+  }
+
+  #setMark(mark, note, tone) {
+    this.mark = mark;
+    this.callout = note ? element("div", { className: `callout ${tone}` }, note) : null;
+    this.callouts.replaceChildren(...(note ? [this.callout] : []));
+  }
+
+  /** On the shared axis. It has no bound on a side where the trace itself ends. */
+  get keptAroundMark() {
+    const { kept, start, end } = this.track;
+    const around = this.mark && !this.mark.isElsewhere ? [this.mark.start, this.mark.start + 1] : [this.step.start + 1, this.step.end - 1];
+    let [from, to] = [0, 0];
+    eachBetween(kept, ...around, (at) => {
+      if (kept.ends[at] - kept.starts[at] > to - from) [from, to] = [kept.starts[at], kept.ends[at]];
+    });
+    if (from === to) return [-Infinity, Infinity];
+    return [from > start ? from - this.zero : -Infinity, to < end ? to - this.zero : Infinity];
+  }
+
+  get showsItsMark() {
+    return Boolean(this.mark) && this.mark.end >= this.shown.from && this.mark.start <= this.shown.to;
+  }
+
+  paint(from, to, stressed, isCompared) {
+    this.shown = { from: this.zero + from, to: this.zero + to };
+    const { mark, step, isPredicted } = this;
+    const alone = isCompared || isPredicted ? step : null;
+    paintTrack(this.canvas, this.track, this.rows, { ...this.shown, mark, stressed, alone });
+    if (this.callout) this.#placeCallout();
+  }
+
+  #placeCallout() {
     const { from, to } = this.shown;
     const width = this.canvas.clientWidth;
-    const left = GUTTER - 1 + (Math.max(start - from, 0) / (to - from)) * (width - GUTTER);
-    this.callout.style.visibility = end < from || start > to ? "hidden" : "";
+    const left = gutter() - 1 + (Math.max(this.mark.start - from, 0) / (to - from)) * (width - gutter());
+    this.callout.style.visibility = this.showsItsMark ? "" : "hidden";
     this.callout.style.left = `${Math.max(Math.min(left, width - this.callout.offsetWidth), 0)}px`;
   }
 
-  /** The kernel or exposed stretch under the pointer, with its tooltip. */
+  /** The kernel or stretch under the pointer, with its tooltip. */
   pointedAt({ offsetX, offsetY }) {
     const row = this.rows.findLast((each) => each.top <= offsetY);
-    if (!row || offsetX < GUTTER) return null;
+    if (!row || offsetX < gutter()) return null;
     const { from, to } = this.shown;
-    const perPixel = (to - from) / (this.canvas.clientWidth - GUTTER);
-    const time = from + (offsetX - GUTTER) * perPixel;
-    const stretches = row.lane ?? this.track.exposed;
+    const perPixel = (to - from) / (this.canvas.clientWidth - gutter());
+    const time = from + (offsetX - gutter()) * perPixel;
+    const { stretches } = row;
     const distance = (at) => Math.max(stretches.starts[at] - time, time - stretches.ends[at], 0);
     let nearest = null;
     eachBetween(stretches, time - 3 * perPixel, time + 3 * perPixel, (index) => {
@@ -94,35 +136,18 @@ export class Pane {
     });
     if (nearest === null) return null;
     const [start, end] = [stretches.starts[nearest], stretches.ends[nearest]];
-    return { start, end, tooltip: this.#tooltip(row.lane, nearest, start, end) };
+    const tooltip = describeStretch(this.track, stretches, nearest, this.owner.rank);
+    tooltip.facts.push([this.isPredicted ? "Predicted start" : "Starts at", duration(start - this.zero)]);
+    const lane = row.lane ? this.track.lanes.indexOf(row.lane) : null;
+    return { start, end, lane, call: row.lane?.calls[nearest] ?? null, tooltip };
   }
 
-  #tooltip(lane, index, start, end) {
-    const times = [["Duration", duration(end - start)], ["Starts at", duration(start - this.zero)]];
-    if (!lane) return { title: "Exposed: communication with no compute beside it", facts: times };
-    const what = lane.what[index];
-    return {
-      title: what.shortName,
-      facts: [
-        ["Label", what.label],
-        ["Task", what.task],
-        ["Collective", what.collective],
-        ["Size", what.size],
-        ["Exposed", what.kind === "comm" && duration(lane.exposed[index])],
-        ...times,
-        ["Stream", lane.name],
-      ],
-      footer: what.fullName === what.shortName ? null : what.fullName,
-    };
-  }
-
-  /** The step's exposed stretches, longest first. */
   get exposedStretches() {
     const { starts, ends } = this.track.exposed;
     const found = [];
     eachBetween(this.track.exposed, this.step.start + 1, this.step.end - 1, (index) =>
-      found.push({ start: starts[index], end: ends[index], exposed: true }),
+      found.push({ start: starts[index], end: ends[index] }),
     );
-    return found.sort((a, b) => b.end - b.start - (a.end - a.start));
+    return found;
   }
 }

@@ -18,20 +18,20 @@ function stepTitle({ columns }, column) {
   return columns[0][0] === columns.at(-1)[0] ? `step ${step}` : `launch ${launch}, step ${step}`;
 }
 
-/** The link to a step of a rank, or of any rank; null if no such timeline was kept. */
+/** The link to a step of one rank, or else of those that the page opens on; null if none was kept. */
 function linkTo({ grid, tracks, opening }, column, row) {
   const [launch, step] = grid.columns[column];
   const [rank, device] = grid.rows[row] ?? [null, null];
-  const fits = (each) =>
-    each.launch === launch && each.rank === (rank ?? each.rank) && each.device === (device ?? each.device);
-  const track = [opening, ...tracks.keys()].find((at) => at !== null && fits(tracks[at]));
-  if (track === undefined || !tracks[track].steps.includes(step)) return null;
-  return { track, step };
+  const kept = [...tracks.keys()].filter((at) => tracks[at].launch === launch && tracks[at].steps.includes(step));
+  const own = kept.filter((at) => tracks[at].rank === rank && tracks[at].device === (device ?? tracks[at].device));
+  const usual = (opening?.tracks ?? []).flatMap((first) => kept.filter((at) => tracks[at].name === tracks[first].name));
+  const chosen = rank !== null ? own : usual.length ? usual : kept.slice(0, 1);
+  return chosen.length ? { tracks: chosen, step } : null;
 }
 
 function clickHint(run, link) {
   if (!run.tracks.length) return null;
-  return link ? "Click for the timeline." : "Its timeline was left out to keep this file small.";
+  return link ? "Click or press Enter for the timeline." : "Its timeline was left out to keep this file small.";
 }
 
 export function drawSteps(root, run, jump) {
@@ -51,7 +51,9 @@ export function drawSteps(root, run, jump) {
     yaxis: { ticksuffix: ` ${unit.name}`, fixedrange: true },
   });
   return drawChart(root, figure, {
-    describe: ({ pointIndex: at }) => ({
+    size: () => [grid.columns.length, 1],
+    place: (at) => [at, grid.duration[at] / unit.scale / 2],
+    describe: (at) => ({
       title: stepTitle(grid, at),
       facts: [
         ["Overlap", percent(overlapOf(grid.split.hidden[at], grid.split.exposed[at]))],
@@ -60,7 +62,7 @@ export function drawSteps(root, run, jump) {
       ],
       footer: clickHint(run, linkTo(run, at)),
     }),
-    open: ({ pointIndex }) => jump(linkTo(run, pointIndex)),
+    open: (at) => jump(linkTo(run, at)),
   });
 }
 
@@ -114,8 +116,11 @@ export async function drawHeatmap(root, select, run, jump) {
     footer: clickHint(run, linkTo(run, column, row)),
   });
   const redraw = await drawChart(root, figure, {
-    describe: ({ x, y }) => describe(shownRows[y][x], x),
-    open: ({ x, y }) => jump(linkTo(run, x, shownRows[y][x])),
+    size: () => [grid.columns.length, shownRows.length],
+    cellOf: ({ x, y }) => [x, y],
+    place: (x, y) => [x, y],
+    describe: (x, y) => describe(shownRows[y][x], x),
+    open: (x, y) => jump(linkTo(run, x, shownRows[y][x])),
   });
   select.addEventListener("change", redraw);
 }

@@ -1,13 +1,22 @@
-// Sorting, and rows that act as their link.
+// Sorting, rows that act as their link, and names and commands that can be copied.
+
+import { copyText } from "./dom.js";
 
 export function setUpTables() {
   document.addEventListener("click", ({ target }) => {
     const header = target.closest(".sortable th:has(button)");
     if (header) sortBy(header);
-    else if (!target.closest("button, a") && getSelection().isCollapsed) {
+    else if (target.matches("[data-copy]")) copyText(target.previousElementSibling.textContent, target);
+    else if (target.matches(".short") && !target.closest("a")) showInFull(target);
+    else if (!target.closest("button, a, summary, code") && getSelection().isCollapsed) {
       target.closest("[data-row]")?.querySelector("button.link")?.click();
     }
   });
+}
+
+function showInFull(name) {
+  Object.assign(name, { textContent: name.title, className: "full" });
+  getSelection().selectAllChildren(name);
 }
 
 /** Numbers start with the largest, and unknown ones always come last. */

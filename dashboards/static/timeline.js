@@ -1,182 +1,357 @@
 // Panes on a shared axis, and the controls that move along it.
+//
+// All that is shown follows from `state`, which address.js can write down and read back:
+//   panes  [{side, track, step}]; a step of null is the whole trace
+//   zoom   [from, to] on the shared axis
+//   mark   {side, track, start, end, call, lane} on the job's clock, or null
+//   fix    the position of the fix whose predicted step is shown, or null
+//   move   the position of the comparison's example that is shown, or null
+//   path   whether the critical path is drawn
 
 import { loadTrack } from "./data.js";
 import { hideTooltip, showTooltip } from "./dom.js";
 import { duration } from "./format.js";
-import { GUTTER, paintAxis } from "./painter.js";
-import { Pane } from "./pane.js";
+import { gutter, paintAxis, paintHops } from "./painter.js";
+import { Pane, chooser, rankOptions, stepOptions } from "./pane.js";
+import { describeMark } from "./selection.js";
 
 const NARROWEST_NS = 50;
-const MOST_PANES = 6;
-const KEYS = { "+": "in", "=": "in", "-": "out", 0: "step", n: "next", N: "next", ArrowLeft: "left", ArrowRight: "right" };
+const MOST_PANES = 8;
+const MOST_SIDES = 6;
+const CLICK_SLOP_PX = 4;
+const KEYS = { "+": "in", "=": "in", "-": "out", 0: "step", n: "next", N: "next", ArrowLeft: "left", ArrowRight: "right", Escape: "clear" };
 
 export class Timeline {
-  constructor(root, runs) {
-    Object.assign(this, { root, runs, panes: [], from: 0, to: 1, requests: 0 });
+  /** With a `side` the panes are its ranks, on one clock. Without, each is a side of a comparison. */
+  constructor(root, data, side, changed) {
+    Object.assign(this, { root, data, runs: data.runs, side, changed, panes: [], requests: 0 });
+    this.joint = side !== null;
     this.area = root.querySelector(".panes");
+    this.state = { panes: [], zoom: null, mark: null, fix: null, move: null, path: true };
     this.#listen();
     new ResizeObserver(() => this.paint()).observe(root.querySelector(".toolbar"));
     document.addEventListener("theme", () => this.paint());
   }
 
-  /** A typical step of each of these sides. */
-  showSides(sides) {
-    const traced = sides.filter((side) => this.runs[side].tracks.length).slice(0, MOST_PANES);
-    return this.#show(traced.map((side) => ({ side, link: { track: this.runs[side].opening } })));
+  /** What the view shows when the address says nothing more. */
+  open() {
+    const { openingFix = null, moves } = this.data;
+    if (openingFix !== null) return this.showFix(openingFix, null);
+    if (this.joint) return this.#show(this.#linked(this.runs[this.side].opening), null);
+    if (moves.length) return this.showMove(0, null);
+    const traced = [...this.runs.keys()].filter((side) => this.runs[side].opening).slice(0, MOST_SIDES);
+    const panes = traced.map((side) => {
+      const { tracks, step } = this.runs[side].opening;
+      return { side, track: tracks.at(-1), step };
+    });
+    return this.#show({ panes }, null);
   }
 
-  /** One side's rank, step or moment. */
-  async jump(side, link) {
-    if (!(await this.#show([{ side, link }]))) return;
-    const [pane] = this.panes;
-    if (pane.mark) this.#frame(pane, pane.mark);
+  restore(state) {
+    return this.#show(state, null);
   }
 
-  /** An operation whose exposed time changed: see moves.py. */
-  async showMove({ labels, collectives, paired, beside, panes }) {
-    const label = labels.length === 1 && labels[0];
-    const specs = panes.map(({ link, note, ...pane }) => ({
-      ...pane,
-      link: paired ? link : { track: link.track, step: link.step },
-      note: label ? `${label.slice(0, 48)}: ${note}` : note,
-    }));
-    const stressed = (what) =>
-      what.kind === "comm"
-        ? labels.includes(what.label) && collectives.includes(what.collective)
-        : beside.includes(what.label ?? what.shortName);
-    if (!(await this.#show(specs, stressed)) || !paired) return;
-    for (const pane of this.panes) pane.zero = pane.mark.start;
-    this.aligned = true;
-    const length = this.#most((pane) => pane.mark.end - pane.mark.start);
-    const [first, last] = this.#stepRange();
-    this.#setRange(Math.max(-2 * length, first), Math.max(Math.min(3.5 * length, last), length));
+  /** A link of views.py: some ranks, and perhaps a step and a moment to zoom in on. */
+  jump(link) {
+    const [first] = this.panes;
+    const isPeer = this.runs[this.side].tracks[link.tracks[0]].launch === first.owner.launch;
+    if (link.step === undefined && isPeer) return this.#show(this.#withRank(link.tracks[0]), "push");
+    return this.#show(this.#linked(link), "push", () => this.#markRange());
   }
 
-  /** False if a later request overtook this one. */
-  async #show(specs, stressed = null) {
+  showFix(fix, how = "push") {
+    const { link } = this.runs[this.side].fixes[fix];
+    return this.#show({ ...this.#linked(link ?? this.runs[this.side].opening), fix }, how);
+  }
+
+  /** An example of examples.py. */
+  showMove(move, how = "push") {
+    const panes = this.data.moves[move].panes.map(({ side, link }) => ({ side, track: link.tracks[0], step: link.step }));
+    return this.#show({ panes, move }, how, () => {
+      const [first, last] = this.#stepRange();
+      if (!this.data.moves[move].paired) return null;
+      const length = this.#most((pane) => pane.mark.end - pane.mark.start);
+      return this.#whole([Math.max(-2 * length, first), Math.max(Math.min(3.5 * length, last), length)]);
+    });
+  }
+
+  #linked({ tracks, step, mark }) {
+    const { side } = this;
+    return { panes: tracks.map((track) => ({ side, track, step })), mark: mark ? { side, lane: null, ...mark } : null };
+  }
+
+  #withRank(track) {
+    const { panes } = this.state;
+    if (panes.some((pane) => pane.track === track)) return this.state;
+    return { ...this.state, panes: [...panes.slice(0, MOST_PANES - 1), { ...panes[0], track }] };
+  }
+
+  /** `frame` chooses the zoom of a state that has none; the default is the whole step. */
+  async #show(given, how, frame = () => null) {
+    const state = { zoom: null, mark: null, fix: null, move: null, path: this.state.path, ...given };
     const request = ++this.requests;
     this.root.ariaBusy = "true";
-    const tracks = await Promise.all(specs.map(({ side, link }) => loadTrack(side, link.track)));
-    if (request !== this.requests) return false;
-    const named = this.root.closest("[data-run]") === null;
-    this.panes = specs.map(
-      (spec, at) => new Pane({ ...spec, run: this.runs[spec.side], track: tracks[at] }, named),
+    const fix = this.joint ? this.runs[this.side].fixes[state.fix] : undefined;
+    const replayed = state.panes.filter(({ track, step }) => fix?.replayed.includes(track) && step === fix.link?.step);
+    if (!fix || (fix.replayed.length && !replayed.length)) state.fix = null;
+    const move = this.joint ? undefined : this.data.moves[state.move];
+    if (!move) state.move = null;
+    const specs = [...state.panes, ...replayed.map((pane) => ({ ...pane, fix: state.fix }))];
+    const [markedTrack, ...tracks] = await Promise.all(
+      [state.mark, ...specs].map((each) => each && loadTrack(each.side, each.track, each.fix)),
     );
-    Object.assign(this, { stressed, aligned: false, visited: 0 });
-    this.area.replaceChildren(...this.panes.map((pane) => pane.root));
-    this.#setRange(...this.#stepRange());
+    if (request !== this.requests) return;
+    const focused = this.root.contains(document.activeElement) && document.activeElement;
+    this.panes = specs.map((spec, at) => new Pane(spec, this.runs[spec.side], tracks[at]));
+    state.panes = state.panes.map((pane, at) => ({ ...pane, step: this.#align(this.panes[at], pane.step) }));
+    this.panes.slice(state.panes.length).forEach((pane) => (pane.zero = pane.step.zero));
+    Object.assign(this, { state, markedTrack, visited: 0 });
+    this.#build();
+    this.#applyMove(move);
+    this.#applyMark();
+    this.#setRange(...(state.zoom ?? frame() ?? this.#whole(this.#stepRange())), how);
+    if (focused && !focused.isConnected) {
+      (this.root.querySelector(`[data-control="${focused.dataset.control}"]`) ?? this.area).focus({ preventScroll: true });
+    }
     this.root.ariaBusy = "false";
-    return true;
   }
 
-  #most(value) {
-    return Math.max(...this.panes.map(value));
+  /** A rank that lacks the step still lies on the clock of its peers. Gives the step that counts. */
+  #align(pane, wanted) {
+    const peers = this.panes.filter((each) => this.joint && each.owner.clock === pane.owner.clock);
+    const lead = peers.find((each) => each.step.step === (wanted ?? peers[0].step.step)) ?? pane;
+    pane.zero = lead.step.zero;
+    if (pane.step.step !== lead.step.step) pane.step = { ...lead.step, figures: "This step was not kept or recorded here" };
+    return lead.step.step;
+  }
+
+  #build() {
+    const { joint, panes } = this;
+    const [first] = panes;
+    const measured = panes.filter((pane) => !pane.isPredicted);
+    for (const [position, pane] of panes.entries()) {
+      const apart = joint && pane.owner.clock !== first.owner.clock;
+      pane.build({ position, joint, apart, removable: joint && measured.length > 1 });
+    }
+    this.area.querySelector(".stacked").replaceChildren(...panes.map((pane) => pane.root));
+    const choices = [];
+    if (joint) {
+      const { tracks } = first.run;
+      const launches = [...new Set(tracks.map((each) => each.launch))];
+      const others = rankOptions(first.run, first.owner.launch).filter(([, index]) => !measured.some((pane) => pane.index === index));
+      if (launches.length > 1) choices.push(chooser("Launch", 0, launches.map((each) => [`launch ${each}`, each]), first.owner.launch));
+      choices.push(chooser("Step", 0, stepOptions(measured), this.state.panes[0].step ?? ""));
+      if (others.length && measured.length < MOST_PANES) choices.push(chooser("Add a rank", 0, [["add a rank…", ""], ...others], ""));
+    }
+    this.root.querySelector(".choices").replaceChildren(...choices);
+    const path = this.root.querySelector("[data-path]");
+    path.checked = this.state.path;
+    path.parentElement.hidden = !joint || !measured.some((pane) => pane.track.path);
+    for (const pane of panes) pane.layOut(this.state.path && joint);
+    this.root.querySelector("[data-action=next]").disabled = !measured.some((pane) => pane.exposedStretches.length);
+    for (const story of this.root.querySelectorAll("[data-fix-story]")) {
+      story.hidden = Number(story.dataset.fixStory) !== this.state.fix;
+    }
+  }
+
+  /** Another rank keeps the example's alignment and frame, but not its words. */
+  #applyMove(move) {
+    const examples = this.panes.map((pane, at) => {
+      const example = move?.panes[at];
+      const owner = example && this.runs[example.side].tracks[example.link.tracks[0]];
+      const fits = example?.side === pane.side && owner.launch === pane.owner.launch && example.link.step === pane.step.step;
+      return fits && owner.clock === pane.owner.clock ? example : null;
+    });
+    this.aligned = Boolean(move?.paired) && examples.every(Boolean);
+    this.panes.forEach((pane, at) => {
+      pane.example = examples[at];
+      if (this.aligned) pane.zero = pane.example.link.mark.start;
+    });
+    const isExact = examples.every((example, at) => example?.link.tracks[0] === this.panes[at].index);
+    this.told = isExact && move.panes.length === examples.length ? move : null;
+  }
+
+  #applyMark() {
+    const { mark } = this.state;
+    const move = mark ? null : this.told;
+    this.stressed = move && ((what) =>
+      what.kind === "comm"
+        ? move.labels.includes(what.label) && move.collectives.includes(what.collective)
+        : move.beside !== null && move.beside === (what.label ?? what.shortName));
+    for (const pane of this.panes) {
+      if (mark) pane.markAs(mark);
+      else pane.markExample(move, this.aligned);
+    }
+    for (const story of this.root.parentElement.querySelectorAll("[data-story]")) {
+      story.hidden = story.dataset.story !== (move ? `${this.state.move}` : "none");
+    }
+    const panel = this.root.querySelector(".selection");
+    panel.replaceChildren(...(mark ? describeMark(mark, this.markedTrack, this.runs[mark.side], this.joint && this.panes) : []));
+    panel.hidden = !mark;
+  }
+
+  #select(pane, found) {
+    if (!found && !this.state.mark) return;
+    const { start, end, call = null, lane = null } = found ?? {};
+    const mark = found ? { side: pane.side, track: pane.index, start, end, call, lane } : null;
+    Object.assign(this, { state: { ...this.state, mark }, markedTrack: pane?.track });
+    this.#applyMark();
+  }
+
+  #most(value, panes = this.panes) {
+    return Math.max(...panes.map(value));
   }
 
   #stepRange() {
-    return [
-      -this.#most((pane) => pane.zero - pane.step.start),
-      this.#most((pane) => pane.step.end - pane.zero),
-    ];
+    return [-this.#most((pane) => pane.zero - pane.step.start), this.#most((pane) => pane.step.end - pane.zero)];
   }
 
-  #frame(pane, { start, end }) {
-    const margin = Math.min(1.5 * (end - start), (pane.step.end - pane.step.start) / 8);
-    this.#setRange(start - pane.zero - margin, end - pane.zero + margin);
+  /** The range, less what lies beyond the detail that was kept around the mark. */
+  #whole([from, to]) {
+    const kept = this.panes.filter((pane) => !pane.isPredicted).map((pane) => pane.keptAroundMark);
+    const [first, last] = [Math.max(from, ...kept.map((each) => each[0])), Math.min(to, ...kept.map((each) => each[1]))];
+    return first < last ? [first, last] : [from, to];
   }
 
-  #setRange(from, to) {
+  #markRange(marked = this.panes.filter((pane) => pane.mark && !pane.isPredicted)) {
+    if (!marked.length) return null;
+    const start = -this.#most((pane) => pane.zero - pane.mark.start, marked);
+    const end = this.#most((pane) => pane.mark.end - pane.zero, marked);
+    const margin = Math.min(1.5 * (end - start), (marked[0].step.end - marked[0].step.start) / 8);
+    return [start - margin, end + margin];
+  }
+
+  #setRange(from, to, how) {
     if (!this.panes.length) return;
-    const first = -this.#most((pane) => pane.zero);
+    const first = -this.#most((pane) => pane.zero - pane.track.start);
     const last = this.#most((pane) => pane.track.end - pane.zero);
-    const width = Math.max(Math.min(to - from, last - first), NARROWEST_NS);
-    this.from = Math.max(Math.min(from, last - width), first);
-    this.to = this.from + width;
+    // A zoom that was chosen on another rank may reach beyond this one's trace, and is kept.
+    const isKept = from === this.state.zoom?.[0] && to === this.state.zoom[1] && from < last && to > first;
+    const width = Math.max(isKept ? to - from : Math.min(to - from, last - first), NARROWEST_NS);
+    const start = isKept ? from : Math.max(Math.min(from, last - width), first);
+    this.state = { ...this.state, zoom: [start, start + width] };
     this.paint();
+    if (how) this.changed(how);
   }
 
-  #zoom(factor, share = 0.5) {
-    const width = this.to - this.from;
-    const from = this.from + share * (width - Math.max(width * factor, NARROWEST_NS));
-    this.#setRange(from, from + width * factor);
+  #zoom(factor, share, how) {
+    const [from, to] = this.state.zoom;
+    const start = from + share * (to - from - Math.max((to - from) * factor, NARROWEST_NS));
+    this.#setRange(start, start + (to - from) * factor, how);
   }
 
-  #pan(share) {
-    const shift = share * (this.to - this.from);
-    this.#setRange(this.from + shift, this.to + shift);
+  #pan(share, how) {
+    const [from, to] = this.state.zoom;
+    this.#setRange(from + share * (to - from), to + share * (to - from), how);
   }
 
   #nextExposed() {
-    const all = this.panes.flatMap((pane) => pane.exposedStretches.map((mark) => ({ pane, mark })));
+    const measured = this.panes.filter((pane) => !pane.isPredicted);
+    const all = measured.flatMap((pane) => pane.exposedStretches.map((stretch) => ({ pane, ...stretch })));
     if (!all.length) return;
-    all.sort((a, b) => b.mark.end - b.mark.start - (a.mark.end - a.mark.start));
-    const { pane, mark } = all[this.visited++ % all.length];
-    for (const each of this.panes) {
-      each.mark = each === pane ? mark : null;
-      each.callout?.remove();
-    }
-    this.stressed = null;
-    this.#frame(pane, mark);
+    all.sort((a, b) => b.end - b.start - (a.end - a.start));
+    const { pane, ...stretch } = all[this.visited++ % all.length];
+    this.#select(pane, stretch);
+    this.#setRange(...this.#markRange([pane]), "push");
   }
 
   paint() {
-    if (!this.area.clientWidth || !this.panes.length) return;
-    const { from, to } = this;
-    for (const pane of this.panes) pane.paint(from, to, this.stressed);
+    hideTooltip();
+    if (!this.area.clientWidth || !this.state.zoom) return;
+    const [from, to] = this.state.zoom;
+    for (const pane of this.panes) pane.paint(from, to, this.stressed, !this.joint);
+    paintHops(this.area.querySelector(".hops"), this.panes, from, to);
     const zero = this.aligned ? "call" : this.panes[0].step.step === null ? "trace" : "step";
     paintAxis(this.root.querySelector(".axis"), from, to, `from ${zero} start`);
     const range = this.root.querySelector(".range");
-    range.value = `${duration(to - from)} shown, from ${duration(from)}`;
+    range.value = `${duration(to - from)} shown`;
     Object.assign(range.dataset, { from, to });
+    const isAway = this.panes.some((pane) => !pane.showsItsMark);
+    for (const story of this.root.parentElement.querySelectorAll("[data-story]")) story.classList.toggle("left", isAway);
   }
 
-  #act(action) {
-    if (action === "in" || action === "out") this.#zoom(action === "in" ? 0.5 : 2);
-    if (action === "left" || action === "right") this.#pan(action === "left" ? -0.2 : 0.2);
-    if (action === "step") this.#setRange(...this.#stepRange());
+  #act(action, isRepeat) {
+    const how = isRepeat ? "soon" : "replace";
+    if (action === "in" || action === "out") this.#zoom(action === "in" ? 0.5 : 2, 0.5, how);
+    if (action === "left" || action === "right") this.#pan(action === "left" ? -0.2 : 0.2, how);
+    if (action === "step") this.#setRange(...this.#stepRange(), how);
     if (action === "next") this.#nextExposed();
+    if (action === "close") this.#show({ ...this.state, fix: null }, "push");
+    if (action === "clear") this.#mark(null, null);
   }
 
-  async #choose(select) {
-    const position = this.panes.findIndex((pane) => pane.root.contains(select));
-    const specs = this.panes.map((pane) => ({ side: pane.side, link: pane.choice }));
-    this.root.dispatchEvent(new Event("chosen"));
-    if (!(await this.#show(specs))) return;
-    this.panes[position].root.querySelector(`[name=${select.name}]`).focus();
+  #mark(pane, found) {
+    this.#select(pane, found);
+    this.#setRange(...this.state.zoom, "push");
+  }
+
+  #choose({ ariaLabel: what, value, dataset }) {
+    const { state, joint } = this;
+    const position = Number(dataset.position);
+    const number = value === "" ? null : Number(value);
+    const each = (change, all) => state.panes.map((pane, at) => (all || at === position ? { ...pane, ...change(pane) } : pane));
+    const { run, owner } = this.panes[position];
+    let next;
+    if (what === "Add a rank") next = this.#withRank(number);
+    else if (what === "Step") next = { panes: each(() => ({ step: number }), joint) };
+    else if (what === "Launch") {
+      const own = [...run.tracks.keys()].filter((at) => run.tracks[at].launch === number);
+      const same = state.panes.map(({ track }) => own.find((at) => run.tracks[at].name === run.tracks[track].name) ?? own[0]);
+      next = { panes: [...new Set(same)].map((track) => ({ ...state.panes[0], track })) };
+    } else if (run.tracks[number].launch !== owner.launch) next = { panes: each(() => ({ track: number })) };
+    else {
+      // A rank that is already shown changes places with this one.
+      const swapped = (pane) => (joint && pane.track === number ? { ...pane, track: state.panes[position].track } : pane);
+      next = { ...state, panes: state.panes.map((pane, at) => (at === position ? { ...pane, track: number } : swapped(pane))) };
+    }
+    return this.#show(next, "push");
   }
 
   #listen() {
-    this.root.querySelector(".buttons").addEventListener("click", ({ target }) => this.#act(target.dataset.action));
-    this.area.addEventListener("change", ({ target }) => this.#choose(target));
-    this.area.addEventListener("keydown", (event) => {
+    this.root.addEventListener("click", ({ target: { dataset } }) => {
+      const without = (position) => this.state.panes.filter((_, at) => at !== Number(position));
+      if (dataset.action) this.#act(dataset.action);
+      if (dataset.add) this.#show(this.#withRank(Number(dataset.add)), "push");
+      if (dataset.remove) this.#show({ ...this.state, panes: without(dataset.remove) }, "push");
+    });
+    this.root.addEventListener("change", ({ target }) =>
+      target.matches("select") ? this.#choose(target) : this.#show({ ...this.state, path: target.checked }, "replace"),
+    );
+    // The keys work from any of the timeline's controls. A list keeps Up and Down for itself.
+    document.addEventListener("keydown", (event) => {
+      const isOurs = this.root.contains(event.target) || event.target === document.body;
       const modified = event.ctrlKey || event.metaKey || event.altKey;
-      if (event.target !== this.area || modified || !KEYS[event.key]) return;
+      if (!isOurs || modified || !this.area.clientWidth || !this.state.zoom || !Object.hasOwn(KEYS, event.key)) return;
       event.preventDefault();
-      this.#act(KEYS[event.key]);
+      this.#act(KEYS[event.key], event.repeat);
     });
     this.area.addEventListener("pointerout", hideTooltip);
     this.#onLanes("pointerdown", (event, pane) => {
       pane.canvas.setPointerCapture(event.pointerId);
-      this.dragged = event.clientX;
+      Object.assign(this, { dragged: event.clientX, pressed: event.clientX });
     });
     this.#onLanes("pointermove", (event, pane, width) => {
       const dragging = pane.canvas.hasPointerCapture(event.pointerId);
+      if (dragging) this.#pan((this.dragged - event.clientX) / width, "soon");
       const found = dragging ? null : pane.pointedAt(event);
       if (found) showTooltip(event, found.tooltip);
       else hideTooltip();
-      if (dragging) this.#pan((this.dragged - event.clientX) / width);
       this.dragged = event.clientX;
     });
+    this.#onLanes("click", (event, pane) => {
+      if (Math.abs(event.clientX - this.pressed) > CLICK_SLOP_PX || pane.isPredicted) return;
+      this.#mark(pane, pane.pointedAt(event));
+    });
     this.#onLanes("dblclick", (event, pane, width) => {
-      const found = pane.pointedAt(event);
-      if (found) this.#frame(pane, found);
-      else this.#zoom(0.5, (event.offsetX - GUTTER) / width);
+      const range = pane.pointedAt(event) && !pane.isPredicted && this.#markRange();
+      if (range) this.#setRange(...range, "replace");
+      else this.#zoom(0.5, (event.offsetX - gutter()) / width, "replace");
     });
     // A plain wheel is left to scroll the page. A pinch arrives as a wheel with Ctrl.
     this.#onLanes("wheel", (event, pane, width) => {
       const { ctrlKey, metaKey, deltaX, deltaY, offsetX } = event;
-      if (ctrlKey || metaKey) this.#zoom(1.004 ** deltaY, (offsetX - GUTTER) / width);
-      else if (Math.abs(deltaX) > Math.abs(deltaY)) this.#pan(deltaX / width);
+      if (ctrlKey || metaKey) this.#zoom(1.004 ** deltaY, (offsetX - gutter()) / width, "soon");
+      else if (Math.abs(deltaX) > Math.abs(deltaY)) this.#pan(deltaX / width, "soon");
       else return;
       event.preventDefault();
     });
@@ -185,7 +360,7 @@ export class Timeline {
   #onLanes(type, handle) {
     const listener = (event) => {
       const pane = this.panes.find((each) => each.canvas === event.target);
-      if (pane) handle(event, pane, pane.canvas.clientWidth - GUTTER);
+      if (pane) handle(event, pane, pane.canvas.clientWidth - gutter());
     };
     this.area.addEventListener(type, listener, { passive: false });
   }

@@ -74,13 +74,26 @@ def judging_options(command: Command) -> Command:
     return command
 
 
+def with_gate_options(settings: "Settings", options: dict[str, Any]) -> "Settings":
+    from msgspec.structs import replace
+
+    from overlaptrace.settings import override
+
+    return replace(settings, gate=override(settings.gate, **options))
+
+
 @click.command("compare")
 @click.argument("paths", metavar="BASE [CANDIDATE]...", type=PATH, nargs=-1, required=True)
 @format_option()
 @judging_options
+@click.option("--html", type=PATH, metavar="FILE", help="Also write it as a dashboard.")
 @reading_options
 def command(
-    paths: tuple[Path, ...], output_format: str, settings: "Settings", **options: Any
+    paths: tuple[Path, ...],
+    output_format: str,
+    html: Path | None,
+    settings: "Settings",
+    **options: Any,
 ) -> None:
     """Show variants side by side, with their differences.
 
@@ -90,6 +103,7 @@ def command(
     """
     from overlaptrace.api import compare
     from overlaptrace.output.comparison import comparison_csv, comparison_document
+    from overlaptrace.output.files import refuse_to_overwrite
     from overlaptrace.runs.discovery import split_variants
     from overlaptrace.support.errors import InputError
 
@@ -99,6 +113,8 @@ def command(
             f"{base}: there is nothing to compare it with. Give a candidate too, or a run of "
             "several variants."
         )
+    if html is not None:
+        refuse_to_overwrite(html, paths)
     result = compare(base, *candidates, settings=settings, **options)
     print_result(
         output_format,
@@ -107,3 +123,8 @@ def command(
         document=lambda: comparison_document(result),
         csv=lambda: comparison_csv(result),
     )
+    if html is not None:
+        from dashboards import write_report
+
+        sides = [[side] for side in (base, *candidates)]
+        write_report(sides, html, settings=with_gate_options(settings, options))

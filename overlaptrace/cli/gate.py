@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from overlaptrace.cli.common import PATH, format_option, print_result, reading_options
-from overlaptrace.cli.compare import judging_options
+from overlaptrace.cli.compare import judging_options, with_gate_options
 from overlaptrace.support.errors import InputError
 
 if TYPE_CHECKING:
@@ -95,7 +95,9 @@ def command(
     if html := outputs.get("--html"):
         from dashboards import write_report
 
-        write_report([[base], [candidate]], html, settings=settings, gate=result)
+        write_report(
+            [[base], [candidate]], html, settings=with_gate_options(settings, options), gate=result
+        )
     click.get_current_context().exit(result.exit_code)
 
 

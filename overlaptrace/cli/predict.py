@@ -53,10 +53,16 @@ def _repeated(flag: str, metavar: str, text: str) -> Callable[[Command], Command
 @_repeated("--remove-sync", "NAME", "The host does not wait in this call, operator or range.")
 @_repeated("--free-sms", "A", "These kernels leave SMs free for other streams.")
 @click.option("--all", "every_row", is_flag=True, help="Show every row, not one screen's worth.")
+@click.option("--html", type=PATH, metavar="FILE", help="Also draw the predicted step.")
 @format_option()
 @reading_options
 def command(
-    paths: tuple[Path, ...], every_row: bool, output_format: str, settings: "Settings", **given: Any
+    paths: tuple[Path, ...],
+    every_row: bool,
+    html: Path | None,
+    output_format: str,
+    settings: "Settings",
+    **given: Any,
 ) -> None:
     """Replay the job's dependency graph: its critical path, and the step time under changes.
 
@@ -69,7 +75,12 @@ def command(
 
     given["fix_straggler"] = _ranks(given["fix_straggler"])
     given["move"] = _moves(given["move"], {side: list(given.pop(side)) for side in _SIDES})
-    prediction = predict(paths, settings=settings, **given)
+    if html is None:
+        prediction = predict(paths, settings=settings, **given)
+    else:
+        from dashboards.report import write_prediction
+
+        prediction = write_prediction(paths, html, settings=settings, **given)
     print_result(
         output_format,
         prediction,

@@ -20,9 +20,10 @@ if TYPE_CHECKING:
 def command(paths: tuple[Path, ...], output: Path, history: bool, settings: "Settings") -> None:
     """Write a dashboard of one run, or of several compared with the first.
 
-    Trace files given together are the ranks of one run. Each folder or saved result is a run of
-    its own, and a run of several variants stands for all of them. With --history, a folder of
-    saved results or of runs stands for all that it holds.
+    Trace files given together are the ranks of one run, unless each is from another launch, as
+    are a before and an after. Each folder or saved result is a run of its own, and a run of
+    several variants stands for all of them. With --history, a folder of saved results or of runs
+    stands for all that it holds.
     """
     from dashboards import write_report
     from overlaptrace.output.files import refuse_to_overwrite

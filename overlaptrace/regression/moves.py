@@ -11,7 +11,7 @@ from overlaptrace.support.grouping import grouped
 _ABSENT = OperationFigures()
 # A change in hidden time explains a change in exposed time if it is at least this share of it.
 _EXPLAINING_SHARE = 0.25
-_NEXT_TO_NONE = 0.1
+NEXT_TO_NONE = 0.1
 
 _Keys = list[OperationKey]
 
@@ -81,8 +81,8 @@ def _change_of_cover(
         return None, None
     compute = max(more, key=lambda name: more[name] - less.get(name, 0))
     if change_ns < 0:
-        return "began" if old.get(compute, 0) < _NEXT_TO_NONE * new[compute] else "more", compute
-    return "ended" if sum(new.values()) < _NEXT_TO_NONE * sum(old.values()) else "less", compute
+        return "began" if old.get(compute, 0) < NEXT_TO_NONE * new[compute] else "more", compute
+    return "ended" if sum(new.values()) < NEXT_TO_NONE * sum(old.values()) else "less", compute
 
 
 def move_name(move: Move) -> str:

@@ -1,6 +1,9 @@
 """Runs the command, and reads a page as a user sees it."""
 
+import html
 import json
+import re
+from urllib.parse import parse_qsl
 
 from click.testing import CliRunner
 from playwright.sync_api import expect
@@ -53,6 +56,32 @@ def shown_range(view):
     return tuple(float(readout.get_attribute(f"data-{edge}")) / 1000 for edge in ("from", "to"))
 
 
+def chosen(view, label):
+    """What the timeline's lists of that name say."""
+    shown_range(view)
+    return view.get_by_label(label, exact=True).locator("option:checked").all_inner_texts()
+
+
+def callouts(view):
+    shown_range(view)
+    return view.locator(".callout").all_inner_texts()
+
+
+def address(view):
+    shown_range(view)
+    return dict(parse_qsl(view.page.evaluate("location.hash").partition("?")[2]))
+
+
+def clipboard(view):
+    return view.page.evaluate("navigator.clipboard.readText()")
+
+
+def text_of(page):
+    """The words of a page that need no script."""
+    body = page.read_text("utf-8").partition("<body")[2].partition("</main>")[0]
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", "", body)).split())
+
+
 def position(view, time, lane):
     """Where a time in microseconds lies on the timeline's canvases."""
     first, last = shown_range(view)
@@ -61,7 +90,9 @@ def position(view, time, lane):
 
 
 def hover(view, time, lane, pane=0):
-    view.locator(".pane canvas").nth(pane).hover(position=position(view, time, lane))
+    canvas = view.locator(".pane canvas").nth(pane)
+    canvas.scroll_into_view_if_needed()
+    canvas.hover(position=position(view, time, lane))
     return view.page.locator("#tooltip")
 
 

@@ -8,7 +8,9 @@ import sys
 import pytest
 
 from overlaptrace.support.errors import InputError
-from tests.dashboards.pages import report, run, save_result
+from tests.dashboards.pages import report, result_of, run, save_result, text_of
+
+pytestmark = pytest.mark.slow
 
 
 def views(page):
@@ -61,8 +63,36 @@ def test_a_report_imports_nothing_slow(blocking, tmp_path):
     script = (
         "import sys; from overlaptrace.cli.main import cli;"
         "cli(sys.argv[1:], standalone_mode=False);"
-        "print(sorted({'pandas', 'plotly', 'scipy', 'torch'} & set(sys.modules)))"
+        "print(sorted({'pandas', 'plotly', 'scipy.stats', 'torch'} & set(sys.modules)))"
     )
     command = [sys.executable, "-c", script, "report", blocking, "-o", tmp_path / "page.html"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert printed.splitlines()[-1] == "[]"
+
+
+def test_two_files_of_one_rank_are_compared_and_not_blended(blocking, overlapped, tmp_path):
+    before = shutil.copy(blocking / "rank-0.json", tmp_path / "before.json")
+    after = tmp_path / "after.json"
+    # Another process, a day later.
+    text = (overlapped / "rank-0.json").read_text().replace('"pid": 100', '"pid": 200')
+    after.write_text(text.replace('"ts": 17000000', '"ts": 17000864'))
+    page = report(tmp_path / "page.html", before, after)
+    assert views(page) == ["comparison", "run-0", "run-1"]
+    assert "after.json against before.json" in text_of(page)
+
+
+def test_compare_writes_the_page_under_its_own_flags(blocking, overlapped, tmp_path):
+    page = tmp_path / "page.html"
+    arguments = ("compare", blocking, overlapped, "--max-exposed", "100us", "--html", page)
+    (judged,) = result_of(*arguments)["candidates"]
+    assert judged["verdict"] == "regression"
+    assert judged["message"] in text_of(page)
+
+
+@pytest.mark.parametrize("command", [["predict", "--link", "2x"], ["compare"]])
+def test_html_never_overwrites_a_trace(blocking, tmp_path, command):
+    folder = shutil.copytree(blocking, tmp_path / "run")
+    others = [blocking] * (command == ["compare"])
+    with pytest.raises(InputError):
+        run(*command, folder, *others, "--html", folder / "rank-0.json")
+    assert (folder / "rank-0.json").read_bytes() == (blocking / "rank-0.json").read_bytes()

@@ -1,7 +1,13 @@
-"""The pages of a comparison, a gate and a history, in a browser."""
+"""The pages of a comparison, a gate and a sweep, in a browser."""
 
+import re
+
+import pytest
 from playwright.sync_api import expect
 
+from overlaptrace.output.data import to_json
+from overlaptrace.runs.folder import Manifest
+from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import duration, percent
 from tests.dashboards.pages import (
     COMPUTE_LANE,
@@ -14,8 +20,11 @@ from tests.dashboards.pages import (
     save_result,
     shown_range,
     shown_view,
+    text_of,
 )
 from tests.dashboards.traces import ALL_GATHER, COMM, Kernel, schedule, write_trace
+
+pytestmark = pytest.mark.slow
 
 
 def story(view):
@@ -30,7 +39,7 @@ def test_a_comparison_opens_on_the_call_that_moved(visit, blocking, overlapped, 
     expect(view.locator(".callout")).to_have_text(
         [
             "fetch weights: 200 µs of 200 µs exposed",
-            "fetch weights: 0 ns of 200 µs exposed; 100 % hidden, mainly by second layer",
+            "fetch weights: 0 ns of 200 µs exposed; 100 % hidden, 100 % by second layer",
         ]
     )
     expect(view.locator(".pane canvas").last).to_be_in_viewport(ratio=1)
@@ -39,13 +48,13 @@ def test_a_comparison_opens_on_the_call_that_moved(visit, blocking, overlapped, 
     expect(hover(view, 100, COMPUTE_LANE, pane=1)).to_contain_text("Starts at0 ns")
 
     (judged,) = result_of("compare", blocking, overlapped)["candidates"]
-    side = judged["candidate"]
+    side = judged["candidate"]["typical"]
     assert view.locator("[data-table=sides] tbody tr").last.locator(
         ".figure"
     ).all_inner_texts() == [
         percent(side["overlap_pct"]),
         duration(side["exposed_ns"]),
-        duration(side["duration_ns"]),
+        duration(side["step_ns"]),
     ]
     low, high = judged["checks"][1]["interval"]
     margin = f"±{duration((high - low) / 2)}"
@@ -58,12 +67,17 @@ def test_a_comparison_opens_on_the_call_that_moved(visit, blocking, overlapped, 
     view.get_by_label("Step", exact=True).first.select_option("0")
     assert shown_range(view) == (0, 1000)
     expect(view.locator(".callout")).to_have_count(0)
+    expect(story(view)).to_have_count(0)
 
     view.page.get_by_role("navigation").get_by_text("overlapped").press("Enter")
     expect(view).to_have_attribute("data-view", "run-1")
-    expect(shown_view(view.page).locator("[data-figure=exposed]")).to_have_text("130 µs")
+    expect(shown_view(view.page).locator("[data-figure]")).to_have_text(
+        [percent(side["overlap_pct"]), "130 µs", duration(side["step_ns"])]
+    )
     view.page.go_back()
     expect(view).to_have_attribute("data-view", "comparison")
+    view.page.go_back()
+    expect(story(view)).to_contain_text("sync is exposed for just as long")
 
 
 def test_whole_steps_are_shown_when_the_calls_cannot_be_paired(visit, tmp_path):
@@ -108,28 +122,82 @@ def test_the_gate_adds_its_own_verdict(visit, blocking, overlapped, tmp_path):
     expect(story(view)).to_contain_text("200 µs more")
     expect(view.locator(".pane header b")).to_have_text(["blocking"])
     expect(view).to_contain_text("No timeline for overlapped.")
+    expect(view.locator(".next")).to_contain_text("The gate exited with 1.")
+    view.get_by_role("link", name="Advice for blocking").click()
+    finding = result_of("explain", blocking)["findings"][0]
+    expect(view.locator(".findings li").first).to_contain_text(finding["message"])
+    expect(view.locator(".findings li").first).to_be_in_viewport()
 
 
-def test_history_orders_by_time_and_marks_the_regression(visit, blocking, overlapped, tmp_path):
-    markup = "<b>a&amp;b"
-    results = [("c", overlapped, "first"), ("a", overlapped, markup), ("d", blocking, "slow")]
-    for day, (name, traces, commit) in enumerate([*results, ("b", overlapped, "fixed")], 1):
-        created = f"2026-01-0{day}T00:00:00+00:00"
-        save_result(
-            tmp_path / "results" / f"{name}.json", traces, git_commit=commit, created=created
-        )
-    view = visit(report(tmp_path / "page.html", "--history", tmp_path / "results"))
-    expect(view.locator("h1")).to_have_text("1 regression in 4 results")
-    expect(view.locator(".subtitle")).to_contain_text("no timeline")
-    assert [(row[0], row[2], row[5]) for row in rows(view, "history")] == [
-        ("fixed", "pass", "130 µs"),
-        ("slow", "regression", "330 µs"),
-        (markup, "pass", "130 µs"),
-        ("first", "first", "130 µs"),
-    ]
-    exposed, step_time = (view.locator("[data-chart=history]").nth(at) for at in (1, 2))
-    symbols = "chart => chart.data[0].marker.symbol"
-    assert exposed.evaluate(symbols) == ["circle", "circle", "x", "circle"]
-    assert step_time.evaluate(symbols) == ["circle"] * 4
-    expect(exposed.locator(".xtick text").nth(1)).to_have_text(markup)
-    expect(point_at(exposed, 1, 130)).to_contain_text(f"{markup}Exposed time a step130 µs")
+@pytest.mark.parametrize(
+    ("flags", "code", "words"),
+    [
+        ([], 3, "With --on-inconclusive pass it would exit with 0"),
+        (["--on-inconclusive", "pass"], 0, "--on-inconclusive pass counted this verdict as a pass"),
+        (["--on-inconclusive", "fail"], 1, "counted this verdict as a failure"),
+    ],
+)
+def test_an_inconclusive_gate_says_what_to_do(tmp_path, flags, code, words):
+    for name, late in (("base", 0), ("candidate", 30)):
+        write_trace(tmp_path / name / "rank-0.json", [schedule(late=late)] * 3)
+    page = tmp_path / "gate.html"
+    sides = tmp_path / "base", tmp_path / "candidate"
+    assert run("gate", *sides, *flags, "--html", page).exit_code == code
+    advice = text_of(page).partition("Next step")[2]
+    assert "launches a side with --repeats" in advice
+    assert f"The gate exited with {code}." in advice
+    assert words in advice
+
+
+def test_each_reason_not_to_judge_stands_once_on_its_own_line(visit, blocking, tmp_path):
+    text = (blocking / "rank-0.json").read_text()
+    for name in ("cut_short.json", "cut_too.json"):
+        (tmp_path / name).write_text(text[: -len(text) // 5])
+    sides, page = (tmp_path / "cut_too.json", tmp_path / "cut_short.json"), tmp_path / "gate.html"
+    with pytest.raises(InputError):
+        run("gate", *sides, "--html", page)
+    lines = re.findall("<p>(.*?)</p>", page.read_text("utf-8"))
+    assert [line.partition(" is cut off. ")[0] for line in lines[:-1]] == [s.name for s in sides]
+    assert "\\n" not in text_of(page)
+
+    # A comparison goes on without a verdict, and does not repeat the reason as a warning.
+    run("compare", blocking / "rank-0.json", sides[1], "--html", page)
+    view = visit(page)
+    (reason,) = view.locator(".reason p").all_inner_texts()
+    assert reason.startswith("cut_short.json is cut off. ")
+    assert view.text_content().count(reason[-60:]) == 1
+
+
+def test_calls_that_changed_label_are_one_move(real_traces, tmp_path):
+    sides = [real_traces / "kineto" / f"nanogpt_{name}.json.gz" for name in ("before", "hooks")]
+    result = result_of("gate", *sides, "--html", tmp_path / "gate.html")
+    move = min(result["moves"], key=lambda each: each["change_ns"])
+    assert move["change_ns"] == pytest.approx(-140_000, abs=10_000)
+    text = text_of(tmp_path / "gate.html")
+    assert f"{duration(-move['change_ns'])} less" in text
+    assert "reduce_scatter changed its label" in text
+    assert "897 µs less" not in text
+
+
+def test_a_sweep_is_step_time_against_its_value(visit, tmp_path):
+    steps = {"100": [1500, 1520, 1480], "5": [1200, 1210, 1190], "25": [1000, 1030, 970]}
+    for value, launches in steps.items():
+        folder = tmp_path / "sweep" / f"MB={value}"
+        for launch, length in enumerate(launches):
+            path = folder / f"launch-{launch}" / "rank-0.json"
+            write_trace(path, [schedule()] * 2, step_length=length)
+        manifest = Manifest(variant=folder.name, profiler="torch", swept={"MB": value})
+        (folder / "manifest.json").write_text(to_json(manifest))
+    view = visit(report(tmp_path / "page.html", tmp_path / "sweep"))
+    expect(view.locator(".ties")).to_contain_text("MB=25 is the fastest")
+    chart = view.locator("[data-chart=sweep]")
+    expect(chart.locator(".xtick text")).to_have_text(["5", "25", "100"])
+    means, margins = chart.evaluate("chart => [chart.data[0].y, chart.data[0].error_y.array]")
+    assert means == pytest.approx([1.2, 1.0, 1.5])
+    # Student's t for 2 degrees of freedom is 4.303, and the deviations are 10, 30 and 20 µs.
+    assert margins == pytest.approx([4.303 * ms / 3**0.5 for ms in (0.01, 0.03, 0.02)], rel=1e-3)
+    assert [row[0] for row in rows(view, "sweep")] == ["MB=25", "MB=5", "MB=100"]
+    expect(point_at(chart, 2, 1.5)).to_contain_text("MB=100Step time1.50 ms")
+    chart.press("ArrowRight")
+    chart.press("Enter")
+    expect(view.locator("h1")).to_have_text("MB=25")

@@ -6,13 +6,15 @@ from hashlib import sha256
 import pytest
 from playwright.sync_api import expect
 
+from dashboards import detail as detail_module
 from dashboards import report as report_module
 from dashboards.detail import keep_detail
+from dashboards.ranks import Ranks
 from dashboards.runs import Owner, read_run
 from dashboards.steps import step_grid
 from overlaptrace.model.settings import Settings
 from overlaptrace.output.data import to_json
-from tests.dashboards.pages import COMM_LANE, hover, point_at, report, shown_range
+from tests.dashboards.pages import COMM_LANE, chosen, hover, point_at, report, shown_range
 from tests.dashboards.traces import (
     ALL_REDUCE,
     COMM,
@@ -25,6 +27,8 @@ from tests.dashboards.traces import (
 )
 from tests.regression.results import MS, Step, analysis
 
+pytestmark = pytest.mark.slow
+
 LONG_STEP = 20_000
 
 
@@ -34,11 +38,13 @@ def busy_step(exposed, kernels=200, name=lambda position: GEMM):
 
 
 def detail_of(path, most_bytes):
+    """What is kept, and the links that the tables would have."""
     with ExitStack() as stack:
         run = read_run([path], Settings(), stack)
-        places = run.evidence(100)
-        assert places
-        return keep_detail(run, places, most_bytes), places
+        ranks = Ranks(run.explained)
+        scenes = [ranks.scene(each.longest) for each in run.explanation.exposed]
+        assert scenes
+        return keep_detail(run, ranks, [ranks.opening], scenes, [], most_bytes), scenes
 
 
 def test_the_worst_and_the_typical_step_are_kept_whole(tmp_path):
@@ -71,18 +77,37 @@ def test_many_ranks_keep_the_worst_and_say_what_is_left_out(visit, tmp_path, mon
     folder = write_run(tmp_path / "run", ranks=8)
     monkeypatch.setattr(report_module, "_TIMELINE_BYTES", 60_000)
     detail, _ = detail_of(folder, 60_000)
-    assert detail.roles == {Owner(0, 7, 0): "most exposed", Owner(0, 3, 0): "typical"}
+    assert detail.roles == {Owner(0, 7, 0): "most exposed", Owner(0, 3, 0): "median"}
     view = visit(report(tmp_path / "page.html", folder))
     expect(view.locator(".left-out")).to_contain_text("3 of 8 timelines")
     expect(view.locator("[data-table=ranks] .not-kept")).to_have_count(5)
-    expect(hover(view, 800, COMM_LANE)).to_contain_text("Duration150 µs")
-    missing = next(rank for rank in range(8) if Owner(0, rank, 0) not in detail.tracks)
+    expect(hover(view, 800, COMM_LANE, pane=-1)).to_contain_text("Duration150 µs")
+    kept = {int(text.split()[1]) for text in view.locator(".pane option").all_inner_texts()}
+    missing = min(set(range(8)) - kept)
     expect(point_at(view.locator("[data-chart=heatmap]"), 0, missing)).to_contain_text("left out")
     view.locator(
         "[data-table=ranks] tr", has=view.page.get_by_role("cell", name="3", exact=True)
     ).click()
-    shown_range(view)
-    expect(view.locator(".pane option:checked").first).to_have_text("rank 3 (typical)")
+    expect(view.locator(".pane option:checked").last).to_have_text("rank 3 (median)")
+
+
+def test_a_comparison_of_many_launches_opens_on_whole_steps(visit, tmp_path, monkeypatch):
+    """An even share of the room would hold a third of one step of each timeline."""
+    for variant, calls in (("a", 1), ("b", 2), ("c", 3)):
+        step = busy_step(300, 600)
+        step += [Kernel(ALL_REDUCE, COMM, 5000 + 400 * at, 300, "sync") for at in range(calls)]
+        for launch in range(3):
+            for rank in range(2):
+                path = tmp_path / variant / f"launch-{launch}" / f"rank-{rank}.json"
+                write_trace(path, [step] * 4, rank, 2, step_length=LONG_STEP)
+    monkeypatch.setattr(report_module, "_TIMELINE_BYTES", 90_000)
+    monkeypatch.setattr(detail_module, "_LEAST_TRACK_BYTES", 2000)
+    view = visit(report(tmp_path / "page.html", *(tmp_path / name for name in "abc")))
+    expect(view).to_contain_text("Some detail was left out")
+    assert shown_range(view) == (0, LONG_STEP)
+    steps = chosen(view, "Step")
+    assert len(steps) == 3
+    assert not any("in part" in text for text in steps)
 
 
 def test_one_bad_rank_shows_among_a_thousand(visit, tmp_path):

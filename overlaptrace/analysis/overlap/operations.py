@@ -93,6 +93,11 @@ def _begins_a_call(timeline: Timeline) -> Ints:
     return np.asarray(rows["bytes"].to_numpy() != 0, np.int64)
 
 
+def cover_name(name: str) -> str:
+    """A label or a kernel's short name, as a key of `Operation.hidden_by`."""
+    return shorten(name, _NAME_WIDTH)
+
+
 def _covers(timeline: Timeline, codes: Ints, count: int) -> list[dict[str, int]]:
     """For each operation, the labels or else kernels of the compute that hides most of it."""
     starts, ends = timeline.comm_turns
@@ -110,7 +115,7 @@ def _covers(timeline: Timeline, codes: Ints, count: int) -> list[dict[str, int]]
     pairs, pair_codes = np.unique(operations * len(names) + covering, return_inverse=True)
     totals: list[dict[str, int]] = [{} for _ in range(count)]
     for pair, time in zip(pairs.tolist(), np.bincount(pair_codes, rights - lefts), strict=True):
-        own, name = totals[pair // len(names)], shorten(names[pair % len(names)], _NAME_WIDTH)
+        own, name = totals[pair // len(names)], cover_name(names[pair % len(names)])
         own[name] = own.get(name, 0) + int(time)
     return [dict(sorted(own.items(), key=lambda c: (-c[1], c[0]))[:_COVERS_KEPT]) for own in totals]
 
