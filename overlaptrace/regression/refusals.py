@@ -38,6 +38,8 @@ def side_faults(side: SampledRun, skip_steps: int) -> list[str]:
         for warning in reversed(side.analysis.warnings)
         if warning.code in _UNSAFE
     }
+    if Code.CUT_OFF in faults:  # Whatever else it lacks follows from that.
+        return [faults[Code.CUT_OFF]]
     if faults:
         return list(faults.values())
     entries = side.analysis.ranks

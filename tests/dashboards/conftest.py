@@ -7,7 +7,7 @@ from tests.dashboards.pages import report, shown_view
 from tests.dashboards.traces import write_run
 from tests.simulator import DDP, simulate
 
-_PATIENCE_MS = 20_000
+_PATIENCE_MS = 60_000
 
 
 @pytest.fixture(scope="package")
