@@ -77,6 +77,7 @@ def test_settings_load(page, text):
     parse_settings(table.get("tool", {}).get("overlaptrace", table), page)
 
 
+@pytest.mark.slow
 def test_the_python_example_runs(tmp_path, monkeypatch, capsys):
     shutil.copytree(ROOT / "tests/fixtures/v1/run", tmp_path / "runs/first/reordered")
     shutil.copytree(ROOT / "tests/fixtures/v1/run", tmp_path / "runs/first/serial")

@@ -24,6 +24,7 @@ def idle_us(analysis):
     return {each.range: each.time_ns / US for each in analysis.idle}
 
 
+@pytest.mark.slow
 @given(
     st.lists(
         st.tuples(st.sampled_from([GEMM, ALL_REDUCE, COPY]), stretches), min_size=1, max_size=8

@@ -34,6 +34,7 @@ work = st.lists(
 )
 
 
+@pytest.mark.slow
 @given(work)
 def test_figures_match_a_count_of_microseconds(tmp_path, rows):
     builder = Builder()

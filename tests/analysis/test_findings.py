@@ -93,6 +93,13 @@ def test_a_second_gather_in_step_after_step(stake):
     assert stake(builder, "gather_between_dgrad_and_wgrad") == 600
 
 
+def test_one_late_gather_among_prefetched_ones_is_not_a_second_gather(stake):
+    builder = Builder().kernel(GEMM, 0, 400).kernel(ALL_GATHER, 200, 400).kernel(GEMM, 400, 800)
+    builder.kernel(ALL_GATHER, 800, 1000).kernel(GEMM, 1000, 1400)
+    builder.kernel(ALL_GATHER, 1200, 1400).kernel(GEMM, 1400, 1800)
+    assert stake(builder, "gather_between_dgrad_and_wgrad") == 0
+
+
 def test_weights_fetched_layer_by_layer_are_not_a_second_gather(stake):
     builder = Builder()
     for start in range(0, 2400, 600):

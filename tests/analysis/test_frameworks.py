@@ -73,6 +73,7 @@ def test_evidence(tmp_path, ranges, description, kernel, expected):
     assert frameworks_in(overlaptrace.load(builder.write(tmp_path / "trace.json"))) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "expected"),
     [

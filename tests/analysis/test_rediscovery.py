@@ -5,6 +5,7 @@ import pytest
 import overlaptrace
 from tests.traces import cli
 
+pytestmark = pytest.mark.slow
 FIXES = [
     ("overlapped-linear", "overlapped", "blocking_tp_collective"),
     ("mxfp8-linear", "overlapped", "gather_between_dgrad_and_wgrad"),
@@ -39,17 +40,17 @@ def run(*arguments, **options):
 
 
 @pytest.mark.parametrize(("workload", "optimised", "code"), FIXES)
-def test_the_finding_goes_with_the_fix(tmp_path, workload, optimised, code):
+def test_the_finding_leads_and_goes_with_the_fix(tmp_path, workload, optimised, code):
     run(workload, "--variant", "baseline", "--variant", optimised, "--steps", 4, "--out", tmp_path)
-    before, after = (
-        sum(
-            finding.at_stake_ns
-            for finding in overlaptrace.explain(tmp_path / variant).findings
-            if finding.code == code
-        )
-        for variant in ("baseline", optimised)
-    )
-    assert after < before / 2
+    before, after = (overlaptrace.explain(tmp_path / each) for each in ("baseline", optimised))
+    first, *others = before.findings
+    assert first.code == code
+    assert not {each.code for each in others} & {fix[2] for fix in FIXES}
+    left = sum(each.at_stake_ns for each in after.findings if each.code == code)
+    assert left < first.at_stake_ns / 2
+    # Step time drifts by more than the gain from one launch to the next, and exposed time does not.
+    measured = before.summary.budget.exposed_ns - after.summary.budget.exposed_ns
+    assert measured / 3 < first.predicted_gain_ns < 3 * measured
 
 
 def test_a_slow_rank_is_named(tmp_path):

@@ -14,6 +14,8 @@ import pytest
 from overlaptrace.cli import main
 from tests.traces import ALL_REDUCE, GEMM, Builder, cli, simple
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "=cmd|[red]<img src=x>`*\x1b[2J\n@you"
 
 

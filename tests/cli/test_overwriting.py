@@ -13,6 +13,8 @@ from tests.parsers.test_foreign import SAMPLES, UNRELATED, database
 from tests.runs.test_archives import RANKS, tar, zip_
 from tests.traces import cli, simple
 
+pytestmark = pytest.mark.slow
+
 TRACE = simple().text().encode()
 PRECIOUS = {
     "trace": TRACE,

@@ -30,7 +30,6 @@ def second_gathers(context: Context) -> pl.DataFrame:
         )
     )
     found = bursts.filter(
-        "is_blocking",
         ~SHARDS_DATA,
         pl.col("phase").fill_null("backward") == "backward",
         pl.col("before_name").is_not_null() & pl.col("after_name").is_not_null(),
@@ -47,7 +46,7 @@ def second_gathers(context: Context) -> pl.DataFrame:
     )
     # Gather, GEMM, gather, GEMM, and on and on, is a sharded model fetching its weights.
     distances = (pl.col("gather") - pl.col("gather").shift(step) for step in (1, -1))
-    return found.filter(*(distance.abs().ne_missing(1) for distance in distances))
+    return found.filter("is_blocking", *(distance.abs().ne_missing(1) for distance in distances))
 
 
 def _similar(column: str, other: pl.Expr) -> pl.Expr:
