@@ -12,10 +12,11 @@ from overlaptrace.analysis.graph.simulation import Simulation
 from overlaptrace.model.explanation import Location
 from overlaptrace.model.prediction import PathItem, Prediction
 from overlaptrace.support.errors import InputError
-from overlaptrace.support.text import count_of, percent
+from overlaptrace.support.text import count_of, duration, percent
 
 _HOST_BOUND_PCT = 25
 _NOTABLE_UNEXPLAINED_PCT = 3
+_NOTABLE_SKEW = 0.05
 
 
 def prediction_of(simulation: Simulation, changes: Sequence[Change] = ()) -> Prediction:
@@ -64,6 +65,12 @@ def _assumptions(simulation: Simulation, path: Sequence[PathItem], changed: bool
         found.append(
             f"The host is {percent(host_pct, decimals=0)} of the critical path, and profiling "
             "slows it. Without the profiler, a change on the device may gain more."
+        )
+    path_ns = sum(item.time_ns for item in path)
+    if abs(path_ns / simulation.replayed.step_ns - 1) > _NOTABLE_SKEW:
+        found.append(
+            f"The critical path is that of the rank that ends last, and takes {duration(path_ns)}. "
+            "Other ranks began or ended at other times, which more steps would even out."
         )
     if fit.unexplained_pct >= _NOTABLE_UNEXPLAINED_PCT:
         found.append(

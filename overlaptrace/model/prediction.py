@@ -1,17 +1,21 @@
 """What `predict` returns. Times are means for one step of one rank."""
 
+from html import escape
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from overlaptrace.model.explanation import Location
-from overlaptrace.model.frames import check_table, for_pandas, frame_of
+from overlaptrace.model.frames import check_table, for_pandas, frame_of, html_of
 from overlaptrace.model.results import SCHEMA_VERSION, Source
 from overlaptrace.model.warnings import TraceWarning
+from overlaptrace.support.text import duration, percent
 
 if TYPE_CHECKING:
     import pandas as pd
     import polars as pl
+
+_TABLES = ("critical_path", "predicted_critical_path")
 
 
 class Fit(Struct, frozen=True, kw_only=True):
@@ -70,8 +74,33 @@ class Prediction(Struct, frozen=True, kw_only=True):
 
     def to_polars(self, table: str = "critical_path") -> "pl.DataFrame":
         """`critical_path` or `predicted_critical_path`, less their places in time."""
-        check_table(table, ("critical_path", "predicted_critical_path"))
+        check_table(table, _TABLES)
         return frame_of(PathItem, getattr(self, table))
 
     def to_pandas(self, table: str = "critical_path") -> "pd.DataFrame":
         return for_pandas(self.to_polars(table))
+
+    def _repr_html_(self) -> str:
+        lines = [
+            f"The step replays in {duration(self.replayed_step_ns)} against "
+            f"{duration(self.measured_step_ns)} measured "
+            f"({percent(self.fit.step_error_pct, signed=True)})."
+        ]
+        if self.changes:
+            gain = describe_gain(self.gain_ns, self.gain_range_ns, self.gain_is_bound)
+            step = duration(self.predicted_step_ns)
+            lines.append(f"With {' '.join(self.changes)} it takes {step}, and {gain}.")
+        text = "".join(f"<p>{escape(line)}</p>" for line in (*lines, *self.assumptions))
+        return text + html_of({name: self.to_polars(name) for name in _TABLES}, self.warnings)
+
+
+def describe_gain(gain_ns: int, range_ns: tuple[int, int], is_bound: bool) -> str:
+    """`gains ≤ 1.20 ms (range 900 µs to 1.30 ms)`, or `loses …` with the range of the loss."""
+    sign = -1 if gain_ns < 0 else 1
+    low, high = (
+        duration(sign * each) if sign * each >= 0 else f"-{duration(abs(each))}"
+        for each in sorted(range_ns, reverse=sign < 0)
+    )
+    verb = "loses" if sign < 0 else "gains"
+    spread = "" if low == high else f" (range {low} to {high})"
+    return f"{verb} {'≤ ' * is_bound}{duration(abs(gain_ns))}{spread}"

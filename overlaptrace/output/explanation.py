@@ -15,11 +15,11 @@ from overlaptrace.model.explanation import (
     Finding,
     Location,
 )
+from overlaptrace.model.prediction import describe_gain
 from overlaptrace.output.analysis import describe_source, headline
 from overlaptrace.output.data import link_cell, to_csv
 from overlaptrace.output.document import Block, Bullets, Document, Heading, Table, Text, Verbatim
 from overlaptrace.output.explanation_tables import Layout, last_name
-from overlaptrace.output.prediction import describe_gain
 from overlaptrace.support.text import duration, percent, shorten
 
 _SCREEN_LINES = 40

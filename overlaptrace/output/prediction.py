@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import asdict
 
-from overlaptrace.model.prediction import PathItem, Prediction
+from overlaptrace.model.prediction import PathItem, Prediction, describe_gain
 from overlaptrace.output.data import link_cell, to_csv
 from overlaptrace.output.document import Block, Bullets, Document, Heading, Table, Text
 from overlaptrace.support.grouping import grouped
@@ -59,18 +59,6 @@ def prediction_csv(prediction: Prediction) -> str:
         for item in path
     )
     return to_csv(_CSV_COLUMNS, records)
-
-
-def describe_gain(gain_ns: int, range_ns: tuple[int, int], is_bound: bool) -> str:
-    """`gains ≤ 1.20 ms (range 900 µs to 1.30 ms)`, or `loses …` with the range of the loss."""
-    sign = -1 if gain_ns < 0 else 1
-    low, high = (
-        duration(sign * each) if sign * each >= 0 else f"-{duration(abs(each))}"
-        for each in sorted(range_ns, reverse=sign < 0)
-    )
-    verb = "loses" if sign < 0 else "gains"
-    spread = "" if low == high else f" (range {low} to {high})"
-    return f"{verb} {'≤ ' * is_bound}{duration(abs(gain_ns))}{spread}"
 
 
 def _source(prediction: Prediction) -> str:

@@ -27,7 +27,7 @@ def critical_path(replay: Replay) -> pl.DataFrame:
     graph = replay.graph
     edges = replay.edges[replay.edges.basis <= replay.basis]
     decided = deciding_edges(edges, replay.times)
-    sources = np.where(decided == NONE, NONE, edges.source[decided]).tolist()
+    sources = np.where(decided == NONE, NONE, edges.source[decided]).data
     steps = graph.steps.with_columns(
         launch=graph.ranks["launch"].gather(graph.steps["owner"]),
         began=replay.times[graph.steps["first"].to_numpy()],

@@ -75,7 +75,8 @@ def refusal(replay: Replay, measured: Replay, fit: Fit) -> str | None:
     if fit.unexplained_pct > _UNEXPLAINED_PCT:
         faults.append(
             f"for {percent(fit.unexplained_pct, decimals=0)} of the step, work that was ready did "
-            f"not start, and the trace does not show why (the limit is {_UNEXPLAINED_PCT} %)"
+            "not start or the host stayed blocked, "
+            f"and the trace does not show why (the limit is {_UNEXPLAINED_PCT} %)"
         )
     return f"{'; and '.join(faults)}. {' '.join(_what_is_missing(graph))}" if faults else None
 

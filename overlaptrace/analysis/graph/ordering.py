@@ -17,15 +17,16 @@ class CycleError(Exception):
 
 
 def _matrix(edges: Edges, nodes: int) -> csr_array:
-    real = edges[edges.source != NONE]
-    return csr_array((np.ones(len(real)), (real.source, real.target)), shape=(nodes, nodes))
+    real = edges.source != NONE
+    ends = edges.source[real].astype(np.int32), edges.target[real].astype(np.int32)
+    return csr_array((np.ones(len(ends[0])), ends), shape=(nodes, nodes))
 
 
 def topological_order(edges: Edges, nodes: int) -> Ints:
     """The edges' positions, each after every edge into its source. Raises `CycleError`."""
     _, labels = connected_components(_matrix(edges, nodes), connection="strong")
     # The search numbers a component once it has numbered all that the component leads to.
-    labels = np.append(labels, nodes)
+    labels = np.append(labels, np.int32(nodes))
     sources, targets = labels[edges.source], labels[edges.target]
     if (sources <= targets).any():
         assert (sources >= targets).all(), "scipy no longer numbers components in order"
@@ -35,15 +36,17 @@ def topological_order(edges: Edges, nodes: int) -> Ints:
 
 def longest_paths(edges: Edges, order: Ints, nodes: int) -> Ints:
     """The earliest time of each node, and then of the origin, which is 0."""
-    times = [0] * (nodes + 1)
+    # Python reads and writes a memoryview faster than an array, and in less memory than a list.
+    result = np.zeros(nodes + 1, np.int64)
+    times = result.data
     for first in range(0, len(order), _CHUNK):
         chunk = order[first : first + _CHUNK]
-        columns = (own[chunk].tolist() for own in (edges.source, edges.target, edges.length))
+        columns = (own[chunk].data for own in (edges.source, edges.target, edges.length))
         for source, target, length in zip(*columns, strict=True):
             time = times[source] + length
             if time > times[target]:
                 times[target] = time
-    return np.array(times, np.int64)
+    return result
 
 
 def deciding_edges(edges: Edges, times: Ints) -> Ints:

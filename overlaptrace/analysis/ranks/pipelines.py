@@ -39,10 +39,9 @@ def find_pipeline(
     calls: pl.DataFrame, rows: pl.DataFrame, stretches: pl.DataFrame, owners: Owners
 ) -> Pipeline | None:
     """Takes `Matching.calls`, the graph's rows, and the exposed stretches."""
-    calls = calls.drop_nulls([_ID, "step"])
-    transfers = calls.filter("between_two", pl.col("axis").fill_null("pp") == "pp")
-    if transfers.is_empty() or (stages := _stages(transfers, rows)) is None:
+    if (stages := find_stages(calls, rows)) is None:
         return None
+    calls = calls.drop_nulls([_ID, "step"])
     calls = calls.with_columns(stage=pl.col("rank").replace_strict(stages, default=None))
     across = calls.filter(pl.col("stage").n_unique().over(_ID) > 1)
     # A call waits first, and then moves its data.
@@ -57,7 +56,7 @@ def find_pipeline(
     across = across.join(exposed, on=_CALL, nulls_equal=True).with_columns(
         bubble_ns=pl.col("whole_ns") - pl.col("moving_ns")
     )
-    micro_batches = _micro_batches(transfers, stages)
+    micro_batches = _micro_batches(_transfers(calls), stages)
     return Pipeline(
         stages,
         calls.filter(pl.col("stage").n_unique().over(_ID) > 1)[_ID].unique(),
@@ -67,11 +66,18 @@ def find_pipeline(
     )
 
 
-def _stages(transfers: pl.DataFrame, rows: pl.DataFrame) -> dict[int, int] | None:
-    """The first stage computes before any transfer. Each other one first waits for its input.
+def _transfers(calls: pl.DataFrame) -> pl.DataFrame:
+    may_be_pipeline = pl.col("axis").fill_null("pp") == "pp"
+    return calls.drop_nulls([_ID, "step"]).filter("between_two", may_be_pipeline)
+
+
+def find_stages(calls: pl.DataFrame, rows: pl.DataFrame) -> dict[int, int] | None:
+    """Each rank's stage. The first computes before any transfer; the others wait for an input.
 
     In a ring, such as that of ring attention, all ranks begin alike, and there are no stages.
     """
+    if (transfers := _transfers(calls)).is_empty():
+        return None
     step = ("launch", "rank", "step")
     firsts = (
         transfers.sort("start_ns")

@@ -16,6 +16,7 @@ Found = tuple[Ints, Ints, Basis]
 
 _SHORTEST_POLL_NS = 200_000
 _AFTER_A_POLL_NS = 250_000
+_LATE_CLOSE_SHARE = 0.05
 _QUEUE_DEPTH = 1024
 _SHALLOWEST_QUEUE = 500
 
@@ -131,7 +132,6 @@ def _gloo_waits(rows: Rows, host: Host) -> list[Found]:
     awaited, chain = np.flatnonzero(on_worker), np.flatnonzero(host.on_chain)
     if not len(awaited) or not len(chain):
         return []
-    # The worker's range can close a little after the host has been woken.
     times, ends, limits = host.times[chain], rows.end[awaited], rows.tolerances
     gaps = np.diff(times, prepend=times[0])
     is_idle = host.moments["phase"].to_numpy()[chain] != Phase.RETURN
@@ -150,6 +150,10 @@ def _gloo_waits(rows: Rows, host: Host) -> list[Found]:
             host.launch_of[awaited] < chain[gap]
         )
         found.append((awaited[waited], chain[gap[waited]], Basis.LOOSE))
+    waiting = np.concatenate([at[:0] if basis > Basis.LOOSE else at for _, at, basis in found])
+    calls, _ = host.find(Phase.RETURN, "sync")
+    others = np.setdiff1d(np.union1d(chain[idle], calls), waiting)
+    found.append(_closed_late(rows, host, awaited, others[host.before[others] != NONE]))
     # Whatever had ended by the end of its step was presumably needed in it.
     step_ends, _ = host.find(Phase.STEP_END, "step_at")
     following = np.searchsorted(host.times[step_ends], ends)
@@ -168,6 +172,17 @@ def _unnamed_gloo_waits(rows: Rows, host: Host, collectives: Ints) -> Iterator[F
     known, blocked = (count > 0) & (rows.issued[last] <= began), rows.end[last] > began
     yield last[known & blocked], at[known & blocked], Basis.LOOSE
     yield last[known & ~blocked], at[known & ~blocked], Basis.POOLED
+
+
+def _closed_late(rows: Rows, host: Host, collectives: Ints, moments: Ints) -> Found:
+    """A woken host can take the core of gloo's worker, whose range then closes after the wait."""
+    by_end = collectives[np.argsort(rows.end[collectives], kind="stable")]
+    began, resumed = host.times[host.before[moments]], host.times[moments]
+    following = by_end[np.minimum(np.searchsorted(rows.end[by_end], resumed), len(by_end) - 1)]
+    overrun = rows.end[following] - resumed
+    longest = np.minimum(_LATE_CLOSE_SHARE * (resumed - began), rows.tolerances.stall_ns)
+    waited = (rows.issued[following] <= began) & (overrun > 0) & (overrun <= longest)
+    return following[waited], moments[waited], Basis.LOOSE
 
 
 def unexplained_blocking(rows: Rows, host: Host, waits: pl.DataFrame) -> Spans:

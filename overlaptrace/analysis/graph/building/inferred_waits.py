@@ -228,15 +228,19 @@ class Inference:
         is_shown = self.loose[targets] != NONE
         slots = np.maximum(evidence.slots[targets], np.isin(place, place[is_shown]))
         at = pl.col("at")
+        # Where the calls show that nothing more waits in a step, a later step does, or none.
+        next_slot = pl.when("has_slot").then(at).backward_fill().fill_null(len(targets))
+        earliest = pl.when("guessed").then(at).otherwise(next_slot)
         in_step = pl.DataFrame(
             {
                 "at": np.arange(len(targets)),
                 "step": rows.step[targets],
                 "has_slot": slots > 0,
+                "guessed": evidence.guessed[targets],
                 "updates": rows.where(_IS_OPTIMISER)[targets] & evidence.guessed[targets],
             }
         ).select(
-            last=pl.max_horizontal(at, at.filter("has_slot").max().over("step")),
+            last=pl.max_horizontal(earliest, at.filter("has_slot").max().over("step")),
             update=pl.max_horizontal(at, at.filter("updates").min().over("step")),
         )
         windows = pl.concat(self._windows(lane, targets, in_step) for lane in lanes)
@@ -244,7 +248,12 @@ class Inference:
         outputs = int(windows["is_output"].sum())
         spare = slots[in_step["last"].to_numpy() != np.arange(len(slots))].sum()
         take_turns = spare - (windows.height - outputs) >= outputs / 2
-        windows = windows.sort(pl.col("is_output") & (not take_turns), "issued", "source")
+        # If waits are too few, a result that its own stream goes on to use needs none.
+        if windows.height - outputs > slots.sum():
+            windows = windows.filter(~pl.col("used_there"))
+        windows = windows.drop("used_there").sort(
+            pl.col("is_output") & (not take_turns), "issued", "source"
+        )
         free, reached, pairs = (slots - is_shown).tolist(), Counter[tuple[int, bool]](), []
         for source, lane, is_output, low, high, shown_at, _ in windows.iter_rows():
             waiter = min(max(reached[lane, is_output], low), high)
@@ -261,16 +270,28 @@ class Inference:
         """For each collective of a stream, the first and last target that may have waited for it,
         and the first that timing shows to have waited for it or for a later one."""
         rows = self._rows
-        sources = lane.start + np.flatnonzero(rows.is_comm[lane])
+        collectives = lane.start + np.flatnonzero(rows.is_comm[lane])
+        sources = self._handed_over(lane, collectives)
         held = np.maximum.accumulate(self._held_in_every_step(lane, self._main, targets))
         low = np.searchsorted(held, sources)
-        sources, low = sources[low < len(held)], low[low < len(held)]
+        collectives, sources, low = (own[low < len(held)] for own in (collectives, sources, low))
         shown = self.loose[targets]
         shown = np.where((shown >= lane.start) & (shown < lane.stop), shown, NONE)
         shown_at = np.searchsorted(np.maximum.accumulate(shown), sources)
-        is_output = rows.where(_IS_OUTPUT)[sources]
+        is_output = rows.where(_IS_OUTPUT)[collectives]
+        following = np.minimum(sources + 1, lane.stop - 1)
+        used_there = rows.is_comm[sources] & ~rows.is_comm[following] & ~is_output
         low = np.where(is_output, in_step["update"].to_numpy()[low], low)
         columns = {"source": sources, "lane": rows.lane[sources], "is_output": is_output}
         high = np.minimum(in_step["last"].to_numpy()[low], shown_at)
         window = {"low": low, "high": high, "shown_at": shown_at}
-        return pl.DataFrame(columns | window | {"issued": rows.issued[sources]})
+        return pl.DataFrame(
+            columns | window | {"used_there": used_there, "issued": rows.issued[sources]}
+        )
+
+    def _handed_over(self, lane: slice, collectives: Ints) -> Ints:
+        """Each collective, or the last of the kernels that were launched straight behind it."""
+        rows = self._rows
+        in_turn = np.diff(np.argsort(rows.launch_order)[lane]) == 1
+        lasts = lane.start + np.flatnonzero(np.append(~in_turn | rows.is_comm[lane][1:], True))
+        return lasts[np.searchsorted(lasts, collectives)]

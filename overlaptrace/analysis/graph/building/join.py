@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.analysis.graph.building.rank_graph import RankGraph, rank_graph
-from overlaptrace.analysis.graph.edges import CPU, GPU, NONE, Basis, Edges, Kind
+from overlaptrace.analysis.graph.edges import GPU, NONE, Basis, Edges, Kind
 from overlaptrace.analysis.graph.graph import Graph
 from overlaptrace.analysis.graph.ordering import CycleError, topological_order
 from overlaptrace.analysis.overlap.cost import kernel_costs
@@ -125,9 +125,12 @@ def _with_collectives(rows: pl.DataFrame, ranks: pl.DataFrame, matching: Matchin
         unmatched=pl.col("unmatched").is_not_null(),
         call_bytes="bytes",
     )
+    found = rows.select(key).join(
+        known, on=key, how="left", nulls_equal=True, maintain_order="left"
+    )
     return (
         rows.drop("group", "group_size")
-        .join(known, on=key, how="left", nulls_equal=True, maintain_order="left")
+        .hstack(found.drop(key))
         .with_columns(pl.coalesce("bytes", "call_bytes"), row=pl.int_range(pl.len()))
         .drop("call_bytes")
     )
@@ -161,23 +164,26 @@ def _join_collectives(rows: pl.DataFrame, work: Edges, nodes: _Nodes) -> None:
     a broadcast's root, follows the last arrival before it left.
     """
     count = rows.height
-    matched = rows.with_columns(start=nodes.times[:count], end=nodes.times[count : 2 * count])
-    matched = matched.drop_nulls("collective_id").sort("start", "row")
-    if matched.is_empty():
-        return
     member, operation = ("owner", "device", "call"), "collective_id"
     needs_all = SYNCHRONISES | pl.col("collective").is_in(["recv", "send_recv"]) | pl.col("posted")
+    matched = (
+        rows.select(
+            *(*member, operation, "row", "transfer_ns", "posted"),
+            start=nodes.times[:count],
+            end=nodes.times[count : 2 * count],
+            needs_all=needs_all,
+            # For a call of one row no clock is then needed: the shortest stay is the transfer.
+            by_duration=SYNCHRONISES & pl.col("device").is_not_null(),
+        )
+        .drop_nulls(operation)
+        .sort("start", "row")
+    )
+    if matched.is_empty():
+        return
     members = (
         matched.group_by(member, maintain_order=True)
-        .agg(
-            pl.col(operation, "row", "start", "transfer_ns", "posted").first(),
-            pl.col("end").max(),
-            needs_all=needs_all.first(),
-            # Then no clock is needed: the shortest stay is the transfer.
-            by_duration=SYNCHRONISES.first()
-            & (pl.len() == 1)
-            & pl.col("device").is_not_null().all(),
-        )
+        .agg(pl.exclude("end").first(), pl.max("end"), pl.len())
+        .with_columns(pl.col("by_duration") & (pl.col("len") == 1))
         .sort(operation, "start", maintain_order=True)
     )
     gates = nodes.add(members["start"].to_numpy(), members["owner"].to_numpy())
@@ -228,10 +234,8 @@ def _block_hosts(rows: pl.DataFrame, host: Edges, waits: Edges, nodes: _Nodes) -
     count, first = rows.height, 2 * rows.height
     on_cpu = rows["device"].null_count() == count
     times = nodes.times
-    # A call that returned before its row had ended waited only for the row's turn.
-    has_ended = (
-        times[count + waits.source] <= times[waits.target] + (CPU if on_cpu else GPU).skew_ns
-    )
+    # A CUDA call that returned before its row had ended waited only for the row's turn.
+    has_ended = (times[count + waits.source] <= times[waits.target] + GPU.skew_ns) | on_cpu
     waits.source[has_ended] += count
     waits.length[:] = np.minimum(times[waits.target] - times[waits.source], 0)
     shown = (waits.basis <= Basis.LOOSE) & (host.source[waits.target - first] != NONE)

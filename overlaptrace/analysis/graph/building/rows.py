@@ -10,6 +10,7 @@ from overlaptrace.analysis.graph.edges import CPU, GPU, NONE, Mask, Tolerances
 from overlaptrace.analysis.ranks.calls import IS_PIECE, call_numbers
 from overlaptrace.model.spans import Ints, innermost
 from overlaptrace.model.trace import DURATION, INTERVALS, IS_COMM, IS_COMPUTE, Trace
+from overlaptrace.parsers.host_ranges import surrounding
 from overlaptrace.support.lookup import take
 
 _DROPPED = ("launch", "rank", "seq", "peer")
@@ -132,9 +133,20 @@ def rows_of(trace: Trace) -> Rows:
         rows = rows.with_columns(inside=inside).sort(stream, maintain_order=True)
     changes = pl.any_horizontal(pl.col(key).ne_missing(pl.col(key).shift()) for key in stream)
     lane = (changes | (pl.int_range(pl.len()) == 0)).cum_sum().cast(pl.Int64) - 1
-    return Rows(
-        rows.with_columns(lane=lane).drop("inside", strict=False).rechunk(), trace.calls, on_cpu
-    )
+    rows = rows.with_columns(lane=lane).drop("inside", strict=False).rechunk()
+    return Rows(rows, _without_nccls_waits(trace), on_cpu)
+
+
+def _without_nccls_waits(trace: Trace) -> pl.DataFrame:
+    """NCCL ties each launch to streams of its own with waits that order none of the job's work."""
+    calls = trace.calls
+    ranges = trace.ranges.filter(pl.col("name").str.starts_with("nccl"))
+    is_nccls = (calls["kind"] == "wait").to_numpy().copy()
+    waits = calls.filter(is_nccls)
+    if waits.is_empty() or ranges.is_empty():
+        return calls
+    is_nccls[is_nccls] = surrounding(ranges, waits["thread"], waits["start_ns"]) != NONE
+    return calls.filter(~is_nccls)
 
 
 def _with_calls(intervals: pl.DataFrame) -> pl.DataFrame:

@@ -35,6 +35,7 @@ class Hide:
         chosen = select_communication(graph, self.selector)
         hidden = graph.rows.filter(chosen).sort("owner", "lane", "start_ns")
         at, edges = hidden["row"].to_numpy(), draft.edges
+        before_the_next_step = _before_the_next_step(draft, hidden)
         # What followed a hidden row now follows a stand-in for it, which takes no time.
         stand_in = np.full(count, NONE)
         stand_in[at] = draft.add_nodes(len(at))
@@ -50,7 +51,7 @@ class Hide:
             copies,
             Edges.of(Kind.STREAM, count + at[follows - 1], at[follows]),
             Edges.of(Kind.ORDER, count + ends["row"].to_numpy(), ends["last"].to_numpy()),
-            _before_the_next_step(draft, hidden),
+            before_the_next_step,
         )
         draft.is_bound = True
         draft.assume(f"Nothing in the step needs the result of {self.selector!r}.")
@@ -60,7 +61,10 @@ def _before_the_next_step(draft: Draft, rows: pl.DataFrame) -> Edges:
     graph = draft.graph
     lasts = rows.drop_nulls("step").group_by("owner", "lane", "step").agg(source=pl.last("row"))
     following = graph.steps.select("owner", "step", next=pl.col("step").shift(-1).over("owner"))
-    firsts = graph.rows.group_by("owner", "lane", next="step").agg(target=pl.min("row"))
+    # An earlier change may have put another row first.
+    steps = np.append(graph.rows["step"].fill_null(NONE).to_numpy(), NONE)
+    opening = graph.rows.filter(steps[_Queues(draft).previous] != steps[:-1])
+    firsts = opening.group_by("owner", "lane", next="step").agg(target=pl.min("row"))
     pairs = lasts.join(following, on=["owner", "step"]).join(firsts, on=["owner", "next"])
     pairs = pairs.sort("source", "target")
     return Edges.of(

@@ -51,7 +51,7 @@ class Overlap:
 
 @dataclass(frozen=True)
 class IssueEarly:
-    """Each collective starts beside the compute that ran since the collective before it.
+    """Each collective starts beside the compute of its step since the collective before it.
 
     A reduction is sent in pieces, as its input becomes ready. A gather needs none of that compute.
     """
@@ -68,7 +68,10 @@ class IssueEarly:
         # Calls with no compute between them move together.
         before = devices.compute.preceding(devices.start[at])
         until = np.where(before == NONE, devices.start[at], devices.start[before] + 1)
-        since = devices.previous_call_end(until)
+        # The step before may still change the weights, or the buffer that the call fills.
+        step_began = graph.rows.select(pl.min("start_ns").over("owner", "device", "step"))
+        since = step_began.to_series().to_numpy()[at] + devices.offset[at]
+        since = np.maximum(since, devices.previous_call_end(until))
         room = devices.free_compute.covered(since, devices.start[at])
         gathers = graph.where(pl.col("collective") == "all_gather")[at]
         time = _time_of_all(draft, at, before)

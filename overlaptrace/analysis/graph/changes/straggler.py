@@ -4,12 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
-from scipy.sparse import csr_array
-from scipy.sparse.csgraph import connected_components
 
 from overlaptrace.analysis.graph.changes.draft import Draft
-from overlaptrace.analysis.graph.edges import Kind, Mask
+from overlaptrace.analysis.graph.edges import NONE, Kind, Mask
 from overlaptrace.analysis.graph.graph import Graph
+from overlaptrace.analysis.ranks.pipelines import find_stages
 from overlaptrace.model.spans import Ints
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import number_ranges
@@ -37,14 +36,14 @@ class FixStraggler:
     def apply(self, draft: Draft) -> None:
         graph = draft.graph
         self._check(graph)
-        stages = _stages(graph)
-        ranks = graph.ranks.with_columns(stage=stages, owner=pl.int_range(pl.len()))
+        stages = find_stages(graph.matching.calls, graph.rows)
+        stage = pl.col("rank").replace_strict(stages, default=NONE) if stages else pl.lit(0)
+        ranks = graph.ranks.with_columns(stage=stage, owner=pl.int_range(pl.len()))
+        # Ranks of different launches are not peers.
+        ranks = ranks.with_columns(stage=pl.struct("launch", "stage").rank("dense"))
         ranks = ranks.with_columns(chosen=_chosen(graph, ranks, self.ranks))
-        is_pipeline = (
-            ranks.select(pl.col("stage").n_unique().over("launch")).to_series() > 1
-        ).any()
         took_peers = _take_peers_times(draft, ranks, every_rank=not self.ranks)
-        if is_pipeline:
+        if stages:
             _level_stages(draft, ranks, named=bool(self.ranks))
         elif not took_peers:
             raise InputError(
@@ -70,40 +69,6 @@ class FixStraggler:
                 f"{lost.height:,} of {calls.height:,} calls are not. Record every rank, over the "
                 "same steps."
             )
-
-
-def _stages(graph: Graph) -> Ints:
-    """A number for each rank, shared by those that collectives link and transfers do not part."""
-    owners = graph.ranks.select("launch", "rank", owner=pl.int_range(pl.len()))
-    calls = graph.matching.calls.drop_nulls("collective_id").join(owners, on=["launch", "rank"])
-    transfers = calls.filter("between_two").select("launch", "rank", "partner").unique()
-    if transfers.is_empty():
-        return graph.ranks["launch"].rank("dense").to_numpy().astype(np.int64)
-    members = calls.filter(~pl.col("between_two")).select(
-        "collective_id", "launch", "rank", "owner"
-    )
-    # A group that holds both ends of a transfer spans stages. One that holds a stage and a far
-    # one, as for tied embeddings, is told by its members' different work.
-    spanning = members.join(transfers, on=["launch", "rank"]).join(
-        members,
-        left_on=["collective_id", "partner"],
-        right_on=["collective_id", "rank"],
-        how="semi",
-    )
-    position = (
-        calls.filter("between_two")
-        .group_by("owner")
-        .agg(position=pl.col("collective").sort_by("start_ns").head(8).str.join(" "))
-    )
-    links = (
-        members.join(spanning, on="collective_id", how="anti")
-        .join(position, on="owner", how="left")
-        .select("owner", first=pl.col("owner").min().over("collective_id", "position"))
-        .unique()
-    )
-    shape = (owners.height, owners.height)
-    matrix = csr_array((np.ones(links.height), (links["owner"], links["first"])), shape=shape)
-    return np.asarray(connected_components(matrix, directed=False)[1], np.int64)
 
 
 def _chosen(graph: Graph, ranks: pl.DataFrame, named: tuple[int, ...]) -> pl.Series:
