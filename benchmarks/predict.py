@@ -22,8 +22,6 @@ from predict_reruns import BASELINE_LINKS, RERUNS, recorded, rerun_figures
 from processes import measure
 
 import overlaptrace
-from overlaptrace.analysis.graph.changes.draft import Draft
-from overlaptrace.analysis.graph.edges import Kind
 from tests.graph import scoring
 from tests.simulator import DDP, simulate
 
@@ -48,20 +46,6 @@ class Bench:
     workloads: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Without:
-    """A change that takes edges away, to show whether the fit needs them."""
-
-    kinds: tuple[Kind, ...]
-
-    @property
-    def arguments(self) -> list[str]:
-        return []
-
-    def apply(self, draft: Draft) -> None:
-        draft.remove(np.isin(draft.edges.kind, self.kinds))
-
-
 def error(found: float, true: float) -> float:
     return 100 * (found / true - 1)
 
@@ -79,8 +63,8 @@ def replay(bench: Bench) -> Iterator[Row]:
         simulation = overlaptrace.load_graph(bench.traces / name)
         fits.append(fit := simulation.fit)
         broken = (
-            error(simulation.outcome([Without(kinds)]).replay.step_ns, simulation.measured.step_ns)
-            for kinds in ((Kind.WAIT, Kind.SMS, Kind.SYNC), (Kind.LAUNCH, Kind.HOST))
+            scoring.error_without(simulation, kinds)
+            for kinds in (scoring.WAIT_EDGES, scoring.HOST_EDGES)
         )
         notes = " (held back)" * (name in HELD_BACK) + " (refused)" * bool(simulation.refusal)
         yield (

@@ -1,11 +1,15 @@
 """Scores predictions and inferred waits. The tests and `benchmarks/predict.py` share this."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+import numpy as np
 import polars as pl
 
+from overlaptrace.analysis.graph.edges import Kind
 from tests.simulator import DDP, FSDP, Pipeline, TensorParallel
 
+WAIT_EDGES = (Kind.WAIT, Kind.SMS, Kind.SYNC)
+HOST_EDGES = (Kind.LAUNCH, Kind.HOST)
 JOBS = {
     "DDP": DDP(),
     "FSDP": FSDP(),
@@ -62,3 +66,17 @@ def true_waits(run):
 
 def recall_and_precision(found, true):
     return len(found & true) / len(true), len(found & true) / max(len(found), 1)
+
+
+@dataclass(frozen=True)
+class _Without:
+    kinds: tuple[Kind, ...]
+
+    def apply(self, draft):
+        draft.remove(np.isin(draft.edges.kind, self.kinds))
+
+
+def error_without(simulation, kinds):
+    """The step's error in percent without some edges, to show whether the fit needs them."""
+    step_ns = simulation.outcome([_Without(kinds)]).replay.step_ns
+    return 100 * (step_ns / simulation.measured.step_ns - 1)
