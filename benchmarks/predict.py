@@ -2,8 +2,8 @@
 
     PYTHONPATH=. python benchmarks/predict.py --traces FOLDER --work FOLDER [PART]...
 
-The parts are replay, inference, simulated, reruns, events and ranks. `--traces` holds the real
-traces of docs/predict.md. Launches and generated inputs are kept in `--work`, and used again.
+The parts are replay, inference, simulated, reruns, hooks, events and ranks. `--traces` holds the
+real traces of docs/predict.md. Launches and generated inputs are kept in `--work` for reuse.
 """
 
 import shutil
@@ -22,6 +22,7 @@ from predict_reruns import BASELINE_LINKS, RERUNS, recorded, rerun_figures
 from processes import measure
 
 import overlaptrace
+from overlaptrace.analysis.graph.changes.options import Options
 from tests.graph import scoring
 from tests.simulator import DDP, simulate
 
@@ -148,6 +149,26 @@ def reruns(bench: Bench) -> Iterator[Row]:
         )
 
 
+def hooks(bench: Bench) -> Iterator[Row]:
+    """A real change on H100s: the Adam optimiser's reduce-scatters moved into backward hooks."""
+    yield "", "Step", "Gain", "Range"
+    before, after = (
+        overlaptrace.load_graph(bench.traces / f"kineto/nanogpt_{name}.json.gz")
+        for name in ("before", "hooks")
+    )
+    old, new = before.measured.step_ns / 1e6, after.measured.step_ns / 1e6
+    yield "Measured", f"{old:.2f} → {new:.2f} ms", f"{old - new:.2f} ms", ""
+    moved = "reduce_scatter & label:*DistAdam*"
+    for options in (Options(issue_early=moved), Options(hide=moved)):
+        own = overlaptrace.predict(before, **options)
+        yield (
+            f"`{own.changes[0]}`",
+            f"{own.predicted_step_ns / 1e6:.2f} ms",
+            f"{'≤ ' * own.gain_is_bound}{own.gain_ns / 1e6:.2f} ms",
+            " to ".join(f"{each / 1e6:.2f}" for each in own.gain_range_ns),
+        )
+
+
 def _timed(bench: Bench, *arguments: str | Path) -> tuple[float, int]:
     """The median time from an empty cache. One more run gives the peak memory of all processes."""
     cache, runs = bench.work / "cache", []
@@ -187,7 +208,7 @@ def ranks(bench: Bench) -> Iterator[Row]:
 
 
 PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
-    part.__name__: part for part in (replay, inference, simulated, reruns, events, ranks)
+    part.__name__: part for part in (replay, inference, simulated, reruns, hooks, events, ranks)
 }
 
 
