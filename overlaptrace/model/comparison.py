@@ -4,12 +4,16 @@ Every figure is for the typical step of one rank, unless it says otherwise. A ch
 candidate minus the base.
 """
 
+from html import escape
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from overlaptrace.model.frames import html_of
 from overlaptrace.model.results import SCHEMA_VERSION, Source, TypicalStep
 from overlaptrace.model.warnings import TraceWarning
+from overlaptrace.support.text import MISSING, duration, percent, size
 
 Verdict = Literal["pass", "regression", "inconclusive"]
 CheckStatus = Literal["pass", "regression", "inconclusive", "skipped"]
@@ -17,6 +21,15 @@ Metric = Literal["overlap_pct", "exposed_ns", "duration_ns", "comm_bytes", "call
 BudgetPart = Literal["compute", "exposed", "copy", "idle"]
 Basis = Literal["launches", "steps", "tolerance"]
 """What served as the sample; with `tolerance` nothing did, and there are no intervals."""
+
+
+def metric_text(metric: Metric, value: float | None) -> str:
+    """A value in the metric's unit."""
+    if metric == "calls":
+        return MISSING if value is None else f"{round(value, 3):,.16g}"
+    if metric == "comm_bytes":
+        return size(value)
+    return percent(value) if metric == "overlap_pct" else duration(value)
 
 
 class RunFigures(Struct, frozen=True, kw_only=True):
@@ -151,6 +164,23 @@ class GateResult(Struct, frozen=True, kw_only=True):
     refusals: list[str] = []
     warnings: list[TraceWarning] = []
 
+    def _repr_html_(self) -> str:
+        """How a notebook shows it: the verdict with its reasons, and the checks."""
+        import polars as pl
+
+        title = f"{self.candidate.name} against {self.base.name}: {self.verdict or 'not judged'}"
+        reasons = "".join(f"<p>{escape(text)}</p>" for text in (self.message, *self.notes))
+        checks = pl.DataFrame(
+            {
+                "check": check.title,
+                "outcome": check.outcome,
+                "base": metric_text(check.metric, check.base),
+                "candidate": metric_text(check.metric, check.candidate),
+            }
+            for check in (self.checks if self.verdict else [])
+        )
+        return f"<h3>{escape(title)}</h3>{reasons}{html_of({'checks': checks}, self.warnings)}"
+
 
 class Refusal(Struct, frozen=True, kw_only=True):
     """What `gate --json FILE` holds when nothing could be judged."""
@@ -166,6 +196,22 @@ class Comparison(Struct, frozen=True, kw_only=True):
     candidates: list[GateResult]
     warnings: list[TraceWarning] = []
     """Those of all sides, each once."""
+
+    def _repr_html_(self) -> str:
+        """How a notebook shows it: the sides in one table, then each verdict."""
+        import polars as pl
+
+        sides = pl.DataFrame(
+            {
+                "side": side.name,
+                "overlap": percent(side.typical.overlap_pct),
+                "exposed": duration(side.typical.exposed_ns),
+                "step time": duration(side.typical.step_ns),
+            }
+            for side in (self.base, *(result.candidate for result in self.candidates))
+        )
+        verdicts = (replace(result, warnings=[])._repr_html_() for result in self.candidates)
+        return html_of({"the typical step of one rank": sides}, self.warnings) + "".join(verdicts)
 
 
 class Noise(Struct, frozen=True, kw_only=True):

@@ -1,11 +1,10 @@
 """The gate's result for reading, and as CSV."""
 
-from overlaptrace.model.comparison import Check, GateResult, RunFigures
+from overlaptrace.model.comparison import Check, GateResult, RunFigures, metric_text
 from overlaptrace.model.warnings import one_of_each_kind
 from overlaptrace.output.changes import change_blocks, traffic_lines
 from overlaptrace.output.data import link_cell, to_csv
 from overlaptrace.output.document import Block, Bullets, Document, Heading, Table, Text, Tone
-from overlaptrace.regression import wording
 from overlaptrace.regression.checks import is_excused
 from overlaptrace.support.text import MISSING, count_of, duration, percent, rate
 
@@ -33,7 +32,7 @@ _CHECK_COLUMNS = (
 
 
 def value_text(check: Check, value: float | None) -> str:
-    return wording.value_text(check.metric, value)
+    return metric_text(check.metric, value)
 
 
 def _amount(check: Check, value: float | None, *, signed: bool = False) -> str:

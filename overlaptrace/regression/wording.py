@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from overlaptrace.analysis.overlap.sampling import stall_text
-from overlaptrace.model.comparison import Check, Metric, PartChange, Verdict
+from overlaptrace.model.comparison import Check, Metric, PartChange, Verdict, metric_text
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import BETWEEN_STEPS, NO_RANGE
 from overlaptrace.regression.checks import check_level, is_excused
@@ -16,7 +16,7 @@ from overlaptrace.regression.traffic import (
     share_removed,
     total_calls,
 )
-from overlaptrace.support.text import MISSING, duration, percent, shorten, size
+from overlaptrace.support.text import duration, percent, shorten
 
 PART_NAMES = {
     "compute": "compute",
@@ -29,19 +29,11 @@ _NOTABLE_SHARE = 0.1
 _NAME_WIDTH = 64
 
 
-def value_text(metric: Metric, value: float | None) -> str:
-    if metric == "calls":
-        return MISSING if value is None else f"{round(value, 3):,.16g}"
-    if metric == "comm_bytes":
-        return size(value)
-    return percent(value) if metric == "overlap_pct" else duration(value)
-
-
 def pair_text(metric: Metric, first: float | None, second: float | None) -> tuple[str, str]:
     """Two values, with all their digits where two sizes would otherwise read the same."""
-    texts = value_text(metric, first), value_text(metric, second)
+    texts = metric_text(metric, first), metric_text(metric, second)
     if metric == "comm_bytes" and texts[0] == texts[1] and differ(first, second):
-        return f"{value_text('calls', first)} B", f"{value_text('calls', second)} B"
+        return f"{metric_text('calls', first)} B", f"{metric_text('calls', second)} B"
     return texts
 
 

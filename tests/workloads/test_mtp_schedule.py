@@ -1,5 +1,7 @@
 """The order of mtp-1f1b's work: in its tables, across stages, and in captured traces."""
 
+from collections import Counter
+
 import polars as pl
 import pytest
 from hypothesis import given
@@ -17,16 +19,34 @@ TINY = {"micro_batches": 3, "sequence": 640, "hidden": 32, "expert_hidden": 32}
 SLOW_LINK = 640 * 32 * 4 / 0.025
 
 
-def test_the_variants_differ_in_one_swap():
-    assert schedule.BASELINE[:-2] == schedule.REORDERED[:-2]
-    assert schedule.BASELINE[-2:] == [(schedule.F, "mtp_post_process"), (schedule.B, "attn")]
-    assert schedule.REORDERED[-2:] == schedule.BASELINE[-2:][::-1]
+def finish_time(order, combine, attention):
+    """When one layer pair ends, on two first-in-first-out streams. Other nodes take 1."""
+    lengths = {(schedule.F, "moe_combine"): combine, (schedule.B, "attn"): attention}
+    free, ready = Counter(), Counter()
+    for run, name in order:
+        stream, forward = name.startswith("moe_"), run is schedule.F
+        end = max(free[stream], ready[forward]) + lengths.get((run, name), 1)
+        free[stream] = end
+        if run is not schedule.W:  # Nothing waits for a weight gradient.
+            ready[forward] = end
+    return max(free.values())
 
 
-def test_early_release_makes_the_variants_equal():
-    early = schedule.release_attention_early(schedule.BASELINE)
-    assert early == schedule.release_attention_early(schedule.REORDERED)
-    assert early[6:9] == [(schedule.B, "moe_dispatch"), (schedule.B, "attn"), (schedule.F, "mlp")]
+@given(st.integers(1, 50), st.integers(1, 50))
+def test_the_reorder_saves_the_shorter_of_the_combine_and_the_attention(combine, attention):
+    before, after = (
+        finish_time(order, combine, attention) for order in (schedule.BASELINE, schedule.REORDERED)
+    )
+    assert before - after == min(combine, attention)
+
+
+@given(st.integers(1, 50), st.integers(1, 50))
+def test_early_release_leaves_the_reorder_nothing_to_save(combine, attention):
+    before, after = (
+        finish_time(schedule.release_attention_early(order), combine, attention)
+        for order in (schedule.BASELINE, schedule.REORDERED)
+    )
+    assert before == after > combine + attention
 
 
 def test_slots_on_one_stage():
