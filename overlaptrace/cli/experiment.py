@@ -3,17 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from overlaptrace.analysis.overlap.typical import typical_of
 from overlaptrace.api import analyze, compare
 from overlaptrace.cli.common import print_result
-from overlaptrace.model.ranking import LaunchFigures
-from overlaptrace.model.results import Overhead
 from overlaptrace.model.settings import Settings
 from overlaptrace.output.ranking import ranking_csv, ranking_document
 from overlaptrace.profiling.experiments.recording import Recorded
-from overlaptrace.regression.ranking import MeasuredVariant, rank_variants
+from overlaptrace.regression.ranking import MeasuredVariant, measured_variant, rank_variants
 from overlaptrace.regression.stopping import ranking_is_clear, verdict_is_clear
-from overlaptrace.runs.folder import Manifest, RunFolder, read_manifest
+from overlaptrace.runs.folder import Manifest, read_manifest
 from overlaptrace.support.errors import InputError
 
 
@@ -54,20 +51,8 @@ def is_clear(runs: Sequence[Path], settings: Settings, *, looks: int, by_ranking
 
 def _measure(run: Path, settings: Settings) -> MeasuredVariant:
     manifest = read_manifest(run) or Manifest()
-    launches, warnings = [], []
     try:
-        for record in manifest.launches:
-            analysis = analyze(RunFolder(run).traces(record.launch), settings=settings)
-            typical = typical_of(analysis)
-            warnings += analysis.warnings
-            launches.append(
-                LaunchFigures(
-                    step_ns=typical.step_ns,
-                    exposed_ns=typical.exposed_ns,
-                    unprofiled_step_ns=(record.overhead or Overhead()).unprofiled_step_ns,
-                    peak_memory_bytes=max(record.peak_memory_bytes.values(), default=None),
-                )
-            )
+        analysis = analyze(run, settings=settings)
     except InputError as error:
         return MeasuredVariant(run.name, manifest, failure=f"its traces cannot be read: {error}")
-    return MeasuredVariant(run.name, manifest, launches, warnings)
+    return measured_variant(run.name, manifest, analysis)

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from statistics import fmean, stdev
 
+from overlaptrace.analysis.overlap.typical import series_of, weighted_steps
 from overlaptrace.model.comparison import Comparison
 from overlaptrace.model.ranking import LaunchFigures, RankedVariant, Ranking, StepTime
+from overlaptrace.model.results import Analysis, Overhead
 from overlaptrace.model.warnings import TraceWarning
 from overlaptrace.regression.inference import t_above
-from overlaptrace.runs.folder import Manifest
+from overlaptrace.runs.folder import LaunchRecord, Manifest
 
 # The chance that any two equal variants are told apart, and that an interval misses its mean.
 LEVEL = 0.05
@@ -23,6 +25,25 @@ class MeasuredVariant:
     launches: Sequence[LaunchFigures] = ()
     warnings: Sequence[TraceWarning] = ()
     failure: str | None = None
+
+
+def measured_variant(name: str, manifest: Manifest, analysis: Analysis) -> MeasuredVariant:
+    """The figures of each launch. They are weighed together, so that a step that recurs counts."""
+    series = series_of(weighted_steps(analysis.ranks))
+    numbers = dict.fromkeys(entry.launch for entry in analysis.ranks)
+    records = {record.launch: record for record in manifest.launches}
+    launches = []
+    for number, step_ns, exposed_ns in zip(numbers, series.step_ns, series.exposed_ns, strict=True):
+        record = records.get(number) or LaunchRecord(launch=number)
+        launches.append(
+            LaunchFigures(
+                step_ns=fmean(step_ns),
+                exposed_ns=fmean(exposed_ns),
+                unprofiled_step_ns=(record.overhead or Overhead()).unprofiled_step_ns,
+                peak_memory_bytes=max(record.peak_memory_bytes.values(), default=None),
+            )
+        )
+    return MeasuredVariant(name, manifest, launches, analysis.warnings)
 
 
 class LogTimes:

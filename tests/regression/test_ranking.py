@@ -15,10 +15,10 @@ from overlaptrace.output.markdown import to_markdown
 from overlaptrace.output.ranking import ranking_csv, ranking_document
 from overlaptrace.profiling.experiments import loop
 from overlaptrace.profiling.launch.supervisor import Variant
-from overlaptrace.regression.ranking import MeasuredVariant, rank_variants
+from overlaptrace.regression.ranking import MeasuredVariant, measured_variant, rank_variants
 from overlaptrace.regression.stopping import ranking_is_clear, verdict_is_clear
 from overlaptrace.runs.folder import Manifest, RunFolder
-from tests.regression.results import MS, gate, overlaps
+from tests.regression.results import MS, Step, analysis, gate, overlaps
 
 
 def variant(name, times, unprofiled=None):
@@ -68,6 +68,17 @@ def test_ties_are_said_and_one_launch_proves_nothing():
 def test_an_order_that_the_profiler_has_changed_is_pointed_out(bare, reversed_):
     text = shown(variant("a", [100, 101], [80, 81]), variant("b", [120, 121], bare))
     assert ("it has changed the order" in text) == reversed_
+
+
+@pytest.mark.parametrize(("slow_launches", "step_ms"), [(3, 300), (1, 200)])
+def test_a_slow_step_counts_if_every_launch_has_one_and_not_if_it_comes_once(
+    slow_launches, step_ms
+):
+    launches = [[[Step()] * 8] for _ in range(3)]
+    for number in range(slow_launches):
+        launches[number][0][2 + number] = Step(time=1000)
+    measured = measured_variant("a", Manifest(), analysis(launches))
+    assert [each.step_ns for each in measured.launches] == pytest.approx([step_ms * MS] * 3)
 
 
 def test_an_early_look_needs_more_evidence_than_the_gate():
