@@ -4,8 +4,8 @@
     python benchmarks/gate_real.py collect DIR --repeats 20    # both variants; may be split up
     python benchmarks/gate_real.py evaluate DIR
 
-The first 8 launches of `reordered` calibrate the gate, and are never judged. `evaluate` exits 1
-if a target is missed.
+The launches of the first `collect` calibrate the gate, and are never judged. `evaluate` exits 1
+if a target is missed, or if there are too few launches to tell.
 """
 
 import argparse
@@ -29,7 +29,6 @@ from overlaptrace.regression.calibration import calibrate_result
 from overlaptrace.regression.gate import gate_results
 
 KEPT, UNDONE = "reordered", "baseline"
-CALIBRATION_LAUNCHES = 8
 UNCHANGED_COMPARISONS = 20
 UNDONE_COMPARISONS = 10
 RANDOM_DRAWS = 1000
@@ -84,20 +83,21 @@ class Launches:
 
 
 def windows(items: Sequence, width: int, count: int) -> list[Sequence]:
-    """`count` different stretches of consecutive items, spread evenly."""
+    """Up to `count` different stretches of consecutive items, spread evenly."""
     room = len(items) - width
-    if room < count - 1:
-        sys.exit(f"Collect {count - 1 - room} more rounds of launches first.")
-    starts = [round(position * room / (count - 1)) for position in range(count)]
-    return [items[start : start + width] for start in starts]
+    if room < 0:
+        sys.exit(f"Collect {-room} more rounds of launches first.")
+    starts = {round(position * room / (count - 1)) for position in range(count)}
+    return [items[start : start + width] for start in sorted(starts)]
 
 
 def evaluate(folder: Path, per_side: int | None) -> int:
     launches = Launches(folder)
     kept = launches.of(KEPT)
-    earlier, judged = kept[:CALIBRATION_LAUNCHES], kept[CALIBRATION_LAUNCHES:]
-    if not judged:
-        sys.exit(f"Collect more than {CALIBRATION_LAUNCHES} launches of {KEPT} first.")
+    earlier = [each for each in kept if each.batch == 0]
+    judged = kept[len(earlier) :]
+    if not (earlier and judged):
+        sys.exit(f"Collect launches of {KEPT} twice: once to calibrate, and once to judge.")
     found = calibrate_result(launches.joined(earlier), GateSettings(), drop=6, launches=per_side)
     print_document(calibration_document(found))
     print()
@@ -139,6 +139,9 @@ def evaluate(folder: Path, per_side: int | None) -> int:
         single = [([base], [candidate]) for base, candidate in pairs]
         launches.report(f"1 launch, defaults: {title}", single, GateSettings())
 
+    if len(unchanged) < UNCHANGED_COMPARISONS or len(undone) < UNDONE_COMPARISONS:
+        print(f"The targets need {2 * count + 9} rounds of launches; there are {len(rounds)}.")
+        return 1
     met = no_change["regression"] <= 1 and no_change["inconclusive"] <= 2
     met &= caught["regression"] >= 9
     print("Targets met." if met else "A target was MISSED.")

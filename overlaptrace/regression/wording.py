@@ -122,18 +122,18 @@ def notes(
 
 
 def _faster_step(checks: Sequence[Check]) -> str:
-    _, exposed, step_time = checks[:3]
+    overlap, exposed, step_time = checks[:3]
     text = f"The step is {_amount(step_time, -(step_time.change or 0))} shorter, so "
-    if (rise := exposed.change or 0) <= 0:
-        return (
-            f"{text}the lower overlap passes. Hiding or shortening the exposed communication "
-            f"could gain up to {duration(exposed.candidate)} a step."
-        )
-    return (
-        f"{text}the rise in exposed time passes. Hiding or shortening that communication could "
-        f"now gain up to {duration(exposed.candidate)} a step, which is {duration(rise)} more "
-        "than before."
-    )
+    if is_excused(exposed):
+        text += "the rise in exposed time passes"
+    elif is_excused(overlap):
+        text += "the lower overlap passes"
+    else:
+        text += "one rank's worse figures pass"
+    gain = f"could gain up to {duration(exposed.candidate)} a step"
+    if (rise := exposed.change or 0) > 0:
+        gain += f", which is {duration(rise)} more than before"
+    return f"{text}. Hiding or shortening the exposed communication {gain}."
 
 
 def _traffic(base: SampledRun, candidate: SampledRun) -> Iterator[str]:

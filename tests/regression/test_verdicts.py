@@ -289,3 +289,18 @@ def test_a_regression_is_beyond_both_tolerance_and_noise(base, candidate):
             low, high = check.interval or (check.change, check.change)
             assert abs(check.change) > check.tolerance
             assert high < 0 if check.metric == "overlap_pct" else low > 0
+
+
+@pytest.mark.parametrize(
+    ("ranks", "excused", "left"),
+    [
+        ([Step(90, 10, time=150)] * 2, "the rise in exposed time passes", "90.0 ms a step, which"),
+        ([Step(83.5, 16.5, time=150)] * 2, "the lower overlap passes", "83.5 ms a step, which"),
+        ([Step(0, 100, time=150), Step(90, 10, time=150)], "one rank's worse", "45.0 ms a step."),
+    ],
+)
+def test_a_faster_step_says_what_it_excuses(ranks, excused, left):
+    result = gate(steady(Step(80, 20), Step(80, 20)), steady(*ranks))
+    assert result.verdict == "pass"
+    assert result.notes[0].startswith(f"The step is 50.0 ms (25.0 %) shorter, so {excused}")
+    assert f"could gain up to {left}" in result.notes[0]

@@ -41,6 +41,8 @@ def run(
         own = _reserve(out, workload.name, names, stack) if cluster.leads else None
         folder = Path(cluster.gather("folder", own and str(own))[0])
         folders.make_folder(folder)
+        # After a failure, the node that gives up its claim last may not be the leader.
+        stack.callback(folders.remove_if_empty, *(folder / name for name in names))
         display = stack.enter_context(
             RunDisplay(setup, plan.skip + plan.steps, leads=cluster.leads)
         )
