@@ -77,11 +77,13 @@ def _reduce_device(timeline: Timeline, trace: Trace) -> _Device:
     for kernel, time in zip(breakdown.kernels.keys, totals, strict=True):
         kernels[kernel.name] += time
     idle = idle_by_activity(timeline, figures, trace.calls)
+    in_ranges = breakdown.idle.times_ns[:, steps].sum(axis=1).tolist()
+    idle_by_range = Counter(dict(zip(breakdown.idle.keys, in_ranges, strict=True)))
     exposed = timeline.exposed
     return _Device(
         figures,
         breakdown,
-        DeviceTimes(len(figures.steps[steps]), kernels, idle, timeline.sm_count),
+        DeviceTimes(len(figures.steps[steps]), kernels, idle, idle_by_range, timeline.sm_count),
         exposed.select(
             "start_ns",
             "end_ns",

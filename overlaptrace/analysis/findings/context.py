@@ -34,6 +34,8 @@ class DeviceTimes:
     steps: int
     kernels: Counter[str]
     idle: Counter[IdleKey]
+    idle_by_range: Counter[str]
+    """By where the host was. `idle` instead blames the synchronisation that a gap follows."""
     sm_count: int | None
 
 

@@ -74,9 +74,12 @@ def reason_for(context: Context, ranks: Sequence[int], waiting_ns: float) -> Rea
 
 def _idle_by_range(times: DeviceTimes) -> Counter[tuple[Activity | None, str]]:
     totals = Counter[tuple[Activity | None, str]]()
+    totals.update({(None, name): time for name, time in times.idle_by_range.items()})
     for key, time in times.idle.items():
-        totals[key.activity if key.activity in CODES else None, key.range] += time
-    return totals
+        if key.activity in CODES:
+            totals[key.activity, key.range] += time
+            totals[None, key.range] -= time
+    return +totals
 
 
 def _compared(
