@@ -86,10 +86,12 @@ def reading_options(command: Command) -> Command:
 
 
 def _trim_start_up() -> None:
-    """Importing numpy and polars is most of a short command, and two of its costs are needless."""
+    """Spares a command needless costs of numpy and polars. Call it before they are imported."""
     # OpenBLAS would start a spinning thread on every core, and nothing here multiplies matrices.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(200_000)
+    # With an arena for each thread, polars' allocator cannot reuse what another thread has freed.
+    os.environ.setdefault("_RJEM_MALLOC_CONF", "narenas:1")
 
 
 def print_result(

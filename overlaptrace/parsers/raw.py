@@ -74,7 +74,7 @@ class RawProcess:
     ops: pl.DataFrame | None = None
     """Host ops; None from a profiler that records none."""
     has_host: bool = True
-    """If false, `ops`, `syncs` and the calls that cannot launch work may have been left out."""
+    """If false, `ops`, `syncs`, `block` and the calls that launch nothing may be left out."""
     warnings: list[TraceWarning] = field(default_factory=list)
     dropped: dict[str, dict[str, int]] = field(default_factory=dict)
     """For each reason, how many events of each name had to be left out."""

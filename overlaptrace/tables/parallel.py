@@ -6,6 +6,7 @@ has started its threads, and multiprocessing's spawn would need a guard in every
 
 import os
 import signal
+import sys
 import threading
 import time
 from collections import deque
@@ -24,6 +25,8 @@ _R = TypeVar("_R")
 # Results wait for their turn, so work may run only this far ahead of it.
 _AHEAD_PER_PROCESS = 8
 _QUEUED_PER_PROCESS = 4
+# A thread takes results from a pipe 64 kB at a time, and waits this long for the GIL after each.
+_SWITCH_SECONDS = 0.0002
 _ENVIRONMENT = {
     "POLARS_MAX_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -75,6 +78,8 @@ class ProcessPool:
         others, executor = self.jobs - 1, self._started()
         most_submitted = max(1, min(_QUEUED_PER_PROCESS * others, len(items) * others // self.jobs))
         waiting, pending = deque(items), deque[Future[_R]]()
+        usual_interval = sys.getswitchinterval()
+        sys.setswitchinterval(_SWITCH_SECONDS)
         try:
             while waiting or pending:
                 has_room = bool(waiting) and len(pending) < _AHEAD_PER_PROCESS * self.jobs
@@ -93,6 +98,8 @@ class ProcessPool:
                 "a process that was reading traces ended unexpectedly. If memory ran out, lower "
                 "--jobs."
             ) from None
+        finally:
+            sys.setswitchinterval(usual_interval)
 
 
 def _import(module: str) -> None:

@@ -104,7 +104,8 @@ def _from_marker(matched: pl.DataFrame, marker: str | None, warnings: list[Trace
 
 
 def _search(process: RawProcess, rows: pl.DataFrame) -> Steps | None:
-    launches = np.sort(rows["launch_ns"].drop_nulls().to_numpy())
+    # Each stream's launches are in order already, and a stable sort only merges them.
+    launches = np.sort(rows["launch_ns"].drop_nulls().to_numpy(), kind="stable")
     if not len(launches):
         return None
     ranges = _in_capture(process.ranges)

@@ -74,7 +74,7 @@ def _read_processes(export: Export, threads: Executor) -> list[RawProcess]:
             groups=tuple(communicators[name].group() for name in usages[pid] if name != UNNAMED),
         )
         process = _process(database, identity, tables.pop(pid), communicators)
-        process.has_host = export.with_syncs
+        process.has_host = export.host
         return process
 
     processes = list(threads.map(read_process, pids))

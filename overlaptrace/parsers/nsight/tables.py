@@ -75,10 +75,10 @@ class ProcessTables:
 
 
 class Export:
-    def __init__(self, database: Database, with_syncs: bool = True) -> None:
+    def __init__(self, database: Database, host: bool = True) -> None:
         self.database = database
-        self.with_syncs = with_syncs
-        """Whether to read the records, waits and synchronisations, and their calls."""
+        self.host = host
+        """Whether to read what only the graph needs: block sizes, and the calls that order work."""
         self._session_start_ns = _session_start_ns(database)
 
     def read(self, threads: Executor) -> dict[int, ProcessTables]:
@@ -90,7 +90,7 @@ class Export:
         reading = [
             (name, threads.submit(_by_process, batch, finish))
             for name, (scan, finish) in scans.items()
-            if self.with_syncs or name not in ("syncs", "records")
+            if self.host or name not in ("syncs", "records")
             for batch in batches(self.database, scan)
         ]
         parts: dict[int, dict[str, list[pl.DataFrame]]] = defaultdict(lambda: defaultdict(list))
@@ -128,8 +128,9 @@ class Export:
             # The short name is a last resort: every CUTLASS GEMM has the same one.
             "name": "ifnull([demangledName], [shortName])",
             "grid": "[gridX] * [gridY] * [gridZ]",
-            "block": "[blockX] * [blockY] * [blockZ]",
         }
+        if self.host:
+            kernels["block"] = "[blockX] * [blockY] * [blockZ]"
         yield "kernels", (Scan(_ACTIVITY + "KERNEL", kernels), self._kernels)
 
         # A copy into a peer's mapped memory can be reported as an ordinary device copy.
@@ -187,7 +188,7 @@ class Export:
 
     def _keeps(self, call: str) -> bool:
         kind = call_kind(call)
-        return kind is not None if self.with_syncs else kind in ("launch", "other")
+        return kind is not None if self.host else kind in ("launch", "other")
 
     def _on_wall_clock(self, rows: pl.DataFrame) -> pl.DataFrame:
         times = pl.col("start_ns", "end_ns")
