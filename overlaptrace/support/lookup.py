@@ -11,19 +11,25 @@ Ints = NDArray[np.int64]
 
 def take(frame: pl.DataFrame, rows: Ints) -> pl.DataFrame:
     """The given rows, with nulls for -1."""
-    missing = np.flatnonzero(rows < 0)
-    if frame.is_empty() or len(missing) == len(rows):
-        nulls = (_null(column.name, column.dtype) for column in frame)
-        return pl.DataFrame([null.new_from_index(0, len(rows)) for null in nulls])
     index = pl.Series(np.maximum(rows, 0).astype(np.uint32))
-    if len(missing):
+    if len(missing := np.flatnonzero(rows < 0)):
         index.scatter(missing, None)
-    return pl.DataFrame([column[index] for column in frame])
+
+    def taken(column: pl.Series) -> pl.Series:
+        if is_all_null(column) or len(missing) == len(rows):  # Nulls made this way take no memory.
+            return _null(column.name, column.dtype).new_from_index(0, len(rows))
+        return column.rechunk()[index]  # From several chunks, every row's text would be copied.
+
+    return pl.DataFrame(list(map(taken, frame)))
+
+
+def is_all_null(column: pl.Series) -> bool:
+    return column.null_count() == len(column)
 
 
 def values_at(column: pl.Series, rows: Ints) -> pl.Series:
     """As `column.gather`, but without a query plan, which costs a small rank more than the work."""
-    return column[pl.Series(rows.astype(np.uint32))]
+    return column.rechunk()[pl.Series(rows.astype(np.uint32))]
 
 
 def rows_where(frame: pl.DataFrame, mask: pl.Series) -> pl.DataFrame:

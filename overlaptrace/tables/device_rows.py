@@ -21,7 +21,7 @@ from overlaptrace.parsers.host_ranges import (
 )
 from overlaptrace.parsers.identity import Device
 from overlaptrace.parsers.raw import MESSAGE, RawProcess
-from overlaptrace.support.lookup import look_up, positions, rows_where, take
+from overlaptrace.support.lookup import is_all_null, look_up, positions, rows_where, take
 from overlaptrace.support.text import count_of, percent
 from overlaptrace.tables.classifier import classify_work
 
@@ -34,7 +34,8 @@ _COLLECTIVE_RANGE = r"^(nccl:|comm:|nccl[A-Z])"
 
 def device_rows(process: RawProcess, rules: Sequence[Rule]) -> pl.DataFrame:
     """Sorted by device, stream and start, with the launching `thread`."""
-    rows = process.work.sort("device", "stream", "start_ns", "end_ns", maintain_order=True)
+    order = pl.arg_sort_by("device", "stream", "start_ns", "end_ns", maintain_order=True)
+    rows = take(process.work, process.work.select(order).to_series().to_numpy())
     calls = process.calls.select("correlation", "thread", launch_ns="start_ns")
     rows = classify_work(rows.hstack(look_up(calls, rows["correlation"])), rules)
     process.warnings += _untimed_transfer_warnings(rows)
@@ -46,8 +47,9 @@ def device_rows(process: RawProcess, rules: Sequence[Rule]) -> pl.DataFrame:
             rows, marked, surrounding(marked, rows["thread"], rows["launch_ns"])
         )
     process.warnings += _lost_kernel_warnings(process, rows)
+    filled = [column for column in ("role", *MESSAGE) if not is_all_null(rows[column])]
     return rows.with_columns(
-        *(pl.when(IS_COMM).then(column).alias(column) for column in ("role", *MESSAGE)),
+        *(pl.when(IS_COMM).then(column).alias(column) for column in filled),
         category=pl.when(IS_COMPUTE).then("category"),
     )
 

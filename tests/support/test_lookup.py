@@ -1,8 +1,9 @@
+import numpy as np
 import polars as pl
 from hypothesis import given
 from hypothesis import strategies as st
 
-from overlaptrace.support.lookup import look_up
+from overlaptrace.support.lookup import look_up, rows_where, take
 
 IDS = st.lists(st.none() | st.integers(-2, 9) | st.just(2**62))
 
@@ -12,3 +13,15 @@ def test_each_key_gets_the_first_row_that_has_it(known, keys):
     table = pl.DataFrame({"id": known, "row": range(len(known))}, {"id": pl.Int64, "row": pl.Int64})
     found = look_up(table, pl.Series("id", keys, pl.Int64))["row"].to_list()
     assert found == [known.index(key) if key is not None and key in known else None for key in keys]
+
+
+@given(st.lists(st.none() | st.text(max_size=20)), st.data())
+def test_rows_are_taken_and_filtered_across_chunks(texts, data):
+    whole = pl.DataFrame({"text": texts}, {"text": pl.String})
+    frame = pl.concat([whole[:2], whole[2:]], rechunk=False)
+    rows = data.draw(st.lists(st.integers(-1, len(texts) - 1)))
+    taken = take(frame, np.array(rows, np.int64))
+    assert taken["text"].to_list() == [None if row < 0 else texts[row] for row in rows]
+    assert taken.schema == frame.schema
+    kept = rows_where(frame, frame["text"] != "")
+    assert kept["text"].to_list() == [text for text in texts if text]
