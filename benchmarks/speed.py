@@ -7,6 +7,7 @@ the small input's. ENV is a virtual environment with `benchmarks/peers.txt` inst
 """
 
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -66,6 +67,9 @@ class Bench:
             unfinished = path.with_name(f".{path.name}")
             make(unfinished)
             unfinished.rename(path)
+        for file in path.iterdir() if path.is_dir() else [path]:  # Into the page cache.
+            with file.open("rb") as content, Path(os.devnull).open("wb") as nowhere:
+                shutil.copyfileobj(content, nowhere)
         return path
 
     def tiled(self, times: int) -> Path:
@@ -92,7 +96,7 @@ class Bench:
     def ours(
         self, *arguments: str | Path, repeats: int | None = None, cached: bool = False
     ) -> Measurement:
-        """The median time. One more run, which also warms the page cache, gives the memory.
+        """The median time. One more run, before those, gives the memory.
 
         With no repeats, which suits a long command, that run gives the time too.
         """
@@ -127,6 +131,11 @@ class Bench:
     @cached_property
     def plain(self) -> Measurement:
         return self.analyzed(self.tiled(TILES), self.trace, TILES)
+
+    @cached_property
+    def usual(self) -> dict[str, Measurement]:
+        others = {name: self.command(name, self.tiled(TILES)) for name in COMMANDS[1:]}
+        return {"analyze": self.plain, **others}
 
     @cached_property
     def hta(self) -> Measurement | None:
@@ -165,7 +174,7 @@ def kineto(bench: Bench) -> Iterator[Row]:
 def commands(bench: Bench) -> Iterator[Row]:
     path = bench.tiled(TILES)
     for name in COMMANDS[1:]:
-        yield bench.against_plain(f"`{name}`", bench.command(name, path))
+        yield bench.against_plain(f"`{name}`", bench.usual[name])
     small = bench.ours("analyze", min(bench.ranks.iterdir()))
     again = bench.ours("analyze", path, cached=True)
     yield "`analyze`, one small trace", small.seconds, small.peak_bytes, ""
@@ -176,10 +185,9 @@ def commands(bench: Bench) -> Iterator[Row]:
 
 def huge(bench: Bench) -> Iterator[Row]:
     path = bench.tiled(10 * TILES)
-    for name in COMMANDS:
-        usual = bench.command(name, bench.tiled(TILES), repeats=1)
+    for name, usual in bench.usual.items():
         if name == "analyze":
-            result = bench.analyzed(path, bench.trace, 10 * TILES, repeats=1)
+            result = bench.analyzed(path, bench.trace, 10 * TILES, repeats=0)
         else:
             result = bench.command(name, path, repeats=0)
         work = f"`{name}`, {path.stat().st_size / 1e9:.1f} GB"
@@ -190,7 +198,7 @@ def huge(bench: Bench) -> Iterator[Row]:
 def collectives(bench: Bench) -> Iterator[Row]:
     count = bench.collective_count
     path = bench.made(f"collectives{count}", partial(tiling.many_collectives, collectives=count))
-    first = bench.command("analyze", path, "--format", "json", repeats=1)
+    first = bench.command("analyze", path, "--format", "json", repeats=0)
     if json.loads(first.output)["summary"]["comm_ns"] != count * tiling.COLLECTIVE_NS:
         raise click.ClickException(f"{path}: comm_ns is wrong")
     yield f"`analyze`, {count:,} collectives", first.seconds, first.peak_bytes, ""
