@@ -128,7 +128,7 @@ class Ranks:
             shown = [owner.rank for owner in stages]
             calls = calls.filter(pl.col("rank").is_in(shown), pl.col("last_rank").is_in(shown))
         else:
-            late = list(self.blamed) or [each.straggler for each in self.waits[:1]]
+            late = [*self.blamed] if self.blamed else [each.straggler for each in self.waits[:1]]
             calls = calls.filter(
                 pl.col("last_rank").is_in(pl.Series(late, dtype=pl.Int64).implode())
             )

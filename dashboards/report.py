@@ -80,7 +80,7 @@ def write_prediction(
 
 
 def _ranks(run: Run) -> Ranks | None:
-    return run.explained and Ranks(run.explained)
+    return Ranks(run.explained) if run.explained else None
 
 
 def _write_run(

@@ -159,10 +159,8 @@ class RunView:
     def _rank_notes(self, rank: int) -> list[str]:
         if self.ranks is None:
             return []
-        stage = self.ranks.stage_of.get(rank)
-        return list(
-            filter(None, [stage is not None and f"stage {stage}", self.ranks.blamed.get(rank)])
-        )
+        stage, blame = self.ranks.stage_of.get(rank), self.ranks.blamed.get(rank)
+        return [f"stage {stage}"] * (stage is not None) + ([blame] if blame else [])
 
     @cached_property
     def rank_rows(self) -> list[RankRow]:
@@ -187,7 +185,7 @@ class RunView:
         return any(device is not None for _, device in self.grid.rows)
 
     def link(self, moment: Location, finding: Finding | None = None) -> dict[str, Any] | None:
-        return self.ranks and self.detail.link(self.ranks.scene(moment, finding))
+        return self.detail.link(self.ranks.scene(moment, finding)) if self.ranks else None
 
     def where(self, moment: Location) -> str:
         offset = duration(abs(moment.offset_ns))
@@ -248,8 +246,8 @@ class RunView:
                 owner._asdict()
                 | {
                     "name": self._rank_name(owner),
-                    "notes": self._rank_notes(owner.rank) or [roles.get(owner)],
-                    "clock": ranks and ranks.clock(owner),
+                    "notes": self._rank_notes(owner.rank) or [roles.get(owner, "")],
+                    "clock": ranks.clock(owner) if ranks else None,
                     "steps": track.steps,
                 }
                 for owner, track in self.detail.tracks.items()
