@@ -14,7 +14,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from pathlib import Path
 from statistics import median
 
@@ -172,9 +172,11 @@ def straggler(output: Path) -> None:
     sys.path.insert(0, str(ROOT))
     from tests.simulator import DDP, simulate
 
-    with folder_for(None) as folder:
+    output = output.resolve()
+    # The page shows the path that it was given, in a command.
+    with folder_for(None) as folder, chdir(folder):
         job = DDP(ranks=4, layers=3, slow_loader={2: 6.0}, labels=True)
-        take_picture([simulate(job).write(folder / "ddp")], output, press="[data-fix]")
+        take_picture([simulate(job).write(Path("ddp"))], output, press="[data-fix]")
 
 
 if __name__ == "__main__":

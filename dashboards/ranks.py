@@ -54,6 +54,10 @@ class Ranks:
         """Equal for ranks whose clocks were aligned with each other."""
         return self.graph.matching.clocks[owner.launch, owner.rank].reference
 
+    @property
+    def are_aligned(self) -> bool:
+        return any(self.clock(owner) != owner.rank for owner in self.entries)
+
     @cached_property
     def step_starts(self) -> dict[tuple[int, int, int], int]:
         """By launch, clock and step: when the first rank began it, on the job's clock."""
