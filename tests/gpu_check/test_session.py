@@ -180,6 +180,7 @@ def gpu_check(*words, **variables):
     )
 
 
+@pytest.mark.slow
 def test_with_no_gpu_it_says_so_and_exits_2(tmp_path):
     done = gpu_check("--out", tmp_path / "out", CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 2
@@ -187,6 +188,7 @@ def test_with_no_gpu_it_says_so_and_exits_2(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_capture_with_torch_alone_is_analysed_elsewhere(tmp_path, monkeypatch):
     there, here, hidden = tmp_path / "there", tmp_path / "here", tmp_path / "hidden"
     hidden.mkdir()

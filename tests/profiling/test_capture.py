@@ -107,6 +107,7 @@ def test_the_jobs_own_error_passes_through(tmp_path):
     assert not torch.autograd.profiler._is_profiler_enabled
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wait", [0, 2, 3, 4])
 def test_the_scripts_own_profiler_always_wins(tmp_path, caplog, wait):
     schedule = torch.profiler.schedule(wait=wait, warmup=1, active=3, repeat=1)
@@ -175,6 +176,7 @@ def test_nsight_outside_nsys_says_how_to_start_the_job(tmp_path, caplog):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_nsight_under_the_users_own_nsys_launch(tmp_path, nsys):
     script = (
         "import nvtx, overlaptrace, sys\n"
@@ -191,6 +193,7 @@ def test_nsight_under_the_users_own_nsys_launch(tmp_path, nsys):
     assert overlaptrace.analyze(tmp_path).summary.comm_bytes == 1100
 
 
+@pytest.mark.slow
 def test_the_example(tmp_path):
     launch = commands.torchrun(commands.free_port(), per_node=2)
     with commands.started(*launch, ROOT / "examples/capture_loop.py", tmp_path) as process:

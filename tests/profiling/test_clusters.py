@@ -37,6 +37,7 @@ while True:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("profiler", ["torch", "nsight"])
 @pytest.mark.parametrize("to_everyone", [True, False])
 def test_the_job_gets_a_signal_once(tmp_path, request, profiler, to_everyone):
@@ -66,6 +67,7 @@ def test_the_job_gets_a_signal_once(tmp_path, request, profiler, to_everyone):
     assert "the job exited with code 9" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shell", [{"SLURM_PTY_PORT": "40000"}, {}])
 def test_each_command_of_one_slurm_step_gets_a_folder(cli, tmp_path, monkeypatch, shell):
     for name, value in (STEP | shell).items():
@@ -80,6 +82,7 @@ def test_each_command_of_one_slurm_step_gets_a_folder(cli, tmp_path, monkeypatch
     assert "never written over" in err
 
 
+@pytest.mark.slow
 def test_plain_srun_starts_one_run(tmp_path):
     step = STEP | {"SLURM_STEP_NODELIST": "localhost", "MASTER_PORT": str(free_port())}
     step["PYTHONPATH"] = str(ROOT)
@@ -103,6 +106,7 @@ def test_the_first_host_of_a_slurm_list(nodes, first):
     assert first_host(nodes) == first
 
 
+@pytest.mark.slow
 def test_ranks_do_not_wait_for_nsys_to_write_its_report(tmp_path, nsys):
     """Here nsys cannot stop or export until both ranks have run every step, as it is so slow."""
     slow = tmp_path / "nsys"

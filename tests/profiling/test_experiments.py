@@ -25,6 +25,8 @@ from tests.profiling.commands import (
     wait_until,
 )
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = ROOT / "tests/profiling/endless.py"
 SHORT = ("--skip", 3, "--steps", 2, "--stop")
 # Its first argument is a log. It hangs at its third start, and otherwise trains for ever.

@@ -1,8 +1,12 @@
 import json
 from collections import Counter
 
+import pytest
+
 from tests.conftest import ROOT
 from tests.profiling.commands import free_port, torchrun
+
+pytestmark = pytest.mark.slow
 
 
 def test_every_gloo_call_names_its_group_and_peer(cli, tmp_path):

@@ -23,6 +23,7 @@ def test_sweeps_multiply_and_name_their_folders():
     ]
 
 
+@pytest.mark.slow
 @given(st.lists(TEXT, min_size=1, max_size=8, unique=True), st.booleans())
 def test_different_variants_get_different_plain_names(texts, as_refs):
     names = folder_names([(text, {}) if as_refs else (None, {"X": text}) for text in texts])

@@ -4,7 +4,11 @@ import sqlite3
 import sys
 from contextlib import closing
 
+import pytest
+
 from tests.conftest import missing
+
+pytestmark = pytest.mark.slow
 
 # NCCL opens its range, with the payload, before it finds that there is no communicator.
 JOB = """

@@ -21,6 +21,8 @@ from tests.profiling.commands import (
     wait_until,
 )
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = ROOT / "tests/profiling/job.py"
 JOB = ("--", sys.executable, SCRIPT)
 SHORT = ("--skip", "2", "--steps", "3")

@@ -17,6 +17,8 @@ from tests.conftest import ROOT
 from tests.profiling.commands import manifest, named, steps_in
 from tests.profiling.repositories import commit, git
 
+pytestmark = pytest.mark.slow
+
 SHORT = ("--skip", 2, "--steps", 2, "--stop")
 TRAIN = """
 import torch

@@ -20,6 +20,7 @@ from tests.profiling.commands import (
 SHORT = ("--device", "cpu", "--warmup", "2", "--steps", "3")
 
 
+@pytest.mark.slow
 def test_variants_take_turns_and_are_compared_with_the_baseline(cli, tmp_path):
     out, log = tmp_path / 'it\'s a "run" 100%', tmp_path / "log"
     out.mkdir()
@@ -55,6 +56,7 @@ def test_variants_take_turns_and_are_compared_with_the_baseline(cli, tmp_path):
     assert "report-2.html" in err
 
 
+@pytest.mark.slow
 def test_a_report_that_fails_does_not_lose_the_run(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("dashboards.write_report", lambda *_, **__: 1 / 0, raising=False)
     example = ("examples.own_workload:WORKLOAD", "--variant", "blocking", "--set", "size=8")
@@ -66,6 +68,7 @@ def test_a_report_that_fails_does_not_lose_the_run(cli, tmp_path, monkeypatch):
     assert f"overlaptrace explain {run.relative_to(tmp_path)}" in out
 
 
+@pytest.mark.slow
 def test_nsight_records_the_same_steps_and_ranges(cli, tmp_path, nsys):
     out = tmp_path / "100%h"
     options = ("--variant", "twice", "--profiler", "nsight", "--no-report", "--format", "json")
@@ -82,6 +85,7 @@ def test_nsight_records_the_same_steps_and_ranges(cli, tmp_path, nsys):
     assert not (out / "report.html").exists()
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_write_one_run(tmp_path):
     port = free_port()
     arguments = (*OVERLAPTRACE[1:], "run", TOY, *SHORT, "--no-report", "--format", "json")

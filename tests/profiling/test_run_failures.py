@@ -8,6 +8,8 @@ import pytest
 from tests.profiling import commands
 from tests.profiling.commands import OVERLAPTRACE, TOY, finish, is_running, started, wait_until
 
+pytestmark = pytest.mark.slow
+
 SHORT = ("--device", "cpu", "--warmup", "1", "--steps", "1")
 
 

@@ -31,6 +31,7 @@ def weight_and_optimizer():
     return weight, torch.optim.SGD([weight], lr=0)
 
 
+@pytest.mark.slow
 @given(groups=st.integers(1, 40), micro_batches=st.integers(1, 3))
 def test_a_step_for_each_parameter_group_is_one_iteration(groups, micro_batches):
     weight, optimizer = weight_and_optimizer()

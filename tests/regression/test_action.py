@@ -13,6 +13,8 @@ import yaml
 from tests.conftest import ROOT, missing
 from tests.profiling.repositories import commit, git
 
+pytestmark = pytest.mark.slow
+
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
 EXPRESSION = re.compile(r"\$\{\{ (\S+) \}\}")
 SHELL = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c"]

@@ -82,14 +82,17 @@ def scenario(name):
     return next(each for each in SCENARIOS if each.name == name)
 
 
+@pytest.mark.slow
 def test_simulated_noise_is_rarely_a_regression():
     assert verdicts(scenario("no change"), 300)["regression"] <= 3
 
 
+@pytest.mark.slow
 def test_a_simulated_drop_is_caught():
     assert verdicts(scenario("10-point drop, spread 2"), 200)["regression"] >= 190
 
 
+@pytest.mark.slow
 def test_calibration_ends_most_inconclusive_verdicts():
     assert verdicts(scenario("no change"), 100)["inconclusive"] > 25
     assert verdicts(scenario("no change, calibrated"), 100)["inconclusive"] <= 8

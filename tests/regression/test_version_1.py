@@ -50,6 +50,7 @@ def test_a_cut_off_trace_is_refused_also_through_a_saved_result(run, tmp_path):
         assert "is cut off" in err
 
 
+@pytest.mark.slow
 def test_the_dashboard_carries_the_verdict(run, tmp_path):
     page = tmp_path / "gate.html"
     status, *_ = run("gate", V1 / "result.json", V1 / "run", "--min-overlap", 99, "--html", page)

@@ -20,6 +20,8 @@ from reference_workloads.runtime import Runtime
 from reference_workloads.runtime.cpu_stream import CpuStream
 from tests.workloads.ranks import RankError, run_on_ranks
 
+pytestmark = pytest.mark.slow
+
 (PIPELINE,) = FOUR_RANKS["pipeline"]
 
 

@@ -18,6 +18,7 @@ def side_stream():
     return side
 
 
+@pytest.mark.slow
 def test_a_wait_covers_only_what_came_before_its_event(checker):
     early = torch.ones(4, device=DEVICE)
     side = side_stream()

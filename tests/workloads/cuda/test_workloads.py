@@ -16,6 +16,8 @@ from tests.workloads.cuda.simulation import DEVICE, simulated_cuda
 from tests.workloads.ranks import run_on_ranks
 from tests.workloads.variants import VARIANTS
 
+pytestmark = pytest.mark.slow
+
 
 def _against_the_cpu(cpu, case, variant):
     with simulated_cuda() as checker:
