@@ -24,10 +24,6 @@ class InputError(OverlaptraceError):
     """A file, setting or argument cannot be used."""
 
 
-class NoWorkError(InputError):
-    """A sound trace of a process that is no rank and did no work, such as a server's front end."""
-
-
 class JobError(OverlaptraceError):
     """The profiled job crashed or hung."""
 

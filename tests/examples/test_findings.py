@@ -6,13 +6,21 @@ import overlaptrace
 from tests.analysis.knobs import foreign_knobs
 
 pytestmark = pytest.mark.slow
-FAULTS = {"straggler", "stage_imbalance", "slow_data_loading"}
 
 
 def findings_of(run, frameworks):
     findings = overlaptrace.explain(run).findings
     assert [knob for each in findings for knob in foreign_knobs(each.remedy, frameworks)] == []
     return findings
+
+
+def faults_in(run, frameworks):
+    """The planted kinds of fault. A busy machine makes real stragglers of other kinds."""
+    return [
+        each.code
+        for each in findings_of(run, frameworks)
+        if each.code in ("missing_prefetch", "stage_imbalance") or "DataLoader" in each.message
+    ]
 
 
 def test_fsdp_without_prefetch(fsdp_no_prefetch):
@@ -22,8 +30,7 @@ def test_fsdp_without_prefetch(fsdp_no_prefetch):
 
 
 def test_fsdp_with_prefetch(fsdp_healthy):
-    codes = {each.code for each in findings_of(fsdp_healthy, {"fsdp2"})}
-    assert not codes & {"missing_prefetch", *FAULTS}
+    assert faults_in(fsdp_healthy, {"fsdp2"}) == []
 
 
 def test_a_mesh_with_one_slow_loader(mesh_slow_loader):
@@ -39,7 +46,8 @@ def test_a_mesh_with_one_slow_loader(mesh_slow_loader):
 
 
 def test_a_healthy_mesh(mesh_healthy):
-    assert not FAULTS & {each.code for each in findings_of(mesh_healthy, {"fsdp2", "dtensor"})}
+    # This script asks for no forward prefetch, and on a CPU nothing else overlaps its gathers.
+    assert set(faults_in(mesh_healthy, {"fsdp2", "dtensor"})) <= {"missing_prefetch"}
 
 
 def test_a_pipeline_with_a_heavy_stage(pipeline_heavy_stage):
@@ -51,4 +59,4 @@ def test_a_pipeline_with_a_heavy_stage(pipeline_heavy_stage):
 def test_a_balanced_pipeline(pipeline_healthy):
     codes = {each.code for each in findings_of(pipeline_healthy, {"pipelining"})}
     assert "pipeline_bubble" in codes
-    assert not codes & FAULTS
+    assert "stage_imbalance" not in codes

@@ -73,6 +73,7 @@ class Matching:
 
 
 def match_job(job: Job) -> Matching:
+    """Matched collectives and the job's clock, for an analysis that needs no graph."""
     reduced = job.reduce(rank_calls)
     return match_ranks(reduced.results, reduced.source.world_size)
 

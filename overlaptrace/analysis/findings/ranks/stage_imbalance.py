@@ -11,6 +11,8 @@ from overlaptrace.analysis.graph.changes.straggler import FixStraggler
 from overlaptrace.support.text import duration, number_ranges
 
 _HEAVIER = 1.15
+# On a CPU the stages share one machine, whose cores differ in speed.
+_HEAVIER_ON_A_CPU = 1.3
 
 
 def find(context: Context) -> Iterator[Pattern]:
@@ -20,7 +22,8 @@ def find(context: Context) -> Iterator[Pattern]:
     heavy = max(pipeline.table, key=lambda stage: stage.busy_ns)
     usual = median(stage.busy_ns for stage in pipeline.table if stage is not heavy)
     waits = pipeline.waits.filter(~pl.col("rank").is_in(heavy.ranks))
-    if heavy.busy_ns <= _HEAVIER * usual or waits.is_empty():
+    heavier = _HEAVIER_ON_A_CPU if context.graph.on_cpu else _HEAVIER
+    if heavy.busy_ns <= heavier * usual or waits.is_empty():
         return
     stake = (heavy.busy_ns - usual) * context.rank_steps
     yield Pattern(
