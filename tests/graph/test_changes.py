@@ -97,7 +97,7 @@ class TestStraggler:
         assert gain(graph, fix_straggler=True) == ms(20 - 5.5)
         assert gain(graph, fix_straggler=0) == ms(0)
 
-    def test_fixing_a_rank_that_is_not_slow_does_not_make_it_so(self, traced):
+    def test_the_other_ranks_slowness_stays(self, traced):
         def in_turn(host, world):
             for slow in (0, 1):
                 kernel(host, "work", 6 if host.rank == slow else 2)

@@ -133,6 +133,7 @@ def _with_collectives(rows: pl.DataFrame, ranks: pl.DataFrame, matching: Matchin
         .hstack(found.drop(key))
         .with_columns(pl.coalesce("bytes", "call_bytes"), row=pl.int_range(pl.len()))
         .drop("call_bytes")
+        .rechunk()
     )
 
 
