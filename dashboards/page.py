@@ -11,8 +11,9 @@ from markupsafe import Markup
 
 from dashboards.packing import pack, shown, told_apart
 from overlaptrace.model.explanation import CAUSE_MEANINGS, CAUSE_REMEDIES
+from overlaptrace.model.prediction import describe_gain
 from overlaptrace.model.warnings import one_of_each_kind
-from overlaptrace.output import analysis, changes, explanation, prediction, ranking, verdict
+from overlaptrace.output import analysis, changes, explanation, ranking, verdict
 from overlaptrace.output.files import write_text
 from overlaptrace.regression.moves import collectives_text, overlap_text
 from overlaptrace.support import text
@@ -63,7 +64,7 @@ def _environment() -> Environment:
     environment.globals |= {"verdict": verdict, "analysis": analysis, "changes": changes}
     environment.globals |= {
         "gain_text": explanation.gain_text,
-        "describe_gain": prediction.describe_gain,
+        "describe_gain": describe_gain,
         "ranking_document": ranking.ranking_document,
     }
     environment.globals |= {"meanings": CAUSE_MEANINGS, "remedies": CAUSE_REMEDIES}

@@ -1,6 +1,6 @@
 """The result of `predict`, laid out to fit one screen, and as CSV."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec.structs import asdict
@@ -109,7 +109,7 @@ def _fit(prediction: Prediction) -> Text:
 
 
 def _shares(path: Sequence[PathItem], field: str) -> list[tuple[object, float]]:
-    totals: dict[object, float] = Counter()
+    totals = defaultdict[object, float](float)
     for item in path:
         totals[getattr(item, field)] += item.share_pct
     return sorted(totals.items(), key=lambda each: -each[1])

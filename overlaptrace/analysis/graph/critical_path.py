@@ -52,7 +52,8 @@ def _stretches(replay: Replay, path: Edges, steps: pl.DataFrame, launches: int) 
     starts = np.minimum(replay.times[path.source], ends)
     within = Spans.union_of(steps["began"].to_numpy(), steps["ended"].to_numpy())
     lengths = within.covered(starts, ends)
-    path, starts, ends, lengths = (own[lengths > 0] for own in (path, starts, ends, lengths))
+    kept = lengths > 0
+    path, starts, ends, lengths = path[kept], starts[kept], ends[kept], lengths[kept]
     # A change may add nodes, which stand for the row that follows them.
     known = np.where(path.target < graph.node_count, path.target, NONE)
     known = pl.Series(known).replace(NONE, None).backward_fill().fill_null(0).to_numpy()

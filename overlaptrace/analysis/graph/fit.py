@@ -51,7 +51,7 @@ def fit_of(replay: Replay, measured: Replay) -> Fit:
     )
 
 
-def _row_start_error(graph: Graph, errors: np.ndarray) -> int:  # type: ignore[type-arg]
+def _row_start_error(graph: Graph, errors: np.ndarray) -> int:
     rows = graph.rows.select("owner", "step", "row").join(graph.steps, on=["owner", "step"])
     within = errors[rows["row"].to_numpy()] - errors[rows["first"].to_numpy()]
     return int(np.median(np.abs(within))) if len(within) else 0

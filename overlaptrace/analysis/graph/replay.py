@@ -37,7 +37,8 @@ class Replay:
     def step_durations(self) -> Ints:
         """One for each line of `graph.steps`."""
         steps = self.graph.steps
-        return self.times[steps["last"].to_numpy()] - self.times[steps["first"].to_numpy()]
+        first, last = (self.times[steps[key].to_numpy()] for key in ("first", "last"))
+        return np.asarray(last - first, np.int64)
 
     @property
     def step_ns(self) -> int:

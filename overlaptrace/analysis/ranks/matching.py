@@ -80,7 +80,7 @@ def match_job(job: Job) -> Matching:
 
 def match_ranks(ranks: Sequence[RankCalls], world_size: int | None) -> Matching:
     """Joins the `rank_calls` of every rank of every launch."""
-    frames, clocks = [], {}
+    frames, clocks = [], dict[tuple[int, int], Clock]()
     for launch, own in sorted(grouped(ranks, lambda each: each.launch).items()):
         calls, own_clocks = _match_launch(own, world_size or 1)
         frames.append(calls)

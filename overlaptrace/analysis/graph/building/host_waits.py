@@ -8,7 +8,7 @@ import polars as pl
 from overlaptrace.analysis.graph.building.host import Host, Phase
 from overlaptrace.analysis.graph.building.recorded_waits import RecordedWaits
 from overlaptrace.analysis.graph.building.rows import Rows
-from overlaptrace.analysis.graph.edges import NONE, Basis
+from overlaptrace.analysis.graph.edges import NONE, Basis, Mask
 from overlaptrace.model.spans import Ints, Spans
 
 Found = tuple[Ints, Ints, Basis]
@@ -74,7 +74,7 @@ def _synchronisations(rows: Rows, host: Host, recorded: RecordedWaits) -> Iterat
 
 def _recorded_targets(
     syncs: pl.DataFrame, recorded: RecordedWaits
-) -> tuple[tuple[Ints, Ints], Ints]:
+) -> tuple[tuple[Ints, Ints], Mask]:
     is_stream = pl.col("kind") == "stream_sync"
     named = (
         syncs.with_row_index("call")

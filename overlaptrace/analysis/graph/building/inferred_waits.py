@@ -294,4 +294,4 @@ class Inference:
         rows = self._rows
         in_turn = np.diff(np.argsort(rows.launch_order)[lane]) == 1
         lasts = lane.start + np.flatnonzero(np.append(~in_turn | rows.is_comm[lane][1:], True))
-        return lasts[np.searchsorted(lasts, collectives)]
+        return np.asarray(lasts[np.searchsorted(lasts, collectives)], np.int64)

@@ -55,7 +55,8 @@ def join_ranks(
     rows = _with_collectives(rows, ranks, matching)
     sizes = np.array([(p.rows.height,) * 2 + (p.moments.height, len(p.bounds_ns)) for p in parts])
     owners = np.repeat(np.tile(np.arange(len(parts)), 4), sizes.T.ravel())
-    times = [rows["start_ns"], rows["end_ns"], moments["time_ns"], *(p.bounds_ns for p in parts)]
+    times = [own.to_numpy() for own in (rows["start_ns"], rows["end_ns"], moments["time_ns"])]
+    times += [part.bounds_ns for part in parts]
     nodes = _Nodes(np.concatenate(times) + shifts[owners], owners)
     numbering = _Numbering(sizes)
 

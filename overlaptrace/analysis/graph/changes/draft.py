@@ -55,7 +55,7 @@ class Draft:
         if text not in self.assumptions:
             self.assumptions.append(text)
 
-    def scale_work(self, rows: Mask, factors: float | np.ndarray) -> None:  # type: ignore[type-arg]
+    def scale_work(self, rows: Mask, factors: float | np.ndarray) -> None:
         self.work.length[rows] = self.work.length[rows] * factors
         if self.wire_ns is not None:
             self.wire_ns[rows] = self.wire_ns[rows] * factors

@@ -67,7 +67,7 @@ class AsReduceScatter:
         draft.assume("Each rank needs only its own share of the sum.")
 
 
-def _scale_wire(draft: Draft, rows: Mask, factors: float | np.ndarray) -> None:  # type: ignore[type-arg]
+def _scale_wire(draft: Draft, rows: Mask, factors: float | np.ndarray) -> None:
     graph = draft.graph
     if draft.wire_ns is None:
         recorded = graph.edges.length[: graph.row_count]
@@ -109,7 +109,7 @@ def _wire(draft: Draft) -> Ints:
     else:
         moving = _with_latencies(moving)
         guessed = moving.filter("is_assumed")
-        if guessed["latency"].sum() > 0.05 * moving["work"].sum():
+        if guessed["latency"].sum() > 0.05 * float(moving["work"].sum()):
             draft.assume(
                 "A group's messages all have one size, which does not show their latency. "
                 f"{duration(_ASSUMED_LATENCY_NS)} of each is taken to be latency, and stays."
@@ -149,7 +149,7 @@ def _with_latencies(moving: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _sharing(moving: pl.DataFrame) -> np.ndarray:  # type: ignore[type-arg]
+def _sharing(moving: pl.DataFrame) -> np.ndarray:
     """How many times longer each transfer took for sharing its rank's emulated link equally."""
     factors = np.ones(moving.height)
     for own in moving.with_row_index("at").partition_by("owner"):
@@ -162,7 +162,7 @@ def _sharing(moving: pl.DataFrame) -> np.ndarray:  # type: ignore[type-arg]
     return factors
 
 
-def _rates(graph: Graph, draft: Draft, moving: Mask) -> np.ndarray:  # type: ignore[type-arg]
+def _rates(graph: Graph, draft: Draft, moving: Mask) -> np.ndarray:
     """The bytes a second at which each moving row crossed the link in the trace."""
     if _matter(graph, moving, _BUS_BYTES.is_null()):
         raise InputError(
