@@ -196,6 +196,7 @@ def test_slots_go_to_the_earlier_claim_even_if_it_arrives_later():
     assert order == ["first", "second"]
 
 
+@pytest.mark.slow
 def test_the_triton_kernels_in_the_interpreter(triton):
     # Triton reads the variable when it is imported, so this needs a process of its own.
     code = (

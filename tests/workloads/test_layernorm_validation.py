@@ -57,6 +57,7 @@ def validate_after_updates(device, margin, seed):
     return outputs[-1].result().cpu()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [None, 1])
 @pytest.mark.parametrize(("device", "ranks"), WORLDS)
 def test_each_pass_sees_the_updated_parameters_whatever_the_margin(device, ranks, seed):
@@ -86,6 +87,7 @@ def norms_and_next_gathers(folder, variant, **settings):
     return pairs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "margin", "grid"), [("baseline", 16, 132 * 4), ("margin", 15, 117 * 4)]
 )
@@ -95,6 +97,7 @@ def test_without_enough_margin_a_gather_waits_for_the_norm(tmp_path, variant, ma
         assert gather["start_ns"] >= norm["end_ns"]
 
 
+@pytest.mark.slow
 def test_with_the_margin_a_gather_runs_beside_the_norm(tmp_path):
     pairs = norms_and_next_gathers(tmp_path, "margin")
     assert {norm["grid"] for norm, _ in pairs} == {116 * 4}

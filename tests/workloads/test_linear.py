@@ -56,6 +56,7 @@ def check_block(device, config, seed, **options):
         compare_block(group, device, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("device", "ranks"), WORLDS)
 @pytest.mark.parametrize("seed", [None, 1], ids=["prompt", "delayed"])
 @pytest.mark.parametrize("config", CONFIGS)
@@ -63,6 +64,7 @@ def test_outputs_and_gradients_match_a_plain_block(device, ranks, config, seed):
     run_on_ranks(check_block, ranks, CONFIGS[config], seed, device=device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", ["knob off", "ring scatter"])
 @pytest.mark.parametrize("frozen", [("weight",), ("input", "norm", "qkv")], ids="+".join)
 def test_frozen_tensors_get_no_gradient_and_the_others_are_right(config, frozen):
@@ -99,6 +101,7 @@ def compare_layers(group, device, bias=False, autocast=False):
         torch.testing.assert_close(layer.weight.grad, expected_grad, **tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("groups", [[[0, 2], [1, 3]], [[0, 1, 3], [2]]], ids=["2+2", "3+1"])
 def test_groups_of_any_size_work_side_by_side(groups):
     run_on_ranks(check_subgroups, 4, groups, CONFIGS["ring scatter"])
@@ -122,6 +125,7 @@ def check_modes(device):
         torch.testing.assert_close(block.attention.qkv.weight.grad, 2 * once)
 
 
+@pytest.mark.slow
 def test_autocast_inference_and_a_retained_graph():
     run_on_ranks(check_modes, 2)
 
@@ -143,5 +147,6 @@ def check_refusals(device):
         compare_layers(group, device)
 
 
+@pytest.mark.slow
 def test_misuse_is_refused_and_leaves_the_group_usable():
     run_on_ranks(check_refusals, 2)

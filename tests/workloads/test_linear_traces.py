@@ -62,6 +62,7 @@ def traffic(rows):
     return {tuple(key): count / (RANKS * STEPS) for *key, count in counts.iter_rows()}
 
 
+@pytest.mark.slow
 def test_with_the_knob_off_only_the_four_bulk_collectives_overlap(capture):
     rows = capture(LINEAR, "baseline", BLOCK, 50e6)
     blocking = [(name, "all_gather") for name in GATHERS]
@@ -71,6 +72,7 @@ def test_with_the_knob_off_only_the_four_bulk_collectives_overlap(capture):
     assert set(beside_gemms(rows).select("label", "collective").iter_rows()) == BULK
 
 
+@pytest.mark.slow
 def test_with_the_knob_on_all_ten_overlap_and_move_the_same_data(capture):
     rows = capture(LINEAR, "overlapped", BLOCK, 50e6)
     expected = {
@@ -82,6 +84,7 @@ def test_with_the_knob_on_all_ten_overlap_and_move_the_same_data(capture):
     assert hidden_by_own_gemm(rows) == {key[:2] for key in expected}
 
 
+@pytest.mark.slow
 def test_the_configuration_sets_method_and_splits_by_gemm(capture):
     cfg = {
         "fc1_fprop": {"aggregate": True},
@@ -103,6 +106,7 @@ def test_the_configuration_sets_method_and_splits_by_gemm(capture):
     assert ("fc1 fprop", "send_recv") not in hidden
 
 
+@pytest.mark.slow
 def test_the_mxfp8_wgrad_gather_moves_to_the_ring_stream_and_under_dgrad(capture):
     before, after = (capture(MXFP8, name, LAYER, 2e6) for name in ("baseline", "overlapped"))
     expected = {

@@ -55,6 +55,7 @@ def sums_of_many_shapes(device):
                 assert spy.call_count == (0 if fits else 3)
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize(("device", "ranks"), WORLDS)
 def test_sums_are_in_rank_order_through_buffers_and_through_the_fallback(device, ranks):
@@ -85,6 +86,7 @@ def bytes_read_from_peers(device, collective):
     return reads.total
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize(("ranks", "remote_bytes"), [(2, 128), (4, 192)])
 def test_a_reduce_scatter_reads_half_of_what_an_all_reduce_does(ranks, remote_bytes):
@@ -106,6 +108,7 @@ def sums_with_a_slow_reader(device):
             check_sums(sums, device, (8, 8), torch.float32, seed)
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_a_fast_rank_neither_reads_early_nor_overwrites_what_a_slow_one_needs(ranks):
@@ -120,6 +123,7 @@ def sums_on_two_nodes(device):
         check_sums(sums, device, (8, 8), torch.bfloat16)
 
 
+@pytest.mark.slow
 def test_several_nodes_fall_back_with_a_warning():
     run_on_ranks(sums_on_two_nodes, 4)
 
@@ -133,6 +137,7 @@ def sums_when_one_rank_cannot_map(device):
         check_sums(sums, device, (8, 8), torch.float32)
 
 
+@pytest.mark.slow
 @linux_only
 def test_all_ranks_fall_back_when_one_cannot_map_the_buffers():
     run_on_ranks(sums_when_one_rank_cannot_map, 2)
@@ -149,6 +154,7 @@ def barrier_without_rank_two(device):
     memory.close()
 
 
+@pytest.mark.slow
 @linux_only
 def test_a_barrier_times_out_and_names_who_is_missing():
     run_on_ranks(barrier_without_rank_two, 4)
@@ -167,6 +173,7 @@ def files_behind_the_buffers(device):
     return names
 
 
+@pytest.mark.slow
 @linux_only
 def test_the_buffers_have_no_name_that_a_killed_rank_could_leave_behind():
     for names in run_on_ranks(files_behind_the_buffers, 2):
@@ -178,5 +185,6 @@ def uneven_split(device):
         open_sums(runtime).reduce_scatter(torch.ones(4, 3), split_last_dim=True).result()
 
 
+@pytest.mark.slow
 def test_a_dimension_that_does_not_divide_is_refused():
     run_on_ranks(uneven_split, 2)

@@ -59,6 +59,7 @@ def reference(top_k, x, router, projection, up, down):
     return torch.stack(outputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("split_last_dim", "top_k", "seed"),
     [(False, 1, None), (False, 3, 1), (True, 1, 2), (True, 2, None)],
@@ -83,6 +84,7 @@ def test_outputs_and_gradients_match_one_process(device, ranks, split_last_dim, 
         torch.testing.assert_close(whole(f"d{name}"), tensor.grad, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "split_last_dim"), [(2, False), (4, False), (4, True)])
 def test_the_trace_loses_the_all_gather_half_and_overlaps_nothing(tmp_path, ranks, split_last_dim):
     settings = {"tokens": 64, "hidden": 32, "ffn": 8, "split_last_dim": split_last_dim}
@@ -113,6 +115,7 @@ def backward_step(device):
     assert torch.equal(*outputs)
 
 
+@pytest.mark.slow
 def test_the_workload_trains_alike_in_both_variants():
     run_on_ranks(backward_step, 2)
 

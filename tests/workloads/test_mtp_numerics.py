@@ -64,6 +64,7 @@ def check(variant, settings, device, ranks, *, seed=None, steps=2, link_rate=Non
     return gradients
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [None, 1])
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize(("device", "ranks"), WORLDS)
@@ -72,6 +73,7 @@ def test_one_stage(device, ranks, variant, seed):
     assert all(gradient.any() for gradient in gradients.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [None, 2])
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize(("device", "ranks"), FOUR_RANKS)
@@ -79,6 +81,7 @@ def test_two_stages_of_two_chunks(device, ranks, variant, seed):
     check(variant, PIPELINED, device, ranks, seed=seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -94,11 +97,13 @@ def test_other_pipelines(device, ranks, changes):
     check("reordered", replace(PIPELINED, **changes), device, ranks, seed=3, steps=1, link_rate=1e8)
 
 
+@pytest.mark.slow
 def test_three_stages():
     settings = replace(PIPELINED, pipeline_stages=3, micro_batches=6, layers=5)
     check("reordered", settings, "cpu", 6, seed=4, steps=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -113,6 +118,7 @@ def test_options(device, ranks, changes):
     check("reordered", replace(SMALL, **changes), device, ranks, seed=5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("device", "ranks"), FOUR_RANKS)
 def test_a_rank_that_gets_no_tokens(device, ranks):
     settings = replace(SMALL, batch=1, sequence=2, micro_batches=1, experts=4, top_k=1, layers=3)
@@ -120,6 +126,7 @@ def test_a_rank_that_gets_no_tokens(device, ranks):
     assert not all(gradient.any() for name, gradient in gradients.items() if "fc1" in name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "experts"), [("serial", 4), ("baseline", 8), ("reordered", 64)]
 )
@@ -131,6 +138,7 @@ def test_mxfp8(device, ranks, variant, experts):
     check(variant, settings, device, ranks, seed=7, steps=1, error=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("device", "ranks"), WORLDS[::2])
 def test_bfloat16(device, ranks):
     # Every token takes every expert, since bfloat16 would tip some of the router's close calls.

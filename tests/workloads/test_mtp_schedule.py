@@ -114,6 +114,7 @@ def beside_each(rows, label):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "early_release", "decoder_hidden", "mtp_hidden"),
     [
@@ -135,6 +136,7 @@ def test_which_forward_combines_run_under_the_attention_backward(
     assert any(under[1::2]) == mtp_hidden
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delay_wgrad", [False, True])
 def test_delayed_weight_gradients_run_under_the_backward_dispatch(tmp_path, delay_wgrad):
     settings = {"micro_batches": 1, "expert_hidden": 4096, "delay_wgrad": delay_wgrad}
@@ -143,6 +145,7 @@ def test_delayed_weight_gradients_run_under_the_backward_dispatch(tmp_path, dela
     assert beside == ({"mlp wgrad"} if delay_wgrad else set())
 
 
+@pytest.mark.slow
 def test_stages_exchange_one_activation_and_one_gradient_per_boundary(tmp_path):
     settings = {"pipeline_stages": 2, "virtual_stages": 2, "layers": 3, "micro_batches": 2}
     rows = capture(tmp_path, "reordered", ranks=4, link_rate=None, **settings)

@@ -87,6 +87,7 @@ def check_layers(device, config, seed, wanted=("input", "weight"), rounds=1):
                     assert actual is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("device", "ranks"), WORLDS)
 @pytest.mark.parametrize("config", MXFP8_CONFIGS)
 def test_layers_match_the_single_process_products(device, ranks, config):
@@ -94,12 +95,14 @@ def test_layers_match_the_single_process_products(device, ranks, config):
         run_on_ranks(check_layers, ranks, MXFP8_CONFIGS[config], seed, device=device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(2))])
 def test_layers_survive_many_patterns_of_delay(device):
     """A missing wait shows only if the stream that it skips stalls and the waiting one does not."""
     run_on_ranks(check_layers, 2, CONFIGS["knob on"], 6, rounds=20, device=device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wanted", ["input", "weight"])
 def test_one_gradient_alone(wanted):
     run_on_ranks(check_layers, 2, CONFIGS["knob on"], 2, (wanted,))
@@ -125,6 +128,7 @@ def step_results(device, variant, seed):
         return {name: tensor.cpu() for name, tensor in step().items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("device", "ranks"), WORLDS)
 def test_the_variants_agree_bit_for_bit(device, ranks):
     for function, baseline, overlapped in [
@@ -171,6 +175,7 @@ def check_block(device, config):
     return max(((got - right).norm() / right.norm()).item() for got, right in pairs.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("device", "ranks"), WORLDS)
 @pytest.mark.parametrize("config", ["gather after dgrad", "knob on"])
 def test_a_block_matches_a_plain_one_with_quantised_products(device, ranks, config):

@@ -47,6 +47,7 @@ def every_collective(device, link_rate):
         return {name: handle.result().float().cpu() for name, handle in handles.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("link_rate", [None, 1e6])
 @pytest.mark.parametrize(("device", "ranks"), WORLDS)
 def test_values(device, ranks, link_rate):
@@ -75,6 +76,7 @@ def scatter_in_bfloat16(device):
         return runtime.communicator(runtime.main).reduce_scatter(full).result().item()
 
 
+@pytest.mark.slow
 def test_reduce_scatter_adds_in_rank_order():
     # In bfloat16 256 + 1 is 256, so the ones vanish. Starting from rank 1, 2 or 3 keeps some.
     assert run_on_ranks(scatter_in_bfloat16, 4) == [0.0] * 4
@@ -101,6 +103,7 @@ def traced(device, folder):
     return sorted((e for e in events if e.get("cat") == "user_annotation"), key=lambda e: e["ts"])
 
 
+@pytest.mark.slow
 def test_ranges(tmp_path):
     groups = []
     for events in run_on_ranks(traced, 4, tmp_path):
@@ -140,6 +143,7 @@ def with_a_late_peer(device, operation):
         return joined, time.monotonic()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operation", ["all_gather", "send"])
 def test_wire_time_counts_from_the_last_arrival(operation):
     times = run_on_ranks(with_a_late_peer, 2, operation)
@@ -158,6 +162,7 @@ def fail_while_in_a_collective(device):
             time.sleep(600)
 
 
+@pytest.mark.slow
 def test_an_error_reaches_a_host_that_waits_for_a_stuck_collective():
     with pytest.raises(RankError, match=r"(?s)rank 0.*ZeroDivisionError.*compute:divide"):
         run_on_ranks(fail_while_in_a_collective, 2)

@@ -52,6 +52,7 @@ def _transfers(device):
     ]
 
 
+@pytest.mark.slow
 def test_a_transfer_names_its_peers_as_ranks_of_the_job():
     collective = ("comm:all_reduce", None, None)
     assert run_on_ranks(_transfers, 4) == [
@@ -75,6 +76,7 @@ def _waits(device):
     return events_of(profile)
 
 
+@pytest.mark.slow
 def test_each_wait_of_the_host_names_the_entry_that_it_waited_for():
     events = run_on_ranks(_waits, 2)[0]
     entries = {fields(event)["id"]: event for event in named(events, "compute:", "stream:wait")}
@@ -101,6 +103,7 @@ def _step_with_blocking_calls_marked(device, case, variant):
     return named(events_of(profile), *kept)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("case", "variant"), VARIANTS)
 def test_the_host_waits_only_inside_sync_ranges(case, variant):
     for events in run_on_ranks(_step_with_blocking_calls_marked, 2, case, variant):
