@@ -21,7 +21,14 @@ from overlaptrace.parsers.host_ranges import (
 )
 from overlaptrace.parsers.identity import Device
 from overlaptrace.parsers.raw import MESSAGE, RawProcess
-from overlaptrace.support.lookup import is_all_null, look_up, positions, rows_where, take
+from overlaptrace.support.lookup import (
+    is_all_null,
+    known_values,
+    look_up,
+    positions,
+    rows_where,
+    take,
+)
 from overlaptrace.support.text import count_of, percent
 from overlaptrace.tables.classifier import classify_work
 
@@ -34,8 +41,11 @@ _COLLECTIVE_RANGE = r"^(nccl:|comm:|nccl[A-Z])"
 
 def device_rows(process: RawProcess, rules: Sequence[Rule]) -> pl.DataFrame:
     """Sorted by device, stream and start, with the launching `thread`."""
-    order = pl.arg_sort_by("device", "stream", "start_ns", "end_ns", maintain_order=True)
-    rows = take(process.work, process.work.select(order).to_series().to_numpy())
+    # Rows come nearly in order, which numpy's sort makes use of and polars' does not.
+    keys = [
+        known_values(process.work[key])[0] for key in ("end_ns", "start_ns", "stream", "device")
+    ]
+    rows = take(process.work, np.lexsort(keys))
     calls = process.calls.select("correlation", "thread", launch_ns="start_ns")
     rows = classify_work(rows.hstack(look_up(calls, rows["correlation"])), rules)
     process.warnings += _untimed_transfer_warnings(rows)
