@@ -74,6 +74,7 @@ def check_kernels(device):
     run_against_reference(RMSNorm, True, (2, 3, 2100), torch.bfloat16, few, device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize(("kind", "zero_centered"), KINDS)
 def test_outputs_and_gradients_match_pytorch(kind, zero_centered, dtype):
@@ -207,6 +208,7 @@ def test_the_triton_kernels_in_the_interpreter(triton):
     subprocess.run([sys.executable, "-c", code], env=environment, cwd=ROOT, check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("centered", [True, False])
 def test_the_triton_kernels_compile_for_sm_90(triton, centered, monkeypatch, tmp_path):
     from triton.backends.compiler import GPUTarget

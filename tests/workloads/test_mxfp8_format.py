@@ -36,6 +36,7 @@ def with_outlier_columns(matrix):
     return matrix
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.floats(-1024, 1024, width=16), min_size=32, max_size=32),
     st.integers(-125, 110),

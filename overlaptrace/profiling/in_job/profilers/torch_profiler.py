@@ -44,7 +44,7 @@ class _Profile(torch.profiler.profile):
 class TorchProfiler(Profiler):
     def __init__(self, plan: CapturePlan, info: RankInfo, folder: Path) -> None:
         super().__init__()
-        if not torch.autograd.kineto_available():
+        if not torch.profiler.kineto_available():
             raise CaptureError(
                 f"this build of torch {torch.__version__} has no Kineto, without which its "
                 "profiler writes no usable trace. Use another build, such as the one on PyPI."
