@@ -165,7 +165,7 @@ def _table(
     totals: dict[_Key, float] = {}
     for key, total in zip(keys, np.bincount(codes, times, len(keys)).tolist(), strict=True):
         totals[key] = totals.get(key, 0) + total
-    timed = [key for key, total in totals.items() if total]
+    timed: list[_Key] = [key for key, total in totals.items() if total]
     timed.sort(key=lambda key: (-totals[key], str(key)))
     kept = [*timed[: _most_names(count)], other]
     row_of = {key: row for row, key in enumerate(kept)}

@@ -202,7 +202,7 @@ def timelines(trace: Trace) -> Iterator[Timeline]:
     """One for each device of a trace that holds a single rank of a single launch."""
     launch, rank = trace.steps["launch"][0], trace.steps["rank"][0]
     every = trace.intervals["device"]
-    devices = sorted(every.unique()) if every.min() != every.max() else [every.min()]
+    devices: list[Any] = sorted(every.unique()) if every.min() != every.max() else [every.min()]
     is_alone = len(devices) == 1
     if not is_alone:
         # A stray copy to another GPU does not make that GPU one of the rank's.
