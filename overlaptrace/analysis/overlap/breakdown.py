@@ -167,7 +167,8 @@ def _table(
         totals[key] = totals.get(key, 0) + total
     timed: list[_Key] = [key for key, total in totals.items() if total]
     timed.sort(key=lambda key: (-totals[key], str(key)))
-    kept: list[_Key] = [*timed[: _most_names(count)], other]
+    kept = timed[: _most_names(count)]
+    kept.append(other)
     row_of = {key: row for row, key in enumerate(kept)}
     rows = np.array([row_of.get(key, len(kept) - 1) for key in keys], np.int64)[codes]
     return StepTimes(
