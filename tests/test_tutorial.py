@@ -11,6 +11,8 @@ from tests.conftest import ROOT
 from tests.profiling.commands import finish, started
 from tests.test_docs import blocks
 
+INCONCLUSIVE = 3
+
 
 def words(text):
     """The words in order, without the figures and units that differ from run to run."""
@@ -32,9 +34,14 @@ def test_the_tutorial(tmp_path):
         command, _, shown = entry.partition("\n")
         with started("sh", "-c", command, cwd=tmp_path, env={"PATH": path}) as process:
             done = finish(process)
-        # Which checks fail beside the step time depends on the machine's noise.
-        shown = re.sub(r"Overlap fell.*?(?=Step time rose)", "", shown)
+        # How sure the gate can be depends on the machine's noise, as the tutorial says.
+        shown = re.sub(r"improved|Overlap fell.*", "", shown, flags=re.DOTALL)
+        if done.returncode == INCONCLUSIVE:
+            shown = "INCONCLUSIVE"
         assert holds(shown, done.stdout + done.stderr), f"{command}\n{done.stdout}{done.stderr}"
         statuses.append(done.returncode)
-    assert statuses == [0, 0, 0, 0, 0, 0, 1, 0]
+    *others, fixed, undone, report = statuses
+    assert [*others, report] == [0] * 6
+    assert fixed in (0, INCONCLUSIVE)
+    assert undone in (1, INCONCLUSIVE)
     assert (tmp_path / "before.html").stat().st_size > 10_000

@@ -23,7 +23,7 @@ def find(context: Context) -> Iterator[Pattern]:
     if context.graph.on_cpu:  # There the host's time is the work.
         return
     found = starved_rows(context).filter(pl.col("activity").is_null())
-    if found.is_empty():
+    if found.is_empty() or not context.step_time_ns:
         return
     # One slow host among fast ones is a straggler, so the median rank decides.
     by_rank = found.group_by("owner").agg(pl.sum("starved_ns"))["starved_ns"].to_numpy()
