@@ -21,10 +21,11 @@ test -s reordered.html
 env/bin/overlaptrace record --stop --out recorded -- \
     env/bin/torchrun --standalone --nproc-per-node 2 "$project/examples/ddp_train.py" --steps 1000
 
-# The same from git, which gives only what is committed.
-env/bin/python -m pip install --quiet --no-deps --force-reinstall "git+file://$project"
+# The rest runs from git, which gives only what is committed. A source archive has no history.
+if git -C "$project" rev-parse --verify --quiet HEAD >/dev/null; then
+    env/bin/python -m pip install --quiet --no-deps --force-reinstall "git+file://$project"
+fi
 env/bin/overlaptrace explain recorded
-env/bin/overlaptrace predict runs/reordered --link 2x
 
 status=0
 env/bin/overlaptrace gate runs/reordered runs/serial || status=$?

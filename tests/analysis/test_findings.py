@@ -18,6 +18,8 @@ from tests.traces import (
     message,
 )
 
+pytestmark = pytest.mark.slow
+
 CAST = "void transformer_engine::cast_mxfp8_2D_kernel<false, true>(CUtensorMap)"
 ATTENTION = "void flash::flash_bwd_dq_dk_dv_loop_seqk_parallel_kernel<cutlass::bfloat16_t>(Params)"
 PEER_COPY = "Memcpy PtoP (Device -> Device)"

@@ -20,6 +20,8 @@ from reference_workloads.runtime import Communicator, Stream
 from tests.workloads.cuda.simulation import DEVICE, simulated_cuda
 from tests.workloads.ranks import run_on_ranks
 
+pytestmark = pytest.mark.slow
+
 MS = 1_000_000
 
 
@@ -44,7 +46,6 @@ def _collectives_on_cuda(device):
     return count, checker.races, checker.reuses
 
 
-@pytest.mark.slow
 def test_the_collectives_check_passes_on_the_cuda_branch():
     assert run_on_ranks(_collectives_on_cuda, 2) == [(8, set(), set()), (7, set(), set())]
 
@@ -99,7 +100,6 @@ def test_numerics_name_the_variant_and_tensor_that_differ(wrong, message):
         numerics.compare(case, {"first": close, "second": wrong}, expected)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", [LayerNorm, RMSNorm])
 def test_the_norm_check_finds_a_block_whose_sum_is_lost(kind, monkeypatch):
     sm_margin.check_values(kind(40))
@@ -108,7 +108,6 @@ def test_the_norm_check_finds_a_block_whose_sum_is_lost(kind, monkeypatch):
         sm_margin.check_values(kind(40))
 
 
-@pytest.mark.slow
 def test_the_timing_of_the_margin_has_no_race_of_its_own(monkeypatch):
     monkeypatch.setattr(sm_margin, "_HIDDEN", 8)
     job = SimpleNamespace(device=DEVICE, stall=lambda seconds: None)

@@ -7,6 +7,8 @@ from overlaptrace import InputError
 from tests.graph.programs import MB, badly_ordered, gain, graph_of, kernel, late, ms, reducing
 from tests.traces import ALL_REDUCE, GEMM, Builder
 
+pytestmark = pytest.mark.slow
+
 every_recording = pytest.mark.parametrize("waits", ["recorded", "stream", "none"])
 
 

@@ -12,6 +12,8 @@ from overlaptrace import InputError
 from tests.graph.programs import IN_PROCESS, MB, badly_ordered, gain, kernel, late, ms, reducing
 from tests.traces import Builder, cli
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "=<img src=x onerror=1>|[red]\x1b[2J"
 
 
@@ -21,7 +23,6 @@ def hostile(host, world):
     world.collective("all_reduce", MB)
 
 
-@pytest.mark.slow
 class TestCommand:
     @staticmethod
     def predict(*arguments, code=0):

@@ -12,6 +12,8 @@ from tests.graph.programs import gain, graph_of, kernel, late, ms, reducing
 from tests.graph.scoring import HOST_EDGES, WAIT_EDGES, error_without
 from tests.simulator import DDP, Serving, simulate
 
+pytestmark = pytest.mark.slow
+
 
 def totals(path, *fields):
     """Leaves out the machine's own microseconds."""

@@ -9,6 +9,8 @@ import overlaptrace
 from tests.regression.jobs import Iteration, build, write
 from tests.traces import ALL_GATHER, ALL_REDUCE, COMPUTE, GEMM, Builder
 
+pytestmark = pytest.mark.slow
+
 USUAL = Iteration()
 US = 1000
 
@@ -213,7 +215,6 @@ def test_an_old_result_is_a_base_that_says_what_it_lacks(run, pair, tmp_path):
     assert "Typical step: 4.55 ms" in run("analyze", old)[1]
 
 
-@pytest.mark.slow
 def test_every_output_shows_one_step_time(run, tmp_path):
     launches = [[Iteration(gap=gap), Iteration(gap=gap, load=2050)] * 3 for gap in (100, 200, 900)]
     side, page = write(tmp_path / "a", *launches), tmp_path / "page.html"

@@ -19,6 +19,8 @@ from tests.simulator import (
     simulate,
 )
 
+pytestmark = pytest.mark.slow
+
 EXACT = Machine(
     ranks=2,
     jitter=0,

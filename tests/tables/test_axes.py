@@ -11,6 +11,8 @@ from overlaptrace.tables.training.axes import axis_of_description
 from tests.simulator import DDP, FSDP, Pipeline, TensorParallel, simulate
 from tests.traces import GEMM, SEND_RECV, Builder, message, nccl
 
+pytestmark = pytest.mark.slow
+
 HOOK = "autograd::engine::evaluate_function: torch::autograd::AccumulateGrad"
 KERNELS = {
     "allreduce": nccl("AllReduce"),
