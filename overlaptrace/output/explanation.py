@@ -52,8 +52,8 @@ def explanation_document(
     if by is not None:
         return [*blocks, *layout.where(by)]
     sections = (layout.stages(), layout.where("label"), layout.collectives(), layout.cost())
-    for position, section in enumerate(filter(None, sections)):
-        if position and _lines([*blocks, *section], width) >= _SCREEN_LINES:
+    for section in filter(None, sections):
+        if _lines([*blocks, *section], width) >= _SCREEN_LINES:
             return [*blocks, Text("More tables with --all.", "quiet")]
         blocks += section
     return blocks

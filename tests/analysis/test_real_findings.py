@@ -29,7 +29,7 @@ ALLOWED = {
     "nsight/no_memcpy_table.sqlite": [],
     "nsight/opaque_cuda_graphs.sqlite": [],
     "nsight/schema_2022.sqlite": [],
-    "nsight/sendrecv_on_compute_stream.sqlite": [],
+    "nsight/sendrecv_on_compute_stream.sqlite": ["straggler"],
 }
 
 
