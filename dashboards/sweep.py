@@ -7,10 +7,8 @@ from typing import Any
 
 from dashboards.packing import shown
 from dashboards.runs import Run
-from overlaptrace.analysis.overlap.typical import typical_of_ranks
-from overlaptrace.model.ranking import LaunchFigures, RankedVariant, Ranking
-from overlaptrace.model.results import Overhead
-from overlaptrace.regression.ranking import MeasuredVariant, rank_variants
+from overlaptrace.model.ranking import RankedVariant, Ranking
+from overlaptrace.regression.ranking import measured_variant, rank_variants
 from overlaptrace.runs.folder import Manifest
 from overlaptrace.support.grouping import grouped
 
@@ -68,28 +66,10 @@ def sweep_of(runs: Sequence[Run], names: Sequence[str]) -> Sweep | None:
     if len(variables) > 1 or not len(values) == len(runs) > 1:
         return None
     variants = [
-        MeasuredVariant(name, manifest, _launches(run, manifest))
+        measured_variant(name, manifest, run.analysis)
         for name, manifest, run in zip(names, manifests, runs, strict=True)
     ]
     return Sweep(rank_variants(variants, None), list(names))
-
-
-def _launches(run: Run, manifest: Manifest) -> list[LaunchFigures]:
-    by_launch = grouped(run.analysis.ranks, lambda entry: entry.launch)
-    records = dict(enumerate(manifest.launches)) if len(manifest.launches) == len(by_launch) else {}
-    launches = []
-    for at, typical in enumerate(map(typical_of_ranks, by_launch.values())):
-        record = records.get(at)
-        memory = record.peak_memory_bytes.values() if record else ()
-        launches.append(
-            LaunchFigures(
-                step_ns=typical.step_ns,
-                exposed_ns=typical.exposed_ns,
-                unprofiled_step_ns=((record and record.overhead) or Overhead()).unprofiled_step_ns,
-                peak_memory_bytes=max(memory, default=None),
-            )
-        )
-    return launches
 
 
 def _number(text: str) -> float | None:

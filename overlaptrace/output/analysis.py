@@ -41,13 +41,17 @@ def source_line(analysis: Analysis) -> str:
 
 
 def describe_source(source: Source, summary: Summary) -> str:
-    ranks = count_of(summary.ranks, "rank")
-    if source.world_size and source.world_size > summary.ranks:
-        ranks = f"{summary.ranks:,} of {source.world_size:,} ranks"
+    steps = count_of(summary.steps, "step") + _STEPS_FROM.get(source.steps_from or "", "")
+    return source_text(source, summary.ranks, steps, summary.launches)
+
+
+def source_text(source: Source, ranks: int, steps: str, launches: int = 1) -> str:
+    """Returns the line that opens a result: its name, its size and what it ran on."""
+    world_size = source.world_size or 0
     facts = [
-        count_of(summary.launches, "launch") if summary.launches > 1 else None,
-        ranks,
-        count_of(summary.steps, "step") + _STEPS_FROM.get(source.steps_from or "", ""),
+        count_of(launches, "launch") if launches > 1 else None,
+        f"{ranks:,} of {world_size:,} ranks" if world_size > ranks else count_of(ranks, "rank"),
+        steps,
         source.device,
         f"emulated link {rate(source.link.bytes_per_s)}" if source.link else None,
     ]

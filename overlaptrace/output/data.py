@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
@@ -48,7 +49,7 @@ def _cell(value: str | int | float | bool | None) -> str | int | float | None:
     if not isinstance(value, str):
         return value
     text = printable(value)
-    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
+    return f"'{text}" if re.match(FORMULA_START, text) else text
 
 
 def link_cell(source: Source) -> str | None:

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from msgspec.structs import asdict
 
 from overlaptrace.model.prediction import PathItem, Prediction, describe_gain
+from overlaptrace.output.analysis import source_text
 from overlaptrace.output.data import link_cell, to_csv
 from overlaptrace.output.document import Block, Bullets, Document, Heading, Table, Text
 from overlaptrace.support.grouping import grouped
-from overlaptrace.support.text import count_of, duration, percent, rate, shorten
+from overlaptrace.support.text import count_of, duration, percent, shorten
 from overlaptrace.tables.kernel_names import short_name
 
 _ITEMS = 8
@@ -62,19 +63,9 @@ def prediction_csv(prediction: Prediction) -> str:
 
 
 def _source(prediction: Prediction) -> str:
-    source, ranks = prediction.source, count_of(prediction.ranks, "rank")
-    if source.world_size and source.world_size > prediction.ranks:
-        ranks = f"{prediction.ranks:,} of {source.world_size:,} ranks"
-    facts = [
-        ranks,
-        count_of(prediction.steps, "step")
-        if source.step_marker or prediction.steps > 1
-        else "no steps (see --step-marker)",
-        source.device,
-        f"emulated link {rate(source.link.bytes_per_s)}" if source.link else None,
-    ]
-    name = " ".join(filter(None, [source.workload, source.name]))
-    return f"{name}: {', '.join(filter(None, facts))}"
+    has_steps = prediction.source.step_marker or prediction.steps > 1
+    steps = count_of(prediction.steps, "step") if has_steps else "no steps (see --step-marker)"
+    return source_text(prediction.source, prediction.ranks, steps)
 
 
 def _answer(prediction: Prediction) -> list[Block]:

@@ -17,7 +17,7 @@ _LONG_HEAD_BYTES = 16 << 20
 _MOST_SCHEMA_BLOCKS = 4096
 _TABLE_NAME = re.compile(rb"CREATE TABLE (?:IF NOT EXISTS )?[\"'`\[]?(\w+)")
 # Only stored tables: a view or a virtual table could compute without end.
-_STORED_TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage > 0"
+STORED_TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage > 0"
 
 
 class Head:
@@ -54,11 +54,9 @@ class Head:
             return None
         if self.compressed:
             return self._first_tables_in_stream()
-        # `immutable` stops SQLite from making lock or journal files beside the input.
-        address = f"{self.path.absolute().as_uri()}?mode=ro&immutable=1"
         try:
-            with closing(sqlite3.connect(address, uri=True)) as connection:
-                return [str(name) for (name,) in connection.execute(_STORED_TABLES)]
+            with closing(sqlite3.connect(read_only_address(self.path), uri=True)) as connection:
+                return [str(name) for (name,) in connection.execute(STORED_TABLES)]
         except (sqlite3.Error, UnicodeDecodeError):
             return None
 
@@ -73,6 +71,11 @@ class Head:
                 schema = block + _first(blocks, _LONG_HEAD_BYTES // 4)
                 return [name.decode() for name in _TABLE_NAME.findall(schema)]
         return None
+
+
+def read_only_address(database: Path) -> str:
+    """Returns a URI with which SQLite makes no lock or journal files beside the input."""
+    return f"{database.absolute().as_uri()}?mode=ro&immutable=1"
 
 
 def _first(blocks: Iterable[bytes], size: int) -> bytes:

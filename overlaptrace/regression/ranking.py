@@ -31,7 +31,8 @@ def measured_variant(name: str, manifest: Manifest, analysis: Analysis) -> Measu
     """The figures of each launch. They are weighed together, so that a step that recurs counts."""
     series = series_of(weighted_steps(analysis.ranks))
     numbers = dict.fromkeys(entry.launch for entry in analysis.ranks)
-    records = {record.launch: record for record in manifest.launches}
+    # Launches that were picked out of a run are numbered anew, so no record is known to be theirs.
+    records = dict(enumerate(manifest.launches)) if len(manifest.launches) == len(numbers) else {}
     launches = []
     for number, step_ns, exposed_ns in zip(numbers, series.step_ns, series.exposed_ns, strict=True):
         record = records.get(number) or LaunchRecord(launch=number)

@@ -3,7 +3,8 @@ from random import Random
 import pytest
 
 import overlaptrace
-from overlaptrace.analysis.ranks.matching import match_job
+from overlaptrace.analysis.ranks.calls import rank_calls
+from overlaptrace.analysis.ranks.matching import match_ranks
 from overlaptrace.model.job import LoadedJob
 from tests.traces import ALL_GATHER, ALL_REDUCE, GEMM, SEND_RECV, Builder, codes, message, nccl
 
@@ -117,7 +118,8 @@ def test_a_root_that_leaves_a_broadcast_early_is_no_straggler(tmp_path):
 
 
 def matching(folder):
-    return match_job(LoadedJob(overlaptrace.load(folder)))
+    reduced = LoadedJob(overlaptrace.load(folder)).reduce(rank_calls)
+    return match_ranks(reduced.results, reduced.source.world_size)
 
 
 def reasons(result):

@@ -25,6 +25,8 @@ IS_UPDATE = ((pl.col("category") == "optimizer") | (pl.col("phase") == "optimize
 )
 _CALL = ("launch", "rank", "device", "call")
 _BLOCKING_SHARE = 0.7
+_EXPOSED = pl.col("exposed_ns")
+_IS_BLOCKING = (_EXPOSED > 0) & _EXPOSED.ge(_BLOCKING_SHARE * pl.col("comm_ns"))
 
 
 @dataclass(frozen=True)
@@ -100,8 +102,7 @@ class Context:
             *self._gemm_beside("before", devices.gemms.preceding((start + end) // 2), start, end),
             *self._gemm_beside("after", devices.gemms.following((start + end) // 2), start, end),
             stall_ns=pl.min_horizontal("exposed_ns", own_time),
-            is_blocking=(pl.col("exposed_ns") >= _BLOCKING_SHARE * pl.col("comm_ns"))
-            & (pl.col("exposed_ns") > 0),
+            is_blocking=_IS_BLOCKING,
             position=devices.compute.count_before(start),
         )
 
@@ -132,10 +133,7 @@ class Context:
                 bytes=pl.when(pl.col("bytes").null_count() == 0).then(pl.col("bytes").sum()),
                 rows=pl.col("row"),
             )
-            .with_columns(
-                is_blocking=(pl.col("exposed_ns") >= _BLOCKING_SHARE * pl.col("comm_ns"))
-                & (pl.col("exposed_ns") > 0)
-            )
+            .with_columns(is_blocking=_IS_BLOCKING)
         )
 
     @cached_property

@@ -14,7 +14,7 @@ _OVERLAPPED_SHARE = 0.5
 _FEWEST_SAMPLES = 3
 # These launch a block for each piece of their input, unless the grid merely fills the device.
 _SIZED_BY_GRID = ("elementwise", "norm", "softmax", "layout")
-_MOST_BLOCKS_ON_AN_SM = 32
+MOST_BLOCKS_ON_AN_SM = 32
 _USUAL_SM_COUNT = 132
 # Sizes can still vary, as with sequence length. Contention scatters times too, but by less than
 # this, and it makes no kernel this much faster.
@@ -38,7 +38,7 @@ def _samples(timeline: Timeline, rows: pl.DataFrame) -> pl.DataFrame:
     covered = timeline.comm.covered(kernels["start_ns"].to_numpy(), kernels["end_ns"].to_numpy())
     sm_count, grid = timeline.sm_count or _USUAL_SM_COUNT, pl.col("grid")
     is_sized = pl.col("category").is_in(_SIZED_BY_GRID) & (
-        (grid % sm_count != 0) | (grid > _MOST_BLOCKS_ON_AN_SM * sm_count)
+        (grid % sm_count != 0) | (grid > MOST_BLOCKS_ON_AN_SM * sm_count)
     )
     place = pl.int_range(pl.len()).over("step", "stream", *_KERNEL)
     time, beside = pl.col("time"), pl.col("covered")

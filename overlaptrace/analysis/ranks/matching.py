@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from overlaptrace.analysis.ranks.calls import SYNCHRONISES, RankCalls, rank_calls
+from overlaptrace.analysis.ranks.calls import SYNCHRONISES, RankCalls
 from overlaptrace.analysis.ranks.checks import GPU_ENDS_NS, checked
 from overlaptrace.analysis.ranks.clock import Clock, link_clocks, offset_between, shows_one_group
 from overlaptrace.analysis.ranks.groups import with_groups
@@ -22,7 +22,6 @@ from overlaptrace.analysis.ranks.series import (
     transfer_series,
     with_reasons,
 )
-from overlaptrace.model.job import Job
 from overlaptrace.model.trace import DURATION
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.support.grouping import grouped
@@ -70,12 +69,6 @@ class Matching:
             f"{'; '.join(reasons)}."
         )
         return [TraceWarning(Code.UNMATCHED_COLLECTIVES, message)]
-
-
-def match_job(job: Job) -> Matching:
-    """Matched collectives and the job's clock, for an analysis that needs no graph."""
-    reduced = job.reduce(rank_calls)
-    return match_ranks(reduced.results, reduced.source.world_size)
 
 
 def match_ranks(ranks: Sequence[RankCalls], world_size: int | None) -> Matching:

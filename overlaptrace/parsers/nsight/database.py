@@ -5,6 +5,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from overlaptrace.parsers.head import STORED_TABLES, read_only_address
 from overlaptrace.support.errors import InputError
 
 
@@ -22,11 +23,8 @@ class Database:
         self.shown = shown
         """The file that the user gave."""
         self.size = path.stat().st_size
-        # `immutable` stops SQLite from making lock or journal files beside the input.
-        self.address = f"{path.absolute().as_uri()}?mode=ro&immutable=1"
-        # Only stored tables: a view or a virtual table could compute without end.
-        stored = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage > 0"
-        self.tables = {str(name) for (name,) in self.query(stored)}
+        self.address = read_only_address(path)
+        self.tables = {str(name) for (name,) in self.query(STORED_TABLES)}
 
     def query(self, sql: str) -> list[Any]:
         try:

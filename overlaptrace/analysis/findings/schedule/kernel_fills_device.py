@@ -8,10 +8,9 @@ from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, largest, main_axis, places
 from overlaptrace.analysis.findings.selectors import kernel_selector
 from overlaptrace.analysis.graph.changes.durations import FreeSms
+from overlaptrace.analysis.overlap.cost import MOST_BLOCKS_ON_AN_SM
 from overlaptrace.support.text import shorten
 from overlaptrace.tables.kernel_names import short_name
-
-_MOST_BLOCKS_ON_AN_SM = 32
 
 
 def held_by_full_device(context: Context) -> pl.DataFrame:
@@ -34,7 +33,7 @@ def held_by_full_device(context: Context) -> pl.DataFrame:
     return (
         context.calls.join(held, on="row")
         .join(sm_counts, on=["launch", "rank", "device"], nulls_equal=True)
-        .filter((grid % sm_count == 0) | (grid >= _MOST_BLOCKS_ON_AN_SM * sm_count))
+        .filter((grid % sm_count == 0) | (grid >= MOST_BLOCKS_ON_AN_SM * sm_count))
         .with_columns(
             held_ns=pl.col("kernel_end_ns") - pl.max_horizontal("kernel_start_ns", "launch_ns")
         )
