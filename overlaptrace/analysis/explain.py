@@ -58,16 +58,15 @@ class _Device:
 
 @dataclass(frozen=True)
 class _Rank:
-    graph: RankGraph
     devices: list[_Device]
     frameworks: frozenset[str]
 
 
-def _reduce_rank(trace: Trace) -> _Rank:
+def _reduce_rank(trace: Trace) -> tuple[RankGraph, _Rank]:
     own = list(timelines(trace))
     graph = rank_graph(trace, rank_calls(trace, list(map(collective_calls, own))))
     devices = [_reduce_device(timeline, trace) for timeline in own]
-    return _Rank(graph, devices, frameworks_in(trace))
+    return graph, _Rank(devices, frameworks_in(trace))
 
 
 def _reduce_device(timeline: Timeline, trace: Trace) -> _Device:
@@ -103,7 +102,8 @@ def predict_command(paths: Sequence[Path], settings: Settings) -> list[str]:
 def explain_job(job: Job, command: Sequence[str]) -> Explained:
     """`command` is the job's `predict_command`, to which each finding adds its change."""
     reduced = job.reduce(_reduce_rank, host=True)
-    ranks = reduced.results
+    parts, ranks = [part for part, _ in reduced.results], [rank for _, rank in reduced.results]
+    reduced.results.clear()  # Joining frees each part, unless it is still held here.
     each = [device for rank in ranks for device in rank.devices]
     analysis = analysis_of(
         [own.figures for own in each],
@@ -112,7 +112,7 @@ def explain_job(job: Job, command: Sequence[str]) -> Explained:
         [own.breakdown for own in each],
     )
     owners = {(entry.launch, entry.rank, entry.device): entry for entry in analysis.ranks}
-    graph = join_ranks([rank.graph for rank in ranks], reduced.source, reduced.warnings)
+    graph = join_ranks(parts, reduced.source, reduced.warnings)
     devices, simulation, calls = Devices(graph), Simulation(graph), graph.matching.calls
     stretches = _stretches(devices, ranks)
     in_steps = stretches.drop_nulls("step")

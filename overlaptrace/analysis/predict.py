@@ -93,7 +93,8 @@ def path_items(replay: Replay) -> list[PathItem]:
             name=pl.when(is_named).then(pl.coalesce("collective", "name")),
             label=pl.when(kind != "latency").then(pl.col("label").str.replace_all("[0-9]+", "#")),
         )
-        .group_by("rank", "kind", "name", "label")
+        # In a fixed order, the shares are summed and rounded alike in every run.
+        .group_by("rank", "kind", "name", "label", maintain_order=True)
         .agg(pl.col(*place, "kernel").get(longest), time=pl.sum("step_time_ns"))
         .with_columns(share=100 * pl.col("time") / pl.sum("time"))
     )

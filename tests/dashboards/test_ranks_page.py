@@ -185,7 +185,7 @@ def test_a_finding_opens_its_replayed_step(visit, straggling_page, straggling):
 def test_predict_draws_any_change(visit, straggling, tmp_path, link, title):
     page = tmp_path / "page.html"
     predicted = result_of("predict", straggling, "--link", link, "--html", page)
-    assert predicted["gain_ns"] == result_of("predict", straggling, "--link", link)["gain_ns"]
+    assert predicted == result_of("predict", straggling, "--link", link)
     view = visit(page)
     figures = predicted["replayed_step_ns"], predicted["predicted_step_ns"], predicted["gain_ns"]
     assert view.locator("[data-predicted]").all_inner_texts() == [duration(abs(n)) for n in figures]

@@ -3,7 +3,7 @@ import polars as pl
 from hypothesis import given
 from hypothesis import strategies as st
 
-from overlaptrace.support.lookup import look_up, rows_where, take
+from overlaptrace.support.lookup import compacted, look_up, rows_where, take
 
 IDS = st.lists(st.none() | st.integers(-2, 9) | st.just(2**62))
 
@@ -25,3 +25,11 @@ def test_rows_are_taken_and_filtered_across_chunks(texts, data):
     assert taken.schema == frame.schema
     kept = rows_where(frame, frame["text"] != "")
     assert kept["text"].to_list() == [text for text in texts if text]
+
+
+@given(st.lists(st.none() | st.sampled_from(["", "gemm", "a kernel with a long name"])))
+def test_a_compacted_column_keeps_its_values(texts):
+    whole = pl.Series("text", texts, pl.String)
+    for dtype in (pl.String, pl.Categorical):
+        column = compacted(pl.concat([whole[:2].cast(dtype), whole[2:].cast(dtype)], rechunk=False))
+        assert (column.name, column.dtype, column.to_list()) == ("text", pl.String, texts)

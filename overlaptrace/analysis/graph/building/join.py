@@ -17,6 +17,10 @@ from overlaptrace.model.job import Job
 from overlaptrace.model.results import Source
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.warnings import TraceWarning
+from overlaptrace.support.lookup import compacted
+
+_TABLES = ("rows", "moments", "steps", "ranges", "host_waits")
+_JOINED = (*_TABLES, "bounds_ns", "stream_edges", "launch_edges", "host_edges", "other_edges")
 
 
 def build_graph(job: Job) -> Graph:
@@ -39,30 +43,25 @@ class _Nodes:
 
 
 def join_ranks(
-    parts: Sequence[RankGraph],
-    source: Source,
-    warnings: Sequence[TraceWarning] = (),
-    matching: Matching | None = None,
+    parts: list[RankGraph], source: Source, warnings: Sequence[TraceWarning] = ()
 ) -> Graph:
-    """`matching` is that of the parts' calls, if it has been made already."""
-    matching = matching or match_ranks([part.calls for part in parts], source.world_size)
-    ranks = _ranks(parts, matching)
+    """Builds the job's graph. It empties `parts`, so that a large job is never held twice."""
+    matching = match_ranks([part.calls for part in parts], source.world_size)
+    ranks, costs = _ranks(parts, matching), kernel_costs([part.kernel_samples for part in parts])
     shifts = ranks["shift_ns"].to_numpy()
-    rows, moments, steps, ranges, host_waits = (
-        _stacked([getattr(part, table) for part in parts])
-        for table in ("rows", "moments", "steps", "ranges", "host_waits")
-    )
-    rows = _with_collectives(rows, ranks, matching)
     sizes = np.array([(p.rows.height,) * 2 + (p.moments.height, len(p.bounds_ns)) for p in parts])
-    owners = np.repeat(np.tile(np.arange(len(parts)), 4), sizes.T.ravel())
+    unjoined = {name: [getattr(part, name) for part in parts] for name in _JOINED}
+    parts.clear()
+    rows, moments, steps, ranges, host_waits = (_stacked(unjoined.pop(name)) for name in _TABLES)
+    rows = _with_collectives(rows, ranks, matching)
+    owners = np.repeat(np.tile(np.arange(len(sizes)), 4), sizes.T.ravel())
     times = [own.to_numpy() for own in (rows["start_ns"], rows["end_ns"], moments["time_ns"])]
-    times += [part.bounds_ns for part in parts]
-    nodes = _Nodes(np.concatenate(times) + shifts[owners], owners)
+    nodes = _Nodes(np.concatenate([*times, *unjoined.pop("bounds_ns")]) + shifts[owners], owners)
     numbering = _Numbering(sizes)
 
     def placed(name: str) -> Edges:
-        own: list[Edges] = [getattr(part, name) for part in parts]
-        edges, owner = Edges.concat(own), np.repeat(np.arange(len(own)), list(map(len, own)))
+        counts = list(map(len, unjoined[name]))
+        edges, owner = Edges.concat(unjoined.pop(name)), np.repeat(np.arange(len(counts)), counts)
         length = np.where(edges.kind == Kind.ORIGIN, edges.length + shifts[owner], edges.length)
         length[(edges.source == NONE) & (edges.kind != Kind.ORIGIN)] = 0
         ends = (numbering.node(owner, each) for each in (edges.source, edges.target))
@@ -73,8 +72,9 @@ def join_ranks(
     work, host = Edges.of(Kind.WORK, at, rows.height + at, durations), placed("host_edges")
     _join_collectives(rows, work, nodes)
     _block_hosts(rows, host, numbering.waits(host_waits), nodes)
-    fixed = [work, placed("stream_edges"), placed("launch_edges"), host]
-    edges = Edges.concat([*fixed, placed("other_edges"), *nodes.edges])
+    stream, launch, others = map(placed, ("stream_edges", "launch_edges", "other_edges"))
+    edges = Edges.concat([work, stream, launch, host, others, *nodes.edges])
+    del work, stream, launch, host, others  # Ordering the edges needs the room.
     recorded, owner = np.append(nodes.times, 0), steps["owner"].to_numpy()
     bounds = {key: numbering.node(owner, steps[key].to_numpy()) for key in ("first", "last")}
     return Graph(
@@ -90,7 +90,7 @@ def join_ranks(
         order=_order_without_cycles(edges, recorded, rows.height),
         recorded=recorded,
         owners=nodes.owners,
-        kernel_costs=kernel_costs([part.kernel_samples for part in parts]),
+        kernel_costs=costs,
     )
 
 
@@ -110,10 +110,14 @@ def _ranks(parts: Sequence[RankGraph], matching: Matching) -> pl.DataFrame:
     return ranks.with_columns(shift_ns=shift).drop("offset", "first")
 
 
-def _stacked(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
+def _stacked(frames: list[pl.DataFrame]) -> pl.DataFrame:
+    """Returns the ranks' frames as one, with `owner`. It empties `frames`."""
     owners = np.repeat(np.arange(len(frames)), [frame.height for frame in frames])
-    stacked = pl.concat(frames, how="vertical_relaxed", rechunk=True)
-    return stacked.with_columns(pl.col(pl.Categorical).cast(pl.String), owner=owners)
+    columns = pl.concat(frames, how="vertical_relaxed", rechunk=False).get_columns()
+    frames.clear()
+    for at, column in enumerate(columns):
+        columns[at] = compacted(column)
+    return pl.DataFrame(columns).with_columns(owner=owners)
 
 
 def _with_collectives(rows: pl.DataFrame, ranks: pl.DataFrame, matching: Matching) -> pl.DataFrame:

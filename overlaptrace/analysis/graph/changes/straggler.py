@@ -16,6 +16,8 @@ from overlaptrace.support.text import number_ranges
 _PLACE = ("step_at", "what", "nth")
 # A rank is compared with others only if they have this share of its work at the same places.
 _ALIKE = 0.5
+# Grouping by text would copy every row's name.
+_NAME_CODE = pl.col("name").fill_null("").cast(pl.Categorical).to_physical().cast(pl.Int64)
 
 
 @dataclass(frozen=True)
@@ -89,13 +91,13 @@ def _take_peers_times(draft: Draft, ranks: pl.DataFrame, every_rank: bool) -> bo
         is_peer=~pl.col("chosen") | (pl.col("chosen").all().over("stage") & every_rank)
     ).with_columns(peers=pl.col("is_peer").sum().over("stage"))
     is_local = graph.where(pl.col("kind") != "comm")
-    rows = graph.rows.select("owner", "step", "start_ns", what="name", length=draft.work.length)
+    rows = graph.rows.select("owner", "step", "start_ns", what=_NAME_CODE, length=draft.work.length)
     work, alike = _peers_medians(graph, ranks, rows, is_local)
     moments = graph.moments.select(
         "owner",
         "step",
         start_ns="time_ns",
-        what=pl.format("{} {}", "phase", pl.col("name").fill_null("")),
+        what=_NAME_CODE * 256 + pl.col("phase"),
         length=draft.host.length,
     )
     host, _ = _peers_medians(graph, ranks, moments, draft.host.kind == Kind.HOST)
