@@ -17,7 +17,7 @@ from overlaptrace.profiling.experiments import loop
 from overlaptrace.profiling.launch.supervisor import Variant
 from overlaptrace.regression.ranking import MeasuredVariant, measured_variant, rank_variants
 from overlaptrace.regression.stopping import ranking_is_clear, verdict_is_clear
-from overlaptrace.runs.folder import Manifest, RunFolder
+from overlaptrace.runs.folder import LaunchRecord, Manifest, RunFolder
 from tests.regression.results import MS, Step, analysis, gate, overlaps
 
 
@@ -79,6 +79,14 @@ def test_a_slow_step_counts_if_every_launch_has_one_and_not_if_it_comes_once(
         launches[number][0][2 + number] = Step(time=1000)
     measured = measured_variant("a", Manifest(), analysis(launches))
     assert [each.step_ns for each in measured.launches] == pytest.approx([step_ms * MS] * 3)
+
+
+@pytest.mark.parametrize(("analysed", "peaks"), [(2, [10, 20]), (1, [None])])
+def test_a_launch_picked_out_of_a_run_does_not_take_the_record_of_another(analysed, peaks):
+    records = [LaunchRecord(launch=n, peak_memory_bytes={0: 10 * (n + 1)}) for n in range(2)]
+    launches = [[[Step()] * 4] for _ in range(analysed)]
+    measured = measured_variant("a", Manifest(launches=records), analysis(launches))
+    assert [each.peak_memory_bytes for each in measured.launches] == peaks
 
 
 def test_an_early_look_needs_more_evidence_than_the_gate():
