@@ -9,11 +9,13 @@ import polars as pl
 from dashboards.ranks import Ranks
 from dashboards.runs import Owner, Scene
 from dashboards.tracks import Drawing
+from overlaptrace.analysis.graph.changes.draft import Change
 from overlaptrace.analysis.graph.replay import Replay
 from overlaptrace.model.explanation import Finding
 from overlaptrace.model.prediction import Prediction
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import DURATION
+from overlaptrace.support.lookup import as_text
 from overlaptrace.support.text import duration
 
 _ID = "collective_id"
@@ -42,13 +44,14 @@ class Fix:
         """The owner's rows in the scene's step, at their predicted times."""
         if self.times is None or (step := self._step(self._replay, owner)) is None:
             return None
-        return self._replay.rows.filter(
+        rows = self._replay.rows.filter(
             pl.col("device").eq_missing(owner.device),
             pl.col("replayed_end_ns") > step[0],
             pl.col("replayed_start_ns") < step[1],
             launch=owner.launch,
             rank=owner.rank,
-        ).with_columns(start_ns="replayed_start_ns", end_ns="replayed_end_ns")
+        )
+        return as_text(rows).with_columns(start_ns="replayed_start_ns", end_ns="replayed_end_ns")
 
     def drawing(self, measured: Drawing) -> Drawing | None:
         """The predicted step, moved so that it begins where the measured one does."""
@@ -106,11 +109,12 @@ class Fix:
         )
 
 
-def finding_fixes(ranks: Ranks, times: Sequence[Ints | None]) -> list[Fix]:
+def finding_fixes(ranks: Ranks, changes: Sequence[Change | None]) -> list[Fix]:
     """Each is shown in the step of its evidence, or else in the one that the page opens on."""
     fixes = []
-    for finding, own in zip(ranks.explanation.findings, times, strict=True):
+    for finding, change in zip(ranks.explanation.findings, changes, strict=True):
         inside = [moment for moment in finding.evidence if moment.step is not None]
         scene = ranks.scene(inside[0], finding) if inside else ranks.opening_pair
-        fixes.append(Fix(finding, scene, ranks, own))
+        times = None if change is None else ranks.simulation.times_after([change])
+        fixes.append(Fix(finding, scene, ranks, times))
     return fixes

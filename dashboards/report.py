@@ -73,7 +73,7 @@ def write_prediction(
         prediction = prediction_of(ranks.simulation, changes)
         asked = []
         if changes:
-            times = ranks.simulation.outcome(changes).replay.times
+            times = ranks.simulation.times_after(changes)
             asked = [Fix(prediction, ranks.opening_pair, ranks, times)]
         _write_run(run, ranks, output, asked)
     return prediction
@@ -141,7 +141,7 @@ def _view(
     examples: Sequence[Example] = (),
     asked: Sequence[Fix] = (),
 ) -> RunView:
-    fixes = finding_fixes(ranks, run.explained.predicted_times) if ranks and run.explained else []
+    fixes = finding_fixes(ranks, run.explained.changes) if ranks and run.explained else []
     return RunView(
         name,
         typical,

@@ -12,8 +12,10 @@ from overlaptrace.analysis.findings.context import Context, DeviceTimes
 from overlaptrace.analysis.findings.frameworks import frameworks_in
 from overlaptrace.analysis.findings.pricing import priced
 from overlaptrace.analysis.graph.building.join import join_ranks
+from overlaptrace.analysis.graph.building.parts import Parts
 from overlaptrace.analysis.graph.building.rank_graph import RankGraph, rank_graph
 from overlaptrace.analysis.graph.causes import with_causes
+from overlaptrace.analysis.graph.changes.draft import Change
 from overlaptrace.analysis.graph.devices import Devices
 from overlaptrace.analysis.graph.simulation import Simulation
 from overlaptrace.analysis.overlap.breakdown import Breakdown, breakdown_of
@@ -30,10 +32,9 @@ from overlaptrace.model.explanation import Cause, ComputeTime, Explanation, Idle
 from overlaptrace.model.job import Job
 from overlaptrace.model.results import Analysis, RankFigures
 from overlaptrace.model.settings import Settings
-from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import Trace
 from overlaptrace.model.warnings import Code, TraceWarning
-from overlaptrace.support.lookup import take
+from overlaptrace.support.lookup import as_text, take
 from overlaptrace.support.text import percent
 
 _NOTABLE_SHARE = 0.05
@@ -44,14 +45,13 @@ class Explained:
     analysis: Analysis
     explanation: Explanation
     simulation: Simulation
-    predicted_times: list[Ints | None]
-    """For each finding, when each node of the graph happens once it is fixed, if replayed."""
+    changes: list[Change | None]
+    """For each finding, the change that fixes it, if that could be replayed."""
 
 
 @dataclass(frozen=True)
 class _Device:
     figures: RankFigures
-    breakdown: Breakdown
     times: DeviceTimes
     stretches: pl.DataFrame
 
@@ -62,15 +62,16 @@ class _Rank:
     frameworks: frozenset[str]
 
 
-def _reduce_rank(trace: Trace) -> tuple[RankGraph, _Rank]:
+def _reduce_rank(trace: Trace) -> tuple[RankGraph, _Rank, list[Breakdown]]:
     own = list(timelines(trace))
     graph = rank_graph(trace, rank_calls(trace, list(map(collective_calls, own))))
-    devices = [_reduce_device(timeline, trace) for timeline in own]
-    return graph, _Rank(devices, frameworks_in(trace))
+    breakdowns = list(map(breakdown_of, own))
+    devices = [_reduce_device(*pair, trace) for pair in zip(own, breakdowns, strict=True)]
+    return graph, _Rank(devices, frameworks_in(trace)), breakdowns
 
 
-def _reduce_device(timeline: Timeline, trace: Trace) -> _Device:
-    figures, breakdown = timeline_figures(timeline), breakdown_of(timeline)
+def _reduce_device(timeline: Timeline, breakdown: Breakdown, trace: Trace) -> _Device:
+    figures = timeline_figures(timeline)
     steps, kernels = working(figures), Counter[str]()
     totals = breakdown.kernels.times_ns[:, steps].sum(axis=1).tolist()
     for kernel, time in zip(breakdown.kernels.keys, totals, strict=True):
@@ -81,7 +82,6 @@ def _reduce_device(timeline: Timeline, trace: Trace) -> _Device:
     exposed = timeline.exposed
     return _Device(
         figures,
-        breakdown,
         DeviceTimes(len(figures.steps[steps]), kernels, idle, idle_by_range, timeline.sm_count),
         exposed.select(
             "start_ns",
@@ -101,16 +101,18 @@ def predict_command(paths: Sequence[Path], settings: Settings) -> list[str]:
 
 def explain_job(job: Job, command: Sequence[str]) -> Explained:
     """`command` is the job's `predict_command`, to which each finding adds its change."""
-    reduced = job.reduce(_reduce_rank, host=True)
-    parts, ranks = [part for part, _ in reduced.results], [rank for _, rank in reduced.results]
-    reduced.results.clear()  # Joining frees each part, unless it is still held here.
+    parts, ranks, breakdowns = Parts(), list[_Rank](), list[Breakdown]()
+
+    def keep(result: tuple[RankGraph, _Rank, list[Breakdown]]) -> None:
+        parts.add(result[0])
+        ranks.append(result[1])
+        breakdowns.extend(result[2])
+
+    reduced = job.reduce(_reduce_rank, host=True, keep=keep)
     each = [device for rank in ranks for device in rank.devices]
-    analysis = analysis_of(
-        [own.figures for own in each],
-        reduced.source,
-        reduced.warnings,
-        [own.breakdown for own in each],
-    )
+    figures = [own.figures for own in each]
+    analysis = analysis_of(figures, reduced.source, reduced.warnings, breakdowns)
+    breakdowns.clear()  # Joining needs the room.
     owners = {(entry.launch, entry.rank, entry.device): entry for entry in analysis.ranks}
     graph = join_ranks(parts, reduced.source, reduced.warnings)
     devices, simulation, calls = Devices(graph), Simulation(graph), graph.matching.calls
@@ -154,7 +156,7 @@ def explain_job(job: Job, command: Sequence[str]) -> Explained:
         overlap_cost=graph.kernel_costs,
         warnings=[*warnings, *graph.matching.warnings],
     )
-    return Explained(analysis, explanation, simulation, [times for _, times in findings])
+    return Explained(analysis, explanation, simulation, [change for _, change in findings])
 
 
 def _stretches(devices: Devices, ranks: Sequence[_Rank]) -> pl.DataFrame:
@@ -166,8 +168,8 @@ def _stretches(devices: Devices, ranks: Sequence[_Rank]) -> pl.DataFrame:
     )
     stretches, rows = with_causes(devices, stretches), devices.graph.rows
     fields = ("launch", "rank", "step", "name", "label", "collective", "group", "axis", "phase")
-    following = take(rows.select("name"), stretches["next_row"].to_numpy())["name"]
-    return stretches.hstack(rows.select(fields)[stretches["row"]]).with_columns(
+    following = as_text(take(rows.select("name"), stretches["next_row"].to_numpy()))["name"]
+    return stretches.hstack(as_text(rows.select(fields)[stretches["row"]])).with_columns(
         next_kernel=pl.when(pl.col("cause") == Cause.STREAM_WAIT.value).then(following)
     )
 

@@ -26,8 +26,17 @@ class Reduced(Generic[R]):
 class Job(Protocol):
     """With `host`, a rank's trace also has `calls`, `waits`, and operators among its `ranges`."""
 
-    def reduce(self, function: Callable[[Trace], R], *, host: bool = False) -> Reduced[R]:
-        """Applies `function` to each rank's trace, perhaps in other processes."""
+    def reduce(
+        self,
+        function: Callable[[Trace], R],
+        *,
+        host: bool = False,
+        keep: Callable[[R], None] | None = None,
+    ) -> Reduced[R]:
+        """Applies `function` to each rank's trace, perhaps in other processes.
+
+        `keep` takes each result as it arrives, in order, and `results` then stays empty.
+        """
 
     def ranks(
         self, chosen: Collection[tuple[int, int]] | None = None, *, host: bool = False
@@ -41,8 +50,16 @@ class LoadedJob:
 
     trace: Trace
 
-    def reduce(self, function: Callable[[Trace], R], *, host: bool = False) -> Reduced[R]:
-        results = list(map(function, self.ranks()))
+    def reduce(
+        self,
+        function: Callable[[Trace], R],
+        *,
+        host: bool = False,
+        keep: Callable[[R], None] | None = None,
+    ) -> Reduced[R]:
+        results: list[R] = []
+        for trace in self.ranks():
+            (keep or results.append)(function(trace))
         return Reduced(self.trace.source, list(self.trace.warnings), results)
 
     def ranks(

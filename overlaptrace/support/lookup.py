@@ -23,12 +23,19 @@ def take(frame: pl.DataFrame, rows: Ints) -> pl.DataFrame:
     return pl.DataFrame(list(map(taken, frame)))
 
 
-def compacted(column: pl.Series) -> pl.Series:
-    """Returns the column in one chunk, with categories as text of which each is held once."""
-    if column.dtype == pl.Categorical:  # A cast would copy the text for every row.
+def as_text(frame: pl.DataFrame) -> pl.DataFrame:
+    """Returns the frame with its categories as text, of which each is held once."""
+
+    def text(column: pl.Series) -> pl.Series:  # A cast would copy the text for every row.
         distinct = column.unique().drop_nulls()
         rows = positions(*(each.to_physical().cast(pl.Int64) for each in (distinct, column)))
         return take(distinct.cast(pl.String).to_frame(), rows).to_series()
+
+    return pl.DataFrame([text(each) if each.dtype == pl.Categorical else each for each in frame])
+
+
+def compacted(column: pl.Series) -> pl.Series:
+    """Returns the column in one chunk, which takes no memory if it is all null."""
     if is_all_null(column):
         return _null(column.name, column.dtype).new_from_index(0, len(column))
     return column.rechunk()

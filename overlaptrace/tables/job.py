@@ -65,11 +65,19 @@ class StoredJob:
             for number, launch in enumerate(self.launches)
         }
 
-    def reduce(self, function: Callable[[Trace], R], *, host: bool = False) -> Reduced[R]:
-        ranks = self._chosen(None)
-        done = list(_with_progress(self._each(ranks, function, host), [1] * len(ranks)))
-        source, warnings = describe(self.inputs, self.launches, [facts for facts, _ in done])
-        return Reduced(source, warnings + self._warnings, [result for _, result in done])
+    def reduce(
+        self,
+        function: Callable[[Trace], R],
+        *,
+        host: bool = False,
+        keep: Callable[[R], None] | None = None,
+    ) -> Reduced[R]:
+        ranks, facts, results = self._chosen(None), [], list[R]()
+        for own, result in _with_progress(self._each(ranks, function, host), [1] * len(ranks)):
+            facts.append(own)
+            (keep or results.append)(result)
+        source, warnings = describe(self.inputs, self.launches, facts)
+        return Reduced(source, warnings + self._warnings, results)
 
     def ranks(
         self, chosen: Collection[tuple[int, int]] | None = None, *, host: bool = False

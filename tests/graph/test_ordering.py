@@ -46,7 +46,8 @@ def test_the_longer_way_round_decides():
     edges = edges_of([(NONE, 0, 1), (0, 1, 2), (0, 2, 5), (1, 3, 4), (2, 3, 2)])
     times = longest_paths(edges, topological_order(edges, 4), 4)
     assert times[:4].tolist() == [1, 3, 6, 8]
-    assert deciding_edges(edges, times)[:4].tolist() == [0, 1, 2, 4]
+    assert deciding_edges(edges, times, np.ones(5, bool))[:4].tolist() == [0, 1, 2, 4]
+    assert deciding_edges(edges, times, np.arange(5) % 4 != 0)[:4].tolist() == [NONE, 1, 2, 3]
 
 
 def test_a_cycle_is_told_from_what_only_leads_into_it():

@@ -8,12 +8,12 @@ import polars as pl
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.frameworks import remedy_for
 from overlaptrace.analysis.findings.pattern import Pattern
+from overlaptrace.analysis.graph.changes.draft import Change
 from overlaptrace.analysis.graph.critical_path import critical_path
 from overlaptrace.analysis.graph.replay import Replay
 from overlaptrace.analysis.graph.simulation import Outcome, Simulation
 from overlaptrace.analysis.overlap.exposure import label_family, locate
 from overlaptrace.model.explanation import Finding
-from overlaptrace.model.spans import Ints
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import percent, shorten
 
@@ -30,51 +30,59 @@ def priced(
     step_ns: int,
     frameworks: Collection[str],
     predict_command: Sequence[str],
-) -> list[tuple[Finding, Ints | None]]:
-    """The findings that are worth reporting, the largest gain first, and their `Replay.times`."""
-    findings, times = [], []
-    for pattern in patterns:
-        stake = int(pattern.places["stake_ns"].sum())
-        per_step = round(stake / context.rank_steps)
-        bound = max(per_step, pattern.bound_ns or 0)
-        if bound <= _LEAST_GAIN * step_ns:
-            continue
-        outcome, assumptions = _replayed(pattern, context.simulation)
-        gain = bound if outcome is None else outcome.gain_ns
-        gains_nothing = gain <= _LEAST_GAIN * step_ns
-        if gains_nothing and per_step <= _LEAST_STAKE_WITHOUT_GAIN * step_ns:
-            continue
-        arguments = pattern.change.arguments if pattern.change and outcome else None
-        text = pattern.message
-        evidence = pattern.places.sort(-pl.col("stake_ns"), "launch", "rank", "start_ns")
-        times.append(outcome.replay.times if outcome else None)
-        findings.append(
-            Finding(
-                code=pattern.code,
-                message=text[0].upper() + text[1:] if pattern.proven else f"Candidate: {text}",
-                remedy=remedy_for(pattern.remedy_code or pattern.code, frameworks, pattern.axis),
-                candidate=not pattern.proven,
-                at_stake_ns=stake,
-                at_stake_per_step_ns=per_step,
-                predicted_gain_ns=gain,
-                gain_range_ns=outcome.gain_range_ns if outcome else (0, gain),
-                gain_is_bound=outcome is None or outcome.is_bound,
-                limit=_limit(outcome.replay) if outcome and gains_nothing else None,
-                assumptions=assumptions,
-                change=arguments or [],
-                command=shlex.join([*predict_command, *arguments]) if arguments else None,
-                axis=pattern.axis,
-                ranks=list(pattern.ranks),
-                evidence=[
-                    locate(context.owners[launch, rank, device], start, end, kernels)
-                    for launch, rank, device, start, end, _, kernels in evidence.head(
-                        _EVIDENCE_KEPT
-                    ).iter_rows()
-                ],
-            )
-        )
-    pairs = zip(findings, times, strict=True)
-    return sorted(pairs, key=lambda pair: (-pair[0].predicted_gain_ns, pair[0].code))
+) -> list[tuple[Finding, Change | None]]:
+    """The findings worth reporting, the largest gain first, each with the change it replayed."""
+    found = [
+        (finding, pattern.change if finding.change else None)
+        for pattern in patterns
+        if (finding := _finding(pattern, context, step_ns, frameworks, predict_command))
+    ]
+    return sorted(found, key=lambda pair: (-pair[0].predicted_gain_ns, pair[0].code))
+
+
+def _finding(
+    pattern: Pattern,
+    context: Context,
+    step_ns: int,
+    frameworks: Collection[str],
+    predict_command: Sequence[str],
+) -> Finding | None:
+    stake = int(pattern.places["stake_ns"].sum())
+    per_step = round(stake / context.rank_steps)
+    bound = max(per_step, pattern.bound_ns or 0)
+    if bound <= _LEAST_GAIN * step_ns:
+        return None
+    outcome, assumptions = _replayed(pattern, context.simulation)
+    gain = bound if outcome is None else outcome.gain_ns
+    gains_nothing = gain <= _LEAST_GAIN * step_ns
+    if gains_nothing and per_step <= _LEAST_STAKE_WITHOUT_GAIN * step_ns:
+        return None
+    arguments = pattern.change.arguments if pattern.change and outcome else None
+    text = pattern.message
+    evidence = pattern.places.sort(-pl.col("stake_ns"), "launch", "rank", "start_ns")
+    return Finding(
+        code=pattern.code,
+        message=text[0].upper() + text[1:] if pattern.proven else f"Candidate: {text}",
+        remedy=remedy_for(pattern.remedy_code or pattern.code, frameworks, pattern.axis),
+        candidate=not pattern.proven,
+        at_stake_ns=stake,
+        at_stake_per_step_ns=per_step,
+        predicted_gain_ns=gain,
+        gain_range_ns=outcome.gain_range_ns if outcome else (0, gain),
+        gain_is_bound=outcome is None or outcome.is_bound,
+        limit=_limit(outcome.replay) if outcome and gains_nothing else None,
+        assumptions=assumptions,
+        change=arguments or [],
+        command=shlex.join([*predict_command, *arguments]) if arguments else None,
+        axis=pattern.axis,
+        ranks=list(pattern.ranks),
+        evidence=[
+            locate(context.owners[launch, rank, device], start, end, kernels)
+            for launch, rank, device, start, end, _, kernels in evidence.head(
+                _EVIDENCE_KEPT
+            ).iter_rows()
+        ],
+    )
 
 
 def _replayed(pattern: Pattern, simulation: Simulation) -> tuple[Outcome | None, list[str]]:

@@ -88,7 +88,8 @@ def _with_cause(devices: Devices, pieces: pl.DataFrame, latency_ns: int) -> pl.D
     own = graph.rows.select(*_CALL, "step")[rows]
     following = take(graph.rows.select("step", "launch_ns"), pieces["next_row"].to_numpy())
     edge = take(graph.start_causes.select("kind"), pieces["waiter"].to_numpy())["kind"]
-    last_starts = graph.rows.filter(kind="compute").group_by("owner", "device", "step")
+    starts = graph.rows.select("owner", "device", "step", "kind", "start_ns")
+    last_starts = starts.filter(kind="compute").group_by("owner", "device", "step")
     frame = pieces.hstack(own).with_columns(
         start_ns=start - devices.offset[rows],
         end_ns=end - devices.offset[rows],

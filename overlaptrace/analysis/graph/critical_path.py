@@ -8,7 +8,7 @@ from overlaptrace.analysis.graph.graph import Graph
 from overlaptrace.analysis.graph.ordering import deciding_edges
 from overlaptrace.analysis.graph.replay import Replay
 from overlaptrace.model.spans import Ints, Spans, innermost
-from overlaptrace.support.lookup import take
+from overlaptrace.support.lookup import as_text, take
 
 _ROW_COLUMNS = ("device", "stream", "name", "label", "collective", "category")
 
@@ -24,9 +24,8 @@ def critical_path(replay: Replay) -> pl.DataFrame:
     time_ns                 its length within the replay's steps
     step_time_ns            what it adds to the mean step, so that the column sums to about one step
     """
-    graph = replay.graph
-    edges = replay.edges[replay.edges.basis <= replay.basis]
-    decided = deciding_edges(edges, replay.times)
+    graph, edges = replay.graph, replay.edges
+    decided = deciding_edges(edges, replay.times, edges.basis <= replay.basis)
     sources = np.where(decided == NONE, NONE, edges.source[decided]).data
     steps = graph.steps.with_columns(
         launch=graph.ranks["launch"].gather(graph.steps["owner"]),
@@ -65,9 +64,12 @@ def _stretches(replay: Replay, path: Edges, steps: pl.DataFrame, launches: int) 
     own_length[is_work] = graph.edges.length[known[is_work] - graph.row_count]
     own_length[is_host] = graph.edges.length[known[is_host] + graph.row_count]
     recorded_start = recorded_end - np.where(is_work | is_host, own_length, ends - starts)
-    moments = take(graph.moments, np.where(is_host, known - 2 * graph.row_count, NONE))
+    moments = take(
+        graph.moments.select("step"), np.where(is_host, known - 2 * graph.row_count, NONE)
+    )
     middles = (recorded_start + recorded_end) // 2 - shifts
-    of_row = take(graph.rows, rows.fill_null(NONE).to_numpy())
+    of_row = graph.rows.select("kind", "step", *_ROW_COLUMNS)
+    of_row = as_text(take(of_row, rows.fill_null(NONE).to_numpy()))
     kinds = pl.Series(np.where(is_host, "host", "latency"), dtype=pl.String)
     kinds = of_row["kind"].replace("comm", "transfer").zip_with(pl.Series(is_work), kinds)
     return (

@@ -24,7 +24,7 @@ class Sequence:
     def __init__(self, devices: "Devices", chosen: Mask) -> None:
         rows = np.flatnonzero(chosen)
         self._devices = devices
-        self.rows = rows[np.argsort(devices.start[rows], kind="stable")]
+        self.rows = rows[np.argsort(devices.start[rows], kind="stable")].astype(np.int32)
         self._starts = devices.start[self.rows]
 
     @cached_property
@@ -53,13 +53,13 @@ class Devices:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         rows = graph.rows
-        device = rows.select(pl.struct("owner", "device").rle_id()).to_series().to_numpy()
+        device = graph.runs("device")
         starts, ends = rows["start_ns"].to_numpy(), rows["end_ns"].to_numpy()
         firsts = np.flatnonzero(np.diff(device, prepend=NONE))
         earliest = np.minimum.reduceat(starts, firsts)
         lengths = np.maximum.reduceat(ends, firsts) - earliest + 2
         self._begins = np.cumsum(lengths) - lengths
-        self.device = np.append(device.astype(np.int64), NONE)
+        self.device = np.append(device, np.int32(NONE))
         self.offset = np.append((self._begins - earliest)[device], 0)
         """What puts a time of the row's own rank on the axis."""
         self.start = np.append(starts, 0) + self.offset
@@ -89,11 +89,13 @@ class Devices:
 
     @cached_property
     def on_compute_stream(self) -> Mask:
-        time = ((pl.col("end_ns") - pl.col("start_ns")) * IS_COMPUTE).sum().over("owner", "lane")
-        rows = self.graph.rows.select("owner", "device", time=time)
-        busiest = pl.col("time").max().over("owner", "device")
-        is_main = (pl.col("time") >= _COMPUTE_STREAM_SHARE * busiest) & (pl.col("time") > 0)
-        return np.append(rows.select(is_main).to_series().to_numpy(), False)
+        lane = self.graph.runs("lane")
+        firsts = np.flatnonzero(np.diff(lane, prepend=NONE))
+        time = np.add.reduceat((self.end - self.start)[:-1] * self.graph.where(IS_COMPUTE), firsts)
+        device, busiest = self.device[firsts], np.zeros(len(self._begins), np.int64)
+        np.maximum.at(busiest, device, time)
+        is_main = (time >= _COMPUTE_STREAM_SHARE * busiest[device]) & (time > 0)
+        return np.append(is_main[lane], False)
 
     @cached_property
     def main_compute(self) -> Sequence:

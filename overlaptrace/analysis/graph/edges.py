@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from overlaptrace.model.spans import Ints
 
 Mask = NDArray[np.bool_]
+Positions = NDArray[np.signedinteger[Any]]
+"""Of nodes, edges or ranks. A graph holds them in 32 bits, as scipy's searches do."""
 NONE = -1
 """In place of a row, a moment or a node."""
 
@@ -55,8 +57,8 @@ class Basis(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Edges:
-    source: Ints
-    target: Ints
+    source: Positions
+    target: Positions
     length: Ints
     kind: NDArray[np.uint8]
     basis: NDArray[np.uint8]
@@ -73,8 +75,13 @@ class Edges:
         def spread(value: Any, dtype: type[np.integer[Any]]) -> NDArray[Any]:
             return np.broadcast_to(value, len(target)).astype(dtype)
 
-        numbers = (spread(value, np.int64) for value in (source, target, length))
-        return cls(*numbers, spread(kind, np.uint8), spread(basis, np.uint8))  # type: ignore[call-arg]
+        return cls(
+            spread(source, np.int32),
+            spread(target, np.int32),
+            spread(length, np.int64),
+            spread(kind, np.uint8),
+            spread(basis, np.uint8),
+        )
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self:

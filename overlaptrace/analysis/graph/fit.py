@@ -42,18 +42,18 @@ def fit_of(replay: Replay, measured: Replay) -> Fit:
         step_error_pct=100 * (int(replay.step_durations.sum()) / total - 1),
         worst_step_error_pct=float(errors[np.abs(errors).argmax()]) if len(errors) else 0.0,
         exposed_error_pct=100 * (replay.overlap_ns[1] / exposed - 1) if exposed else None,
-        row_start_error_ns=_row_start_error(
-            graph, replay.times[: len(graph.recorded)] - graph.recorded
-        ),
+        row_start_error_ns=_row_start_error(replay),
         unexplained_pct=100 * int(graph.ranks["unexplained_ns"].sum()) / total,
         recorded_waits=int((waits == Basis.RECORDED).sum()),
         inferred_waits=int(((waits == Basis.LOOSE) | (waits == Basis.POOLED)).sum()),
     )
 
 
-def _row_start_error(graph: Graph, errors: np.ndarray) -> int:
-    rows = graph.rows.select("owner", "step", "row").join(graph.steps, on=["owner", "step"])
-    within = errors[rows["row"].to_numpy()] - errors[rows["first"].to_numpy()]
+def _row_start_error(replay: Replay) -> int:
+    graph, key = replay.graph, ["owner", "step"]
+    rows = graph.rows.select(*key, "row").join(graph.steps.select(*key, "first"), on=key)
+    own, first = (rows[column].to_numpy() for column in ("row", "first"))
+    within = replay.times[own] - graph.recorded[own] - replay.times[first] + graph.recorded[first]
     return int(np.median(np.abs(within))) if len(within) else 0
 
 

@@ -6,13 +6,14 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from overlaptrace.analysis.graph.edges import NONE, Basis, Edges, Kind, Mask
+from overlaptrace.analysis.graph.edges import NONE, Basis, Edges, Kind, Mask, Positions
 from overlaptrace.analysis.graph.ordering import deciding_edges
 from overlaptrace.analysis.ranks.matching import Matching
 from overlaptrace.model.explanation import KernelCost
 from overlaptrace.model.results import Source
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.warnings import TraceWarning
+from overlaptrace.support.lookup import as_text, positions
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -22,6 +23,8 @@ class Graph:
     With R rows, row r starts at node r and ends at node R + r, and the host's moment m is node
     2R + m. Edges r, R + r and 2R + r are the row's work, stream and launch edges, and edge 3R + m
     leads to the moment. The frames hold each rank's own times; nodes are on the job's clock.
+
+    To save memory, the text of `rows` and `moments` is categorical. `as_text` undoes that.
     """
 
     source: Source
@@ -36,10 +39,10 @@ class Graph:
     steps: pl.DataFrame
     ranges: pl.DataFrame
     edges: Edges
-    order: Ints
+    order: Positions
     recorded: Ints
     """When each node happened in the trace."""
-    owners: Ints
+    owners: Positions
     """Of each node."""
     kernel_costs: list[KernelCost]
 
@@ -72,6 +75,13 @@ class Graph:
         """For each row, whether it meets a condition."""
         return self.rows.with_columns(chosen=condition.fill_null(False))["chosen"].to_numpy()
 
+    def runs(self, column: str) -> Positions:
+        """For each row, a number that rises wherever its rank or its value in `column` changes."""
+        changes = pl.any_horizontal(
+            pl.col(key).ne_missing(pl.col(key).shift()) for key in ("owner", column)
+        )
+        return np.cumsum(self.where(changes), dtype=np.int32) - 1
+
     def row_of(self, nodes: Ints) -> pl.Series:
         """The row that each node starts or ends, or null."""
         is_row = (nodes != NONE) & (nodes < 2 * self.row_count)
@@ -79,7 +89,8 @@ class Graph:
 
     def describe(self, edges: Edges) -> pl.DataFrame:
         """`kind`, `source_row` and `basis`, in words."""
-        kinds, bases = (pl.Series([each.name.lower() for each in own]) for own in (Kind, Basis))
+        names = ([each.name.lower() for each in own] for own in (Kind, Basis))
+        kinds, bases = (pl.Series(own, dtype=pl.Enum(own)) for own in names)
         return pl.DataFrame(
             {
                 "kind": kinds.gather(edges.kind),
@@ -94,15 +105,11 @@ class Graph:
 
         `ready_ns` is when the edge's source happened, on the rank's own clock.
         """
-        edges = self.edges[(self.edges.target < self.row_count) & (self.edges.basis <= Basis.LOOSE)]
-        edges = edges[deciding_edges(edges, self.recorded)[: self.row_count]]
+        taken = (self.edges.target < self.row_count) & (self.edges.basis <= Basis.LOOSE)
+        edges = self.edges[deciding_edges(self.edges, self.recorded, taken)[: self.row_count]]
         ready = np.where(edges.source == NONE, edges.length, self.recorded[edges.source])
         shifts = self.shifts[self.owners[: self.row_count]]
-        return (
-            self.describe(edges)
-            .with_row_index("row")
-            .with_columns(pl.col("row").cast(pl.Int64), ready_ns=ready - shifts)
-        )
+        return self.describe(edges).with_columns(self.rows["row"], ready_ns=ready - shifts)
 
     @cached_property
     def waits(self) -> pl.DataFrame:
@@ -119,19 +126,17 @@ class Graph:
         """
         edges, first = self.edges, 2 * self.row_count
         into = edges[3 * self.row_count : 3 * self.row_count + self.moments.height]
-        # A wait that may have blocked leads to a node of its own, just before its moment.
-        freed = np.flatnonzero(into.source >= first + len(into))
-        moment_of = np.full(self.node_count, NONE)
-        moment_of[into.target] = np.arange(len(into))
-        moment_of[into.source[freed]] = freed
-        began = self.recorded.copy()
-        entries = edges[(edges.kind == Kind.ORDER) & (moment_of[edges.target] != NONE)]
-        entries = entries[(entries.source != NONE) & (entries.target >= first + len(into))]
-        began[entries.target] = self.recorded[entries.source]
         at = np.flatnonzero(edges.kind == Kind.SYNC)
         at = at[~self.where(pl.col("inline"))[edges.source[at] % max(self.row_count, 1)]]
-        waits = edges[at]
-        moments, start = self.moments[moment_of[waits.target]], began[waits.target]
+        waits, moment = edges[at], edges.target[at] - first
+        # A wait that may have blocked leads to a node of its own, just before its moment.
+        own_node = waits.target >= first + len(into)
+        moment[own_node] = positions(pl.Series(into.source), pl.Series(waits.target[own_node]))
+        entries = edges[(edges.kind == Kind.ORDER) & (edges.target >= first + len(into))]
+        entries = entries[entries.source != NONE]
+        entry = positions(pl.Series(entries.target), pl.Series(waits.target))
+        began = np.where(entry == NONE, waits.target, np.append(entries.source, NONE)[entry])
+        moments, start = as_text(self.moments[moment]), self.recorded[began]
         return (
             self.ranks.select("launch", "rank")[moments["owner"]]
             .hstack(moments.select("owner", "step", "name", "op", "is_sync", end_ns="time_ns"))

@@ -1,10 +1,12 @@
 """Orders the edges so that one pass over them is a replay, and finds cycles."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import breadth_first_order, connected_components
 
-from overlaptrace.analysis.graph.edges import NONE, Edges, Mask
+from overlaptrace.analysis.graph.edges import NONE, Basis, Edges, Mask, Positions
 from overlaptrace.model.spans import Ints
 
 _CHUNK = 1 << 16
@@ -18,11 +20,11 @@ class CycleError(Exception):
 
 def _matrix(edges: Edges, nodes: int) -> csr_array:
     real = edges.source != NONE
-    ends = edges.source[real].astype(np.int32), edges.target[real].astype(np.int32)
-    return csr_array((np.ones(len(ends[0])), ends), shape=(nodes, nodes))
+    ends = edges.source[real], edges.target[real]
+    return csr_array((np.ones(len(ends[0]), bool), ends), shape=(nodes, nodes))
 
 
-def topological_order(edges: Edges, nodes: int) -> Ints:
+def topological_order(edges: Edges, nodes: int) -> Positions:
     """The edges' positions, each after every edge into its source. Raises `CycleError`."""
     _, labels = connected_components(_matrix(edges, nodes), connection="strong")
     # The search numbers a component once it has numbered all that the component leads to.
@@ -31,10 +33,11 @@ def topological_order(edges: Edges, nodes: int) -> Ints:
     if (sources <= targets).any():
         assert (sources >= targets).all(), "scipy no longer numbers components in order"
         raise CycleError(sources == targets)
-    return np.argsort(-targets, kind="stable")
+    del sources
+    return np.argsort(-targets, kind="stable").astype(np.int32)
 
 
-def longest_paths(edges: Edges, order: Ints, nodes: int) -> Ints:
+def longest_paths(edges: Edges, order: Positions, nodes: int) -> Ints:
     """The earliest time of each node, and then of the origin, which is 0."""
     # Python reads and writes a memoryview faster than an array, and in less memory than a list.
     result = np.zeros(nodes + 1, np.int64)
@@ -49,16 +52,28 @@ def longest_paths(edges: Edges, order: Ints, nodes: int) -> Ints:
     return result
 
 
-def deciding_edges(edges: Edges, times: Ints) -> Ints:
-    """For each node, the edge that allows it last."""
-    allowed = times[edges.source] + edges.length
-    latest = np.full(len(times), np.iinfo(np.int64).min)
-    np.maximum.at(latest, edges.target, allowed)
-    binding = np.flatnonzero(allowed == latest[edges.target])
-    binding = binding[np.lexsort((edges.basis[binding], edges.kind[binding]))][::-1]
-    decided = np.full(len(times), NONE)
-    decided[edges.target[binding]] = binding
-    return decided
+def deciding_edges(edges: Edges, times: Ints, taken: Mask) -> Ints:
+    """For each node, which of the `taken` edges allows it last, or NONE."""
+
+    def chunks() -> Iterator[tuple[Ints, Edges, Ints]]:
+        for first in range(0, len(edges), _CHUNK):
+            at = first + np.flatnonzero(taken[first : first + _CHUNK])
+            own = edges[at]
+            yield at, own, times[own.source] + own.length
+
+    limits = np.iinfo(np.int64)
+    latest, best = np.full(len(times), limits.min), np.full(len(times), limits.max)
+    for _, own, allowed in chunks():
+        np.maximum.at(latest, own.target, allowed)
+    for at, own, allowed in chunks():
+        # Of edges that bind alike, the earliest kind wins, then basis, then position.
+        precedence = (own.kind.astype(np.int64) * len(Basis) + own.basis) * len(edges) + at
+        binds = allowed == latest[own.target]
+        np.minimum.at(best, own.target[binds], precedence[binds])
+    undecided = best == limits.max
+    best %= max(len(edges), 1)
+    best[undecided] = NONE
+    return best
 
 
 def shortest_cycle(edges: Edges, nodes: int, through: int) -> list[int]:

@@ -1,13 +1,13 @@
 """Replays a graph: every node happens as early as its edges allow."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 import polars as pl
 
-from overlaptrace.analysis.graph.edges import Basis, Edges
+from overlaptrace.analysis.graph.edges import Basis, Edges, Positions
 from overlaptrace.analysis.graph.graph import Graph
 from overlaptrace.analysis.graph.ordering import longest_paths
 from overlaptrace.model.spans import Ints, Spans
@@ -24,7 +24,7 @@ class Replay:
     """Of each node, on the job's clock."""
 
     @classmethod
-    def of(cls, graph: Graph, edges: Edges, order: Ints, nodes: int, basis: Basis) -> "Replay":
+    def of(cls, graph: Graph, edges: Edges, order: Positions, nodes: int, basis: Basis) -> "Replay":
         taken = order[edges.basis[order] <= basis]
         return cls(graph, edges, basis, longest_paths(edges, taken, nodes))
 
@@ -32,6 +32,15 @@ class Replay:
     def as_recorded(cls, graph: Graph) -> "Replay":
         """The trace itself, measured as a replay is."""
         return cls(graph, graph.edges, Basis.LOOSE, graph.recorded)
+
+    def under(self, basis: Basis, order: Positions) -> "Replay":
+        """The replay of another basis. Where the edges that differ decide nothing, it is this one."""
+        low, high = sorted((self.basis, basis))
+        differing = self.edges[(self.edges.basis > low) & (self.edges.basis <= high)]
+        slack = self.times[differing.target] - self.times[differing.source] - differing.length
+        if (slack >= 0 if basis > self.basis else slack > 0).all():
+            return replace(self, basis=basis)
+        return Replay.of(self.graph, self.edges, order, len(self.times) - 1, basis)
 
     @cached_property
     def step_durations(self) -> Ints:
@@ -73,7 +82,7 @@ class Replay:
         starts, ends = self.times[:count], self.times[count : 2 * count]
         stepped = graph.where(pl.col("step").is_not_null())
         is_comm, is_compute = graph.where(IS_COMM) & stepped, graph.where(IS_COMPUTE)
-        devices = graph.rows.select(pl.struct("owner", "device").rle_id()).to_series().to_numpy()
+        devices = graph.runs("device")
         hidden = total = 0
         for first, stop in pairwise([0, *np.flatnonzero(np.diff(devices)) + 1, count]):
             comm, compute = (

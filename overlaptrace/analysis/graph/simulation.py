@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from overlaptrace.analysis.graph.changes.draft import Change, Draft
-from overlaptrace.analysis.graph.edges import Basis, Edges, Kind
+from overlaptrace.analysis.graph.edges import Basis, Edges, Kind, Positions
 from overlaptrace.analysis.graph.fit import fit_of, refusal
 from overlaptrace.analysis.graph.graph import Graph
 from overlaptrace.analysis.graph.ordering import CycleError, shortest_cycle, topological_order
@@ -37,15 +37,15 @@ class Simulation:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self._unchanged: dict[Basis, Replay] = {}
 
     @cached_property
     def measured(self) -> Replay:
         return Replay.as_recorded(self.graph)
 
-    @property
+    @cached_property
     def replayed(self) -> Replay:
-        return self._replayed(_ESTIMATE)
+        graph = self.graph
+        return Replay.of(graph, graph.edges, graph.order, graph.node_count, _ESTIMATE)
 
     @cached_property
     def fit(self) -> Fit:
@@ -64,30 +64,36 @@ class Simulation:
         """
         if not changes:
             return Outcome(self.replayed, 0, (0, 0), False, [])
-        draft = Draft(self.graph)
-        for change in changes:
-            change.apply(draft)
-        order = self._order(draft) if draft.is_reordered else self.graph.order
+        draft, order = self._changed(changes)
         replay = Replay.of(self.graph, draft.edges, order, draft.node_count, _ESTIMATE)
         gain = self.replayed.step_ns - replay.step_ns
         gains = [gain]
-        for basis, differs in ((Basis.LOOSE, Basis.POOLED), (Basis.TIGHT, Basis.TIGHT)):
-            if (self.graph.edges.basis == differs).any():
-                other = Replay.of(self.graph, draft.edges, order, draft.node_count, basis)
-                gains.append(self._replayed(basis).step_ns - other.step_ns)
+        for basis, unchanged_ns in self._unchanged_ns.items():
+            gains.append(unchanged_ns - replay.under(basis, order).step_ns)
         if self.graph.overlap_cost:
             newly_hidden = replay.overlap_ns[0] - self.replayed.overlap_ns[0]
             gains += [each - round(self.graph.overlap_cost * newly_hidden) for each in gains]
         return Outcome(replay, gain, (min(gains), max(gains)), draft.is_bound, draft.assumptions)
 
-    def _replayed(self, basis: Basis) -> Replay:
-        if basis not in self._unchanged:
-            graph = self.graph
-            replay = Replay.of(graph, graph.edges, graph.order, graph.node_count, basis)
-            self._unchanged[basis] = replay
-        return self._unchanged[basis]
+    def times_after(self, changes: Sequence[Change]) -> Ints:
+        """When each node happens under the changes: the `outcome`'s replay, without its range."""
+        draft, order = self._changed(changes)
+        return Replay.of(self.graph, draft.edges, order, draft.node_count, _ESTIMATE).times
 
-    def _order(self, draft: Draft) -> Ints:
+    @cached_property
+    def _unchanged_ns(self) -> dict[Basis, int]:
+        """The step under the optimistic and the pessimistic reading of the waits."""
+        bases = (Basis.LOOSE, Basis.TIGHT)
+        return {basis: self.replayed.under(basis, self.graph.order).step_ns for basis in bases}
+
+    def _changed(self, changes: Sequence[Change]) -> tuple[Draft, Positions]:
+        """The changed edges, and their order."""
+        draft = Draft(self.graph)
+        for change in changes:
+            change.apply(draft)
+        return draft, self._order(draft) if draft.is_reordered else self.graph.order
+
+    def _order(self, draft: Draft) -> Positions:
         """A wait that is only presumed gives way to a change. One that is known refuses it."""
         while True:
             try:

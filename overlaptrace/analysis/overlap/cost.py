@@ -1,7 +1,5 @@
 """What overlap costs: the same work, with and without communication beside it."""
 
-from collections.abc import Sequence
-
 import polars as pl
 
 from overlaptrace.analysis.overlap.timeline import Timeline, timelines
@@ -75,7 +73,7 @@ def _spread(times: pl.Expr) -> pl.Expr:
     return (times.quantile(0.75, "linear") - times.quantile(0.25, "linear")) / times.median()
 
 
-def kernel_costs(samples: Sequence[pl.DataFrame]) -> list[KernelCost]:
+def kernel_costs(samples: pl.DataFrame) -> list[KernelCost]:
     """Each kernel and launch shape over all ranks and places, the largest loss first."""
 
     def pooled(column: str) -> pl.Expr:
@@ -84,8 +82,7 @@ def kernel_costs(samples: Sequence[pl.DataFrame]) -> list[KernelCost]:
         return ((pl.col(column) * count).sum() / count.sum()).round().cast(pl.Int64)
 
     totals = (
-        pl.concat(samples)
-        .group_by(_KERNEL)
+        samples.group_by(_KERNEL)
         .agg(
             pl.col("alone_count", "overlapped_count", "hidden_ns").sum(),
             alone_ns=pooled("alone_ns"),

@@ -54,7 +54,8 @@ def _ranges(context: Context, activity: Activity) -> pl.DataFrame:
     ranges = graph.ranges.filter(
         ~pl.col("library"), pl.col("name").str.contains(RANGE_PATTERNS[activity])
     )
-    devices = graph.rows.filter(pl.col("kind") != "copy").unique("owner", keep="first")
-    return ranges.join(
-        devices.select("owner", "launch", "rank", "device"), on="owner"
-    ).with_columns(time_ns=DURATION)
+    working = graph.rows.select("owner", "launch", "rank", "device").filter(
+        graph.where(pl.col("kind") != "copy")
+    )
+    devices = working.unique("owner", keep="first")
+    return ranges.join(devices, on="owner").with_columns(time_ns=DURATION)

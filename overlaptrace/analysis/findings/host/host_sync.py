@@ -26,7 +26,8 @@ def find(context: Context) -> Iterator[Pattern]:
         return
     step = ("owner", "step")
     progress = (
-        graph.rows.filter(kind="compute")
+        graph.rows.select(*step, "row", "kind", "start_ns", "end_ns")
+        .filter(kind="compute")
         .sort("start_ns")
         .select("row", done=((DURATION.cum_sum() - DURATION) / DURATION.sum()).over(step))
     )

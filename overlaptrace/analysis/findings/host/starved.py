@@ -9,6 +9,7 @@ from overlaptrace.analysis.overlap.idle import RANGE_PATTERNS
 from overlaptrace.model.explanation import Activity
 from overlaptrace.model.warnings import Code
 
+_KEPT = ("owner", "launch", "rank", "device", "step", "name", "row")
 _LOST_WORK = {Code.OPAQUE_GRAPHS, Code.KERNELS_MISSING}
 
 
@@ -22,7 +23,7 @@ def starved_rows(context: Context) -> pl.DataFrame:
     graph, devices = context.graph, context.devices
     # Where kernels are missing from the trace, the gaps that they leave are not the host's.
     is_whole = not {warning.code for warning in graph.warnings} & _LOST_WORK
-    late = graph.rows.filter(
+    late = graph.rows.select(*_KEPT, "start_ns", "kind").filter(
         pl.lit(is_whole),
         graph.start_causes["kind"] == "launch",
         pl.col("step").is_not_null(),
@@ -33,7 +34,7 @@ def starved_rows(context: Context) -> pl.DataFrame:
     gap = np.searchsorted(gaps.ends, devices.start[at])
     began = np.maximum(gaps.starts[gap], devices.beginning(devices.start[at])) - devices.offset[at]
     found = (
-        late.select("owner", "launch", "rank", "device", "step", "name", "row", end_ns="start_ns")
+        late.select(*_KEPT, end_ns="start_ns")
         .with_columns(start_ns=began)
         .filter(gaps.ends[gap] == devices.start[at])
         .unique(["owner", "device", "end_ns"], keep="first")

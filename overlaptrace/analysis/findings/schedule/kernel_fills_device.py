@@ -21,14 +21,11 @@ def held_by_full_device(context: Context) -> pl.DataFrame:
         dict.fromkeys(("launch", "rank", "device", "sm_count"), pl.Int64),
         orient="row",
     )
-    kernels = graph.rows.filter(kind="compute").select(
-        "grid", source_row="row", kernel="name", kernel_start_ns="start_ns", kernel_end_ns="end_ns"
+    causes = graph.start_causes.filter(kind="sms").select("row", "source_row")
+    kernels = graph.rows[causes["source_row"]].select(
+        "kind", "grid", kernel="name", kernel_start_ns="start_ns", kernel_end_ns="end_ns"
     )
-    held = (
-        graph.start_causes.filter(kind="sms")
-        .select("row", "source_row")
-        .join(kernels, on="source_row")
-    )
+    held = causes.hstack(kernels).filter(kind="compute").drop("kind")
     grid, sm_count = pl.col("grid"), pl.col("sm_count")
     return (
         context.calls.join(held, on="row")

@@ -9,6 +9,7 @@ from overlaptrace.analysis.findings.pattern import Pattern, main_axis, places
 from overlaptrace.analysis.findings.schedule.kernel_fills_device import held_by_full_device
 from overlaptrace.analysis.findings.selectors import selector_for_calls
 from overlaptrace.analysis.graph.changes.durations import FreeSms
+from overlaptrace.model.trace import IS_COMPUTE
 
 _FEWEST_CALLS = 3
 
@@ -21,11 +22,11 @@ def needlessly_serial(context: Context) -> pl.DataFrame:
     timing is read as a wait.
     """
     graph, causes = context.graph, context.graph.start_causes
-    kernels = graph.rows.filter(kind="compute").select(next_row="row", next_launch_ns="launch_ns")
+    kernels = graph.rows.select("kind", next_row="row", next_launch_ns="launch_ns")
     held = (
         causes.filter(kind="sms")
         .select(next_row="row", row="source_row")
-        .join(kernels, on="next_row")
+        .join(kernels.filter(IS_COMPUTE).drop("kind"), on="next_row")
     )
     calls = context.calls.filter("is_blocking", pl.col("device").is_not_null())
     calls = calls.join(held.unique("row"), on="row", how="left", maintain_order="left")

@@ -44,7 +44,7 @@ def find(context: Context) -> Iterator[Pattern]:
         "small_name",
         "large_name",
         "collective",
-        pl.col("^.*_label$").str.replace_all("[0-9]+", "#"),
+        pl.col("^.*_label$").cast(pl.String).str.replace_all("[0-9]+", "#"),
         pl.col("large_row") - pl.col("next_row"),
     )
     found = found.filter(
@@ -81,8 +81,8 @@ def _with_unrelated_work(context: Context, stalls: pl.DataFrame) -> pl.DataFrame
     """
     graph, devices, rows = context.graph, context.devices, context.graph.rows
     first, began = stalls["next_row"].to_numpy(), stalls["start_ns"].to_numpy()
-    lane = np.append(rows.select(pl.struct("owner", "lane").rle_id()).to_series().to_numpy(), NONE)
-    phase = np.append(rows["phase"].rank("dense").fill_null(0).to_numpy(), 0)
+    lane = np.append(graph.runs("lane"), NONE)
+    phase = np.append((rows["phase"].to_physical() + 1).fill_null(0).to_numpy(), 0)
     launch = np.append(rows["launch_ns"].fill_null(np.iinfo(np.int64).max).to_numpy(), 0)
     ready = _recorded_ready_times(context)
     elapsed = np.append(0, np.cumsum(devices.end - devices.start))
@@ -98,7 +98,7 @@ def _with_unrelated_work(context: Context, stalls: pl.DataFrame) -> pl.DataFrame
         resumes_pass = (
             (phase[at] == phase[first - 1])
             & (phase[at] != phase[at - 1])
-            & (phase[at] * phase[at - 1] > 0)
+            & (np.minimum(phase[at], phase[at - 1]) > 0)
         )
         is_small = elapsed[at] - elapsed[first] <= stalls["exposed_ns"].to_numpy()
         is_unrelated = has_own_wait | (resumes_pass & (ready[at] == NONE))

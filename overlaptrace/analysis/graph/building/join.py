@@ -1,13 +1,14 @@
 """Joins the ranks' parts into one graph, through their matched collectives."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import polars as pl
 
-from overlaptrace.analysis.graph.building.rank_graph import RankGraph, rank_graph
-from overlaptrace.analysis.graph.edges import GPU, NONE, Basis, Edges, Kind
+from overlaptrace.analysis.graph.building.parts import Parts, RankFacts
+from overlaptrace.analysis.graph.building.rank_graph import rank_graph
+from overlaptrace.analysis.graph.edges import GPU, NONE, Basis, Edges, Kind, Positions
 from overlaptrace.analysis.graph.graph import Graph
 from overlaptrace.analysis.graph.ordering import CycleError, topological_order
 from overlaptrace.analysis.overlap.cost import kernel_costs
@@ -17,15 +18,13 @@ from overlaptrace.model.job import Job
 from overlaptrace.model.results import Source
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.warnings import TraceWarning
-from overlaptrace.support.lookup import compacted
-
-_TABLES = ("rows", "moments", "steps", "ranges", "host_waits")
-_JOINED = (*_TABLES, "bounds_ns", "stream_edges", "launch_edges", "host_edges", "other_edges")
+from overlaptrace.support.lookup import as_text, take
 
 
 def build_graph(job: Job) -> Graph:
-    reduced = job.reduce(rank_graph, host=True)
-    return join_ranks(reduced.results, reduced.source, reduced.warnings)
+    parts = Parts()
+    reduced = job.reduce(rank_graph, host=True, keep=parts.add)
+    return join_ranks(parts, reduced.source, reduced.warnings)
 
 
 @dataclass
@@ -33,49 +32,49 @@ class _Nodes:
     """The recorded time and the owner of each node."""
 
     times: Ints
-    owners: Ints
+    owners: Positions
     edges: list[Edges] = field(default_factory=list)
 
     def add(self, times: Ints, owners: Ints) -> Ints:
         first = len(self.times)
-        self.times, self.owners = np.append(self.times, times), np.append(self.owners, owners)
+        self.times = np.append(self.times, times)
+        self.owners = np.concatenate([self.owners, owners], dtype=np.int32)
         return np.arange(first, len(self.times))
 
 
-def join_ranks(
-    parts: list[RankGraph], source: Source, warnings: Sequence[TraceWarning] = ()
-) -> Graph:
-    """Builds the job's graph. It empties `parts`, so that a large job is never held twice."""
-    matching = match_ranks([part.calls for part in parts], source.world_size)
-    ranks, costs = _ranks(parts, matching), kernel_costs([part.kernel_samples for part in parts])
+def join_ranks(parts: Parts, source: Source, warnings: Sequence[TraceWarning] = ()) -> Graph:
+    """Builds the job's graph, and empties `parts`."""
+    matching = match_ranks(parts.calls, source.world_size)
+    parts.calls.clear()
+    ranks = _ranks(parts.ranks, matching)
     shifts = ranks["shift_ns"].to_numpy()
-    sizes = np.array([(p.rows.height,) * 2 + (p.moments.height, len(p.bounds_ns)) for p in parts])
-    unjoined = {name: [getattr(part, name) for part in parts] for name in _JOINED}
-    parts.clear()
-    rows, moments, steps, ranges, host_waits = (_stacked(unjoined.pop(name)) for name in _TABLES)
-    rows = _with_collectives(rows, ranks, matching)
-    owners = np.repeat(np.tile(np.arange(len(sizes)), 4), sizes.T.ravel())
+    sections = [parts.counts[name] for name in ("rows", "rows", "moments")]
+    sizes = np.array([*sections, list(map(len, parts.bounds_ns))]).T
+    rows = _with_collectives(parts.take_table("rows"), ranks, matching)
+    moments, steps, ranges = map(parts.take_table, ("moments", "steps", "ranges"))
+    owners = np.repeat(np.tile(np.arange(len(sizes), dtype=np.int32), 4), sizes.T.ravel())
     times = [own.to_numpy() for own in (rows["start_ns"], rows["end_ns"], moments["time_ns"])]
-    nodes = _Nodes(np.concatenate([*times, *unjoined.pop("bounds_ns")]) + shifts[owners], owners)
+    nodes = _Nodes(np.concatenate([*times, *parts.bounds_ns]) + shifts[owners], owners)
     numbering = _Numbering(sizes)
 
     def placed(name: str) -> Edges:
-        counts = list(map(len, unjoined[name]))
-        edges, owner = Edges.concat(unjoined.pop(name)), np.repeat(np.arange(len(counts)), counts)
+        edges, owner = parts.take_edges(name), parts.owners(name)
         length = np.where(edges.kind == Kind.ORIGIN, edges.length + shifts[owner], edges.length)
         length[(edges.source == NONE) & (edges.kind != Kind.ORIGIN)] = 0
-        ends = (numbering.node(owner, each) for each in (edges.source, edges.target))
-        return Edges(next(ends), next(ends), length, edges.kind, edges.basis)
+        for ends in (edges.source, edges.target):
+            ends[:] = numbering.node(owner, ends)
+        return replace(edges, length=length)
 
     at = np.arange(rows.height)
     durations = (rows["end_ns"] - rows["start_ns"]).to_numpy()
     work, host = Edges.of(Kind.WORK, at, rows.height + at, durations), placed("host_edges")
     _join_collectives(rows, work, nodes)
-    _block_hosts(rows, host, numbering.waits(host_waits), nodes)
+    _block_hosts(rows, host, numbering.waits(parts.take_table("host_waits")), nodes)
     stream, launch, others = map(placed, ("stream_edges", "launch_edges", "other_edges"))
     edges = Edges.concat([work, stream, launch, host, others, *nodes.edges])
-    del work, stream, launch, host, others  # Ordering the edges needs the room.
-    recorded, owner = np.append(nodes.times, 0), steps["owner"].to_numpy()
+    recorded, owners = np.append(nodes.times, 0), nodes.owners
+    del work, stream, launch, host, others, nodes, times  # Ordering the edges needs the room.
+    owner = steps["owner"].to_numpy()
     bounds = {key: numbering.node(owner, steps[key].to_numpy()) for key in ("first", "last")}
     return Graph(
         source=source,
@@ -85,58 +84,46 @@ def join_ranks(
         rows=rows,
         moments=moments,
         steps=steps.with_columns(**bounds),
-        ranges=ranges,
+        ranges=as_text(ranges),
         edges=edges,
         order=_order_without_cycles(edges, recorded, rows.height),
         recorded=recorded,
-        owners=nodes.owners,
-        kernel_costs=costs,
+        owners=owners,
+        kernel_costs=kernel_costs(parts.take_table("kernel_samples")),
     )
 
 
-def _ranks(parts: Sequence[RankGraph], matching: Matching) -> pl.DataFrame:
+def _ranks(facts: Sequence[RankFacts], matching: Matching) -> pl.DataFrame:
     """Each launch's clock starts just before the first thing that any of its ranks did."""
-
-    def line(part: RankGraph) -> tuple[int, int, int, int, int, bool]:
-        owner = part.calls.launch, part.calls.rank
-        times = (part.rows["start_ns"], part.moments["time_ns"], part.bounds_ns)
-        first = int(np.concatenate(times).min())
-        offset = matching.clocks[owner].offset_ns
-        return *owner, offset, first + offset, part.unexplained_ns, part.waits_recorded
-
-    columns = ("launch", "rank", "offset", "first", "unexplained_ns", "waits_recorded")
-    ranks = pl.DataFrame(list(map(line, parts)), columns, orient="row")
-    shift = pl.col("offset") - pl.col("first").min().over("launch") + 1
-    return ranks.with_columns(shift_ns=shift).drop("offset", "first")
-
-
-def _stacked(frames: list[pl.DataFrame]) -> pl.DataFrame:
-    """Returns the ranks' frames as one, with `owner`. It empties `frames`."""
-    owners = np.repeat(np.arange(len(frames)), [frame.height for frame in frames])
-    columns = pl.concat(frames, how="vertical_relaxed", rechunk=False).get_columns()
-    frames.clear()
-    for at, column in enumerate(columns):
-        columns[at] = compacted(column)
-    return pl.DataFrame(columns).with_columns(owner=owners)
+    offsets = [matching.clocks[each.launch, each.rank].offset_ns for each in facts]
+    ranks = pl.DataFrame(facts, RankFacts._fields, orient="row").hstack(
+        [pl.Series("offset", offsets)]
+    )
+    shift = pl.col("offset") - (pl.col("first_ns") + pl.col("offset")).min().over("launch") + 1
+    return ranks.with_columns(shift_ns=shift).drop("offset", "first_ns")
 
 
 def _with_collectives(rows: pl.DataFrame, ranks: pl.DataFrame, matching: Matching) -> pl.DataFrame:
     """Adds what matching knows of each row's call, whose group may have come from another rank."""
-    rows = rows.hstack(ranks.select("launch", "rank")[rows["owner"]])
+    rows = rows.hstack(ranks.select("launch", "rank").cast(pl.Int32)[rows["owner"]])
     key = ("launch", "rank", "device", "call")
     known = matching.calls.select(
-        *(*key, "collective_id", "transfer_ns", "between_two", "group"),
+        pl.col("launch", "rank", "call", "collective_id").cast(pl.Int32),
+        pl.col("device", "transfer_ns", "between_two"),
+        pl.col("group").cast(pl.Categorical),
         group_size="size",
         unmatched=pl.col("unmatched").is_not_null(),
         call_bytes="bytes",
     )
-    found = rows.select(key).join(
-        known, on=key, how="left", nulls_equal=True, maintain_order="left"
-    )
+    calls = rows.select(*key, row=pl.int_range(pl.len())).drop_nulls("call")
+    calls = calls.join(known, on=key, nulls_equal=True)
+    found = np.full(rows.height, NONE)
+    found[calls["row"].to_numpy()] = np.arange(calls.height)
     return (
-        rows.drop("group", "group_size")
-        .hstack(found.drop(key))
-        .with_columns(pl.coalesce("bytes", "call_bytes"), row=pl.int_range(pl.len()))
+        rows.hstack(take(calls.drop(*key, "row"), found))
+        .with_columns(
+            pl.coalesce("bytes", "call_bytes"), row=pl.int_range(pl.len(), dtype=pl.Int32)
+        )
         .drop("call_bytes")
         .rechunk()
     )
@@ -254,7 +241,7 @@ def _block_hosts(rows: pl.DataFrame, host: Edges, waits: Edges, nodes: _Nodes) -
     host.source[moments], host.length[moments] = freed, times[first + moments] - free
 
 
-def _order_without_cycles(edges: Edges, recorded: Ints, rows: int) -> Ints:
+def _order_without_cycles(edges: Edges, recorded: Ints, rows: int) -> Positions:
     """Cuts the cycles that clock error or a wrong inference made. The fit then shows the cost.
 
     What happened has no cycle, so each has an edge that runs backwards in time, or not forwards.

@@ -68,8 +68,8 @@ def rank_graph(trace: Trace, calls: RankCalls | None = None) -> RankGraph:
     )
     return RankGraph(
         calls=calls or rank_calls(trace),
-        rows=rows.frame.drop("thread", "block").with_columns(
-            pl.col(pl.String).cast(pl.Categorical)
+        rows=rows.frame.drop("thread", "block", "part_of", "group", "group_size").with_columns(
+            pl.col(pl.String).cast(pl.Categorical), pl.col("lane", "call").cast(pl.Int32)
         ),
         moments=host.moments.select(
             "time_ns",

@@ -98,7 +98,6 @@ class RemoveSync:
         pattern = self.selector.removeprefix("range:")
         calls = pl.concat([waits["name"], waits["op"]]).drop_nulls().unique().to_list()
         named = matching_names(pattern, calls) if pattern == self.selector else []
-        waits = waits.sort("owner")
         times = waits["end_ns"].to_numpy()
         ranges = matching_names(pattern, range_names(graph))
         is_inside = time_in_ranges(graph, ranges, waits["owner"].to_numpy(), times - 1, times) > 0

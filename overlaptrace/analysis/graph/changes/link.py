@@ -94,15 +94,16 @@ def _scale_wire(draft: Draft, rows: Mask, factors: float | np.ndarray) -> None:
 
 def _matter(graph: Graph, rows: Mask, condition: pl.Expr) -> bool:
     """Whether those of the rows that meet the condition hold a notable part of their time."""
-    work = graph.edges.length[: graph.row_count]
-    return bool(work[rows & graph.where(condition)].sum() > 0.01 * work[rows].sum())
+    work = graph.edges.length[: graph.row_count][rows]
+    meets = graph.rows.filter(rows).select(condition.fill_null(False)).to_series().to_numpy()
+    return bool(work[meets].sum() > 0.01 * work.sum())
 
 
 def _wire(draft: Draft) -> Ints:
     """The part of each row's recorded work that the link's rate decided."""
     graph = draft.graph
     work = graph.edges.length[: graph.row_count]
-    moving = graph.rows.with_columns(work=work, bus=_BUS_BYTES).filter(_MOVES)
+    moving = graph.rows.with_columns(work=work).filter(_MOVES).with_columns(bus=_BUS_BYTES)
     if graph.source.link is not None:
         nominal = 1e9 * pl.col("bus") / graph.source.link.bytes_per_s
         wire = pl.min_horizontal("work", nominal * pl.Series(_sharing(moving)))

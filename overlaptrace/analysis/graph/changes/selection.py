@@ -74,16 +74,19 @@ def nothing_matches(what: str, pattern: str, names: Iterable[str]) -> InputError
 
 
 def time_in_ranges(graph: Graph, names: list[str], owners: Ints, starts: Ints, ends: Ints) -> Ints:
-    """How much of each stretch of a rank's own time lies in its ranges of these names.
-
-    `owners` is sorted.
-    """
-    covered = np.zeros(len(owners), np.int64)
+    """How much of each stretch of a rank's own time lies in its ranges of these names."""
     ranges = graph.ranges.filter(pl.col("name").is_in(names))
-    for (owner,), own in ranges.partition_by("owner", as_dict=True).items():
-        at = slice(*np.searchsorted(owners, [owner, owner + 1]))
-        covered[at] = Spans.of_rows(own).covered(starts[at], ends[at])
-    return covered
+    if ranges.is_empty():
+        return np.zeros(len(owners), np.int64)
+    # The ranks' ranges are laid end to end on one axis, so that one search serves them all.
+    own, own_starts, own_ends = (ranges[key].to_numpy() for key in ("owner", "start_ns", "end_ns"))
+    extents = ranges.group_by("owner").agg(pl.min("start_ns"), pl.max("end_ns"))
+    first, last = np.zeros((2, graph.ranks.height), np.int64)
+    first[extents["owner"]], last[extents["owner"]] = extents["start_ns"], extents["end_ns"]
+    offsets = np.cumsum(last - first) - last
+    spans = Spans.union_of(own_starts + offsets[own], own_ends + offsets[own])
+    low, high, offset = first[owners], last[owners], offsets[owners]
+    return spans.covered(np.clip(starts, low, high) + offset, np.clip(ends, low, high) + offset)
 
 
 def launched_in_ranges(graph: Graph, names: list[str]) -> Mask:
@@ -138,7 +141,7 @@ def _shown(name: str) -> str:
 
 
 def _column(field: str) -> pl.Expr:
-    return pl.col(_COLUMNS.get(field, field)).cast(pl.String)
+    return pl.col("rank").cast(pl.String) if field == "rank" else pl.col(_COLUMNS.get(field, field))
 
 
 def _names(graph: Graph, field: str) -> list[str]:

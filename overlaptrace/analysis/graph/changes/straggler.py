@@ -16,8 +16,7 @@ from overlaptrace.support.text import number_ranges
 _PLACE = ("step_at", "what", "nth")
 # A rank is compared with others only if they have this share of its work at the same places.
 _ALIKE = 0.5
-# Grouping by text would copy every row's name.
-_NAME_CODE = pl.col("name").fill_null("").cast(pl.Categorical).to_physical().cast(pl.Int64)
+_NAME_CODE = pl.col("name").fill_null("").to_physical().cast(pl.Int64)
 
 
 @dataclass(frozen=True)
