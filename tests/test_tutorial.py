@@ -44,4 +44,4 @@ def test_the_tutorial(tmp_path):
     assert [*others, report] == [0] * 6
     assert fixed in (0, INCONCLUSIVE)
     assert undone in (1, INCONCLUSIVE)
-    assert (tmp_path / "before.html").stat().st_size > 10_000
+    assert (tmp_path / "runs/before.html").stat().st_size > 10_000

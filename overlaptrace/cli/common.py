@@ -90,8 +90,8 @@ def _trim_start_up() -> None:
     # OpenBLAS would start a spinning thread on every core, and nothing here multiplies matrices.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(200_000)
-    # polars' allocator would keep freed memory from other threads, and hand it back too soon.
-    os.environ.setdefault("_RJEM_MALLOC_CONF", "narenas:1,dirty_decay_ms:5000")
+    # polars' allocator would keep what one thread frees from the others.
+    os.environ.setdefault("_RJEM_MALLOC_CONF", "narenas:1,dirty_decay_ms:500")
 
 
 def print_result(

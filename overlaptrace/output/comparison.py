@@ -108,7 +108,7 @@ def _remarks(result: GateResult) -> Iterator[str]:
         yield f"{name}: {result.message}"
     moved = [move_line(move) for move in notable_moves(result)[:1] if move.overlap]
     for note in [*result.notes, *moved, *traffic_lines(result)]:
-        yield f"{name}: {note}"
+        yield f"{name}: {note.removeprefix(f'{name}: ')}"
 
 
 def _moves(result: GateResult) -> list[list[str]]:

@@ -30,8 +30,8 @@ def prediction_document(prediction: Prediction, every_row: bool = False) -> Docu
         blocks += [Text(f"With {' '.join(prediction.changes)}"), *_answer(prediction)]
     blocks.append(_fit(prediction))
     if prediction.changes:
-        blocks.append(Heading("What is critical then"))
-        blocks.append(Text(f"Before: {_by_kind(prediction.critical_path)}.", "quiet"))
+        blocks.append(Heading("Critical path after the change"))
+        blocks.append(Text(f"It was: {_by_kind(prediction.critical_path)}.", "quiet"))
         blocks += _path(prediction, prediction.predicted_critical_path, every_row)
     else:
         blocks.append(Heading("Critical path of the mean step"))

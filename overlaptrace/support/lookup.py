@@ -62,6 +62,11 @@ def _null(name: str, dtype: pl.DataType) -> pl.Series:
     return pl.Series(name, [None], dtype)
 
 
+def numbers_of(column: pl.Series) -> Ints:
+    """A column of integers with -1 for null."""
+    return (column.fill_null(-1) if column.has_nulls() else column).to_numpy()
+
+
 def known_values(column: pl.Series) -> tuple[Ints, NDArray[np.bool]]:
     """A column of integers with 0 for null, and which of them are not null."""
     if column.has_nulls():

@@ -269,3 +269,10 @@ def test_a_notebook_shows_tables_in_which_names_stay_text(tmp_path, function):
     assert "100000" in html
     assert "<b>" not in html
     assert "<i>" not in html
+
+
+def test_a_step_that_lies_wholly_under_earlier_work_is_not_host_bound(tmp_path):
+    builder = Builder().kernel(ALL_REDUCE, 10, 1000, launch=0).step(1, 100, 300)
+    builder.kernel(GEMM, 115, 120, launch=110).kernel(GEMM, 205, 210, launch=200)
+    explanation = overlaptrace.explain(builder.write(tmp_path / "trace.json"))
+    assert explanation.findings == []

@@ -40,7 +40,7 @@ class TestCommand:
     def test_a_bound_is_marked(self, folder_of):
         text = self.predict(folder_of(reducing), "--hide", "all_reduce", "--format", "markdown")
         assert "gains ≤ 2.0" in text
-        assert "What is critical then" in text
+        assert "Critical path after the change" in text
         assert "No prediction has been checked against a rerun on GPUs." in text
 
     def test_json_and_a_path_after_the_optional_rank(self, folder_of):

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import overlaptrace
-from overlaptrace.analysis.graph.edges import NONE, Kind
+from overlaptrace.analysis.graph.building import parts
+from overlaptrace.analysis.graph.edges import NONE, Basis, Kind
+from overlaptrace.analysis.graph.replay import Replay
 from tests.graph.programs import gain, graph_of, kernel, late, ms, reducing
 from tests.graph.scoring import HOST_EDGES, WAIT_EDGES, error_without
 from tests.simulator import DDP, Serving, simulate
@@ -140,3 +142,28 @@ class TestMissingRanks:
         assert not (graph.graph.edges.kind == Kind.ARRIVAL).any()
         with pytest.raises(overlaptrace.InputError, match="Record every rank"):
             gain(graph, fix_straggler=1)
+
+
+def test_merging_ranks_as_they_arrive_changes_nothing(tmp_path, monkeypatch):
+    folder = simulate(DDP(ranks=5, layers=2, steps=2, slow_loader={3: 6.0})).write(tmp_path)
+    whole = overlaptrace.explain(folder)
+    monkeypatch.setattr(parts, "_BATCH", 2)
+    assert overlaptrace.explain(folder) == whole
+    assert whole.findings[0].ranks == [3]
+
+
+def test_a_replay_is_reused_only_for_a_basis_that_gives_the_same_times(traced):
+    graph = traced(reducing).graph
+    outcomes = set()
+    for edge in np.flatnonzero(np.isin(graph.edges.kind, (Kind.WAIT, Kind.LAUNCH))):
+        for known, other in ((Basis.POOLED, Basis.LOOSE), (Basis.TIGHT, Basis.TIGHT)):
+            edges = replace(graph.edges, basis=graph.edges.basis.copy())
+            edges.basis[edge] = known
+            first, second = (
+                Replay.of(graph, edges, graph.order, graph.node_count, basis)
+                for basis in (Basis.POOLED, other)
+            )
+            derived = first.under(other, graph.order)
+            assert derived.times.tolist() == second.times.tolist()
+            outcomes.add(derived.times is first.times)
+    assert outcomes == {True, False}

@@ -1,9 +1,13 @@
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from overlaptrace import InputError
-from overlaptrace.analysis.graph.changes.selection import select_rows
+from overlaptrace.analysis.graph.changes.selection import select_rows, time_in_ranges
 from tests.graph.programs import reducing
 
 REDUCE = "all_reduce"
@@ -62,3 +66,22 @@ def test_any_text_selects_rows_or_is_refused(graph, selector):
     except InputError:
         return
     assert chosen.any()
+
+
+STRETCHES = st.lists(st.tuples(st.integers(0, 1), st.integers(0, 30), st.integers(0, 30)))
+
+
+@given(STRETCHES, STRETCHES)
+def test_a_rank_is_only_ever_inside_its_own_ranges(graph, ranges, asked):
+    def columns(stretches):
+        owners, first, second = np.array(stretches, np.int64).reshape(-1, 3).T
+        return owners, np.minimum(first, second), np.maximum(first, second)
+
+    def moments(stretches):
+        triples = zip(*columns(stretches), strict=True)
+        return {(owner, time) for owner, start, end in triples for time in range(start, end)}
+
+    table = pl.DataFrame(dict(zip(("owner", "start_ns", "end_ns"), columns(ranges), strict=True)))
+    graph = replace(graph, ranges=table.with_columns(name=pl.lit("load")))
+    expected = [len(moments([each]) & moments(ranges)) for each in asked]
+    assert time_in_ranges(graph, ["load"], *columns(asked)).tolist() == expected

@@ -7,6 +7,8 @@ from msgspec.structs import replace
 
 from overlaptrace.analysis.overlap.typical import typical_of
 from overlaptrace.model.gate_settings import GateSettings
+from overlaptrace.output.comparison import comparison_document
+from overlaptrace.output.markdown import to_markdown
 from overlaptrace.regression.compare import compare_results
 from tests.regression.results import MS, Step, analysis, gate, outcomes, steady, varying
 
@@ -32,6 +34,14 @@ def test_one_stall_decides_nothing_on_either_side_and_gets_a_note(launches, posi
         (note,) = result.notes
         assert f"Step {position}" in note
         assert "stalled for 9.00 s" in note
+
+
+def test_a_comparison_names_the_side_of_a_stall_once():
+    stalled = analysis([[cycle(8, 8, STALL, 3)]], name="reordered")
+    comparison = compare_results(steady(launches=1), [stalled], GateSettings())
+    lines = to_markdown(comparison_document(comparison), []).splitlines()
+    (note,) = (line for line in lines if "stalled" in line)
+    assert note.startswith("- reordered: Step 3 stalled")
 
 
 def test_a_stall_in_the_base_does_not_excuse_a_regression():

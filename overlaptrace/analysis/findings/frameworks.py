@@ -1,5 +1,6 @@
 """Which frameworks a trace shows, and a finding's remedy in their terms, from `knobs.toml`."""
 
+import re
 import tomllib
 from collections.abc import Collection
 from functools import cache
@@ -44,14 +45,18 @@ def _knobs_file() -> _KnobsFile:
 def frameworks_in(trace: Trace) -> frozenset[str]:
     """The frameworks that left their own names in a rank's trace, built with host=True."""
     frameworks = _knobs_file().frameworks
-    names = trace.ranges["name"], trace.groups["description"], trace.intervals["name"]
-    distinct = [each.unique() for each in names]
-    found = {
-        framework
-        for framework, own in frameworks.items()
-        for pattern, among in zip((own.ranges, own.groups, own.kernels), distinct, strict=True)
-        if pattern is not None and among.str.contains(pattern).any()
+    sources = {
+        "ranges": trace.ranges["name"],
+        "groups": trace.groups["description"],
+        "kernels": trace.intervals["name"],
     }
+    found = set[str]()
+    for field, column in sources.items():
+        patterns = {key: text for key, own in frameworks.items() if (text := getattr(own, field))}
+        # One search for all patterns leaves few names to try each of them on.
+        names = column.unique()
+        names = names.filter(names.str.contains("|".join(patterns.values())))
+        found |= {key for name in names for key, text in patterns.items() if re.search(text, name)}
     return frozenset(each for each in found if frameworks[each].unless not in found)
 
 

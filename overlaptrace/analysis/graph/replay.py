@@ -34,7 +34,7 @@ class Replay:
         return cls(graph, graph.edges, Basis.LOOSE, graph.recorded)
 
     def under(self, basis: Basis, order: Positions) -> "Replay":
-        """The replay of another basis. Where the edges that differ decide nothing, it is this one."""
+        """The replay of another basis: this one, if the edges that differ decide nothing."""
         low, high = sorted((self.basis, basis))
         differing = self.edges[(self.edges.basis > low) & (self.edges.basis <= high)]
         slack = self.times[differing.target] - self.times[differing.source] - differing.length

@@ -1,17 +1,15 @@
 """What lies under two parts of the step budget: compute by kernel, and idle time by host range."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
-import polars as pl
 
+from overlaptrace.analysis.overlap.host_ranges import NAME_WIDTH, HostRanges, host_ranges
 from overlaptrace.analysis.overlap.steps import working
-from overlaptrace.analysis.overlap.timeline import Timeline, encode
+from overlaptrace.analysis.overlap.timeline import Timeline
 from overlaptrace.model.results import (
     BETWEEN_STEPS,
     NO_RANGE,
@@ -22,16 +20,12 @@ from overlaptrace.model.results import (
     RankFigures,
 )
 from overlaptrace.model.spans import Ints, Spans, innermost
-from overlaptrace.parsers.host_ranges import user_labels
 from overlaptrace.support.grouping import grouped
 from overlaptrace.support.text import shorten
 
 # A table has a value for each name and step, so it keeps fewer names the more steps there are.
 _MOST_VALUES = 20_000
 _FEWEST_NAMES, _MOST_NAMES = 16, 200
-_NAME_WIDTH = 160
-_GARBAGE_COLLECTION = "python:gc"
-_NUMBER = re.compile(r"(?<![A-Za-z0-9])\d+(?![A-Za-z0-9])")
 
 
 class Kernel(NamedTuple):
@@ -60,7 +54,7 @@ class Breakdown(NamedTuple):
 
 
 def breakdown_of(timeline: Timeline) -> Breakdown:
-    return Breakdown(kernel_times(timeline), idle_times(timeline))
+    return Breakdown(kernel_times(timeline), idle_times(timeline, host_ranges(timeline)))
 
 
 def kernel_times(timeline: Timeline) -> StepTimes[Kernel]:
@@ -68,7 +62,7 @@ def kernel_times(timeline: Timeline) -> StepTimes[Kernel]:
     rows = np.flatnonzero(timeline.is_compute & (timeline.step_positions >= 0))
     times = timeline.ends[rows] - timeline.starts[rows]
     keys, codes = timeline.kernels
-    kernels = [Kernel(shorten(name, _NAME_WIDTH), category) for name, category in keys]
+    kernels = [Kernel(shorten(name, NAME_WIDTH), category) for name, category in keys]
     streams = timeline.rows["stream"].to_numpy()[rows]
     return _table(
         kernels,
@@ -90,13 +84,15 @@ def _main_stream(streams: Ints, times: Ints) -> int:
     return max(totals, key=totals.__getitem__, default=0)
 
 
-def idle_times(timeline: Timeline, within: Spans | None = None) -> StepTimes[str]:
+def idle_times(
+    timeline: Timeline, ranges: HostRanges, within: Spans | None = None
+) -> StepTimes[str]:
     """The time in which the device ran nothing, by the innermost range that the host was in.
 
     `within` limits it to some of the idle time.
     """
     windows, count = timeline.windows, timeline.steps.height
-    names, codes, starts, ends = _host_ranges(timeline)
+    names, codes, starts, ends = ranges
     # Between two neighbouring edges of ranges, the host is in one innermost range.
     edges = np.sort(np.concatenate([starts, ends, windows.starts, windows.ends]))
     first, last = (np.searchsorted(edges, times) for times in windows[:2])
@@ -112,40 +108,6 @@ def idle_times(timeline: Timeline, within: Spans | None = None) -> StepTimes[str
     keys = np.where(found >= 0, np.append(codes, 0)[found], unnamed)
     every = [*names, NO_RANGE, BETWEEN_STEPS]
     return _table(every, OTHER_RANGES, keys, window % count, idle, count, np.zeros(len(idle), bool))
-
-
-def ranges_at(timeline: Timeline, times: Ints) -> list[str]:
-    """The innermost range that the host was in at each time, named as in `idle_times`."""
-    names, codes, starts, ends = _host_ranges(timeline)
-    found = innermost(starts, ends, times).tolist()
-    return [NO_RANGE if each < 0 else names[codes[each]] for each in found]
-
-
-def _host_ranges(timeline: Timeline) -> tuple[list[str], Ints, Ints, Ints]:
-    """Names, and each range's name, start and end: the labels on the threads that launch work."""
-    ranges = timeline.ranges
-    if ranges.is_empty():
-        none = np.empty(0, np.int64)
-        return [], none, none, none
-    names, codes = encode(ranges["name"])
-    labels = _labels_among(tuple(sorted(names)))
-    starts, ends, threads = (ranges[name].to_numpy() for name in ("start_ns", "end_ns", "thread"))
-    steps = timeline.host_steps
-    is_step = np.isin(starts, steps["start_ns"].to_numpy()) & np.isin(
-        ends, steps["end_ns"].to_numpy()
-    )
-    drivers = np.append(timeline.rows["thread"].unique().drop_nulls().to_numpy(), threads[is_step])
-    kept = np.array([name in labels for name in names])[codes] & ~ranges["library"].to_numpy()
-    kept &= ~is_step & (np.isin(threads, drivers) if len(drivers) else True)
-    merged = [shorten(_NUMBER.sub("N", name), _NAME_WIDTH) for name in names]
-    return merged, codes[kept], starts[kept], ends[kept]
-
-
-@lru_cache(maxsize=4)
-def _labels_among(names: tuple[str, ...]) -> frozenset[str]:
-    """Cached, since all ranks of a job tend to have the same names."""
-    ranges = pl.DataFrame({"name": names}).with_columns(library=False)
-    return frozenset(user_labels(ranges)["name"]) | {_GARBAGE_COLLECTION}
 
 
 def _most_names(steps: int) -> int:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from overlaptrace.analysis.overlap.breakdown import idle_times, ranges_at
+from overlaptrace.analysis.overlap.breakdown import idle_times
+from overlaptrace.analysis.overlap.host_ranges import HostRanges, host_ranges
 from overlaptrace.analysis.overlap.steps import working
 from overlaptrace.analysis.overlap.timeline import Timeline
 from overlaptrace.model.explanation import Activity
@@ -37,17 +38,19 @@ def idle_by_activity(
     timeline: Timeline, figures: RankFigures, calls: pl.DataFrame
 ) -> Counter[IdleKey]:
     """The idle time of the working steps, summed. Each nanosecond has one key."""
-    totals = Counter[IdleKey]()
-    for key, within in _stretches(timeline, calls):
+    totals, ranges = Counter[IdleKey](), host_ranges(timeline)
+    for key, within in _stretches(timeline, ranges, calls):
         if len(within):
-            table = idle_times(timeline, within)
+            table = idle_times(timeline, ranges, within)
             times = table.times_ns[:, working(figures)].sum(axis=1).tolist()
             for name, time in zip(table.keys, times, strict=True):
                 totals[key._replace(range=key.range or name)] += time
     return +totals
 
 
-def _stretches(timeline: Timeline, calls: pl.DataFrame) -> Iterator[tuple[IdleKey, Spans]]:
+def _stretches(
+    timeline: Timeline, labels: HostRanges, calls: pl.DataFrame
+) -> Iterator[tuple[IdleKey, Spans]]:
     """Sets of time that do not overlap. A key with no range takes the one that the host was in."""
     windows = timeline.windows
     whole = Spans(windows.starts.min(keepdims=True), windows.ends.max(keepdims=True))
@@ -60,7 +63,7 @@ def _stretches(timeline: Timeline, calls: pl.DataFrame) -> Iterator[tuple[IdleKe
         if len(inside):
             yield IdleKey(activity, ""), rest & inside
             rest -= inside
-    for (call, name), own in _after_synchronising(timeline, calls, gaps).items():
+    for (call, name), own in _after_synchronising(labels, calls, gaps).items():
         yield IdleKey(Activity.SYNCHRONIZATION, name, call), rest & own
         rest -= own
     longest = _LONGEST_LAUNCH_ON_A_CPU_NS if timeline.device is None else _LONGEST_LAUNCH_NS
@@ -71,7 +74,7 @@ def _stretches(timeline: Timeline, calls: pl.DataFrame) -> Iterator[tuple[IdleKe
 
 
 def _after_synchronising(
-    timeline: Timeline, calls: pl.DataFrame, gaps: Spans
+    labels: HostRanges, calls: pl.DataFrame, gaps: Spans
 ) -> dict[tuple[str, str], Spans]:
     """The gaps that began while the host waited for the device, by that call and its range."""
     is_copy = pl.col("name").str.contains("Memcpy") & (pl.col("kind") == "launch")
@@ -82,9 +85,7 @@ def _after_synchronising(
     gap = np.minimum(np.searchsorted(gaps.ends, ends, side="right"), len(gaps) - 1)
     drained = (starts < gaps.starts[gap]) & (gaps.starts[gap] <= ends) & (ends < gaps.ends[gap])
     found = waits.select(call=pl.coalesce("op", "name"), gap=gap).filter(drained)
-    found = found.with_columns(
-        range=pl.Series(ranges_at(timeline, starts[drained]), dtype=pl.String)
-    )
+    found = found.with_columns(range=pl.Series(labels.at(starts[drained]), dtype=pl.String))
     by_key = found.unique("gap", keep="first").sort("gap").group_by("call", "range").agg("gap")
     return {
         (call, name): Spans(gaps.starts[own], gaps.ends[own])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from overlaptrace.model.trace import IS_COMM, IS_POINT_TO_POINT
+from overlaptrace.parsers.host_ranges import NAME
 from overlaptrace.tables.training.marks import AUTOGRAD_NODE, by_name, inside, named
 
 _COLLECTIVE, _PHASE = pl.col("collective"), pl.col("phase")
@@ -143,12 +144,16 @@ def axes(
 
 def _first_sign(signs: Sequence[_Sign], ranges: pl.DataFrame, comm: pl.DataFrame) -> pl.Expr:
     ranges = named(ranges, "|".join(sign.pattern for sign in signs))
-    return pl.coalesce(
-        pl.when(sign.collectives & inside(named(ranges, sign.pattern), comm)).then(
+    # Few names are left, and polars keeps too few patterns compiled to be given each sign's.
+    names = ranges["name"].unique().to_list()
+    shown = [
+        pl.when(sign.collectives & inside(ranges.filter(NAME.is_in(own)), comm)).then(
             pl.lit(sign.axis)
         )
         for sign in signs
-    )
+        if (own := [name for name in names if re.search(sign.pattern, name)])
+    ]
+    return pl.coalesce(*shown, pl.lit(None, pl.String))
 
 
 def _by_place_in_step(rows: pl.DataFrame, ranges: pl.DataFrame) -> pl.Expr:

@@ -60,7 +60,7 @@ def find(context: Context) -> Iterator[Pattern]:
     own_calls = calls.filter(pl.col("rank").is_in(ranks)).height
     yield Pattern(
         code="straggler",
-        message=f"{who}: last into {theirs.filter(pl.col('call_stake') > 0).height:,} of "
+        message=f"{who}: last to enter {theirs.filter(pl.col('call_stake') > 0).height:,} of "
         f"{own_calls:,} calls, causing {percent(100 * blame / total, decimals=0)} of the exposed "
         f"waiting{', most of it in one call' * is_one_call}. {reason.text}",
         places=places(

@@ -13,7 +13,8 @@ import polars as pl
 from overlaptrace.analysis.graph.building.rows import BEFORE_THE_CAPTURE, Rows
 from overlaptrace.analysis.graph.edges import NONE, Mask
 from overlaptrace.model.spans import Ints, Spans
-from overlaptrace.support.lookup import positions
+from overlaptrace.model.trace import Schema, conform
+from overlaptrace.support.lookup import numbers_of, positions
 
 SYNC_KINDS = ("event_sync", "stream_sync", "device_sync")
 # A thread that runs beside the others this often does not take turns with them.
@@ -30,7 +31,7 @@ class Phase(IntEnum):
     RETURN = 3
 
 
-_SCHEMA = {
+_SCHEMA: Schema = {
     "time_ns": pl.Int64,
     "call_ns": pl.Int64,
     "phase": pl.UInt8,
@@ -62,7 +63,7 @@ class Host:
 
     def find(self, phase: Phase, column: str) -> tuple[Ints, Ints]:
         """The moments of a phase that have a value in `column`, and those values."""
-        values = self.moments[column].fill_null(NONE).to_numpy()
+        values = numbers_of(self.moments[column])
         at = np.flatnonzero((self.moments["phase"].to_numpy() == phase) & (values != NONE))
         return at, values[at]
 
@@ -97,11 +98,7 @@ def host_of(rows: Rows, steps: pl.DataFrame) -> Host:
 
 
 def _moments(frame: pl.DataFrame, time: str, phase: Phase) -> pl.DataFrame:
-    given = {"time_ns": pl.col(time), "phase": pl.lit(phase.value)}
-    return frame.with_columns(
-        given.get(key, pl.col(key) if key in frame.columns else pl.lit(None)).cast(dtype).alias(key)
-        for key, dtype in _SCHEMA.items()
-    ).select(*_SCHEMA)
+    return conform(frame.with_columns(time_ns=time), _SCHEMA, phase=phase.value)
 
 
 def _launches(rows: Rows) -> tuple[pl.DataFrame, Ints]:

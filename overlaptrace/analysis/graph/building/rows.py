@@ -11,7 +11,7 @@ from overlaptrace.analysis.ranks.calls import IS_PIECE, call_numbers
 from overlaptrace.model.spans import Ints, innermost
 from overlaptrace.model.trace import DURATION, INTERVALS, IS_COMM, IS_COMPUTE, Trace
 from overlaptrace.parsers.host_ranges import surrounding
-from overlaptrace.support.lookup import take
+from overlaptrace.support.lookup import numbers_of, take
 
 _DROPPED = ("launch", "rank", "seq", "peer")
 COLUMNS = (*(name for name in INTERVALS if name not in _DROPPED), "call")
@@ -34,7 +34,7 @@ class Rows:
         return self.frame.height
 
     def numbers(self, column: str) -> Ints:
-        return self.frame[column].fill_null(NONE).to_numpy()
+        return numbers_of(self.frame[column])
 
     def where(self, condition: pl.Expr) -> Mask:
         return self.frame.with_columns(chosen=condition.fill_null(False))["chosen"].to_numpy()
