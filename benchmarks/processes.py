@@ -20,6 +20,8 @@ _SAMPLES = 100
 class Measurement:
     seconds: float
     peak_bytes: int
+    own_bytes: int
+    """The peak of the largest single process."""
     output: str
     errors: str
 
@@ -61,4 +63,4 @@ def measure(
             raise RuntimeError(f"{command} exited {child.returncode}:\n{errors.read()[-2000:]}")
         # The kernel's own record of the largest single process cannot miss a short peak.
         largest = usage.ru_maxrss * 1024
-        return Measurement(seconds, max(peak, largest), output.read(), errors.read())
+        return Measurement(seconds, max(peak, largest), largest, output.read(), errors.read())

@@ -137,38 +137,42 @@ class Bench:
         others = {name: self.command(name, self.tiled(TILES)) for name in COMMANDS[1:]}
         return {"analyze": self.plain, **others}
 
-    @cached_property
-    def hta(self) -> Measurement | None:
-        return self.peer(HTA, self.tiled(TILES).parent)
-
-    def against_hta(self, name: str, result: Measurement) -> Row:
-        note = ""
-        if self.hta is not None:
-            share = 100 * result.peak_bytes / self.hta.peak_bytes
-            speed = self.hta.seconds / result.seconds
-            note = f"{speed:.1f} × HTA's speed, {share:.0f} % of its memory"
-        return name, result.seconds, result.peak_bytes, note
-
     def against_plain(self, name: str, result: Measurement) -> Row:
         note = f"{result.seconds / self.plain.seconds:.1f} × the time of `analyze`"
         return name, result.seconds, result.peak_bytes, note
 
 
 def kineto(bench: Bench) -> Iterator[Row]:
+    """The two tools take turns, since the machine's speed drifts. Ratios are those of each turn."""
     path = bench.tiled(TILES)
-    packed = bench.made("trace.json.gz", lambda to: tiling.compress(path, to))
-    damaged = bench.made(
-        "damaged.json", lambda to: tiling.tile_kineto(bench.trace, to, TILES, 10_000)
-    )
-    yield bench.against_hta(f"`analyze`, {path.stat().st_size / 1e6:.0f} MB", bench.plain)
-    if bench.hta is not None:
-        overlap = f"overlap {bench.hta.output.split()[-1]} %"
-        yield "HTA on that file", bench.hta.seconds, bench.hta.peak_bytes, overlap
-    yield bench.against_hta("`analyze`, gzipped", bench.analyzed(packed, bench.trace, TILES))
-    repaired = bench.analyzed(damaged, bench.trace, TILES)
-    if "repaired" not in repaired.errors:
-        raise click.ClickException(f"{damaged}: no repair was reported")
-    yield bench.against_hta("`analyze`, one event in 10,000 damaged", repaired)
+    inputs = {
+        f"{path.stat().st_size / 1e6:.0f} MB": path,
+        "gzipped": bench.made("trace.json.gz", lambda to: tiling.compress(path, to)),
+        "one event in 10,000 damaged": bench.made(
+            "damaged.json", lambda to: tiling.tile_kineto(bench.trace, to, TILES, 10_000)
+        ),
+    }
+    ours, theirs = [], []
+    for _ in range(bench.repeats):
+        ours.append(
+            [bench.analyzed(each, bench.trace, TILES, repeats=1) for each in inputs.values()]
+        )
+        if "repaired" not in ours[-1][-1].errors:
+            raise click.ClickException("no repair of the damaged trace was reported")
+        if hta := bench.peer(HTA, path.parent):
+            theirs.append(hta)
+    if theirs:
+        overlap = f"overlap {theirs[0].output.split()[-1]} %"
+        yield "HTA", median(run.seconds for run in theirs), theirs[0].peak_bytes, overlap
+    for name, runs in zip(inputs, zip(*ours, strict=True), strict=True):
+        note = ""
+        if theirs:
+            speeds = [hta.seconds / run.seconds for hta, run in zip(theirs, runs, strict=True)]
+            note = (
+                f"{median(speeds):.1f} × HTA's speed ({min(speeds):.1f} to {max(speeds):.1f}), "
+                f"{100 * runs[0].peak_bytes / theirs[0].peak_bytes:.0f} % of its memory"
+            )
+        yield f"`analyze`, {name}", median(run.seconds for run in runs), runs[0].peak_bytes, note
 
 
 def commands(bench: Bench) -> Iterator[Row]:
@@ -271,7 +275,8 @@ def dask(bench: Bench) -> Iterator[Row]:
 
 
 def for_each_rank(name: str, count: int, result: Measurement) -> Row:
-    note = f"{1000 * result.seconds / count:.0f} ms a rank"
+    own = f"{result.own_bytes / 1e6:,.0f} MB in the command's own process"
+    note = f"{1000 * result.seconds / count:.0f} ms a rank, {own}"
     return f"{name}, {count:,} ranks", result.seconds, result.peak_bytes, note
 
 
