@@ -1,4 +1,4 @@
-"""Fixtures for what a machine may lack, and isolation from the user's own cache."""
+"""Fixtures for what a machine may lack, and isolation from the user's own cache and terminal."""
 
 import os
 import shutil
@@ -39,8 +39,9 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
+def private_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("COLUMNS", raising=False)
         patch.setenv("OVERLAPTRACE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
 

@@ -53,7 +53,7 @@ def _reader_version() -> bytes:
     sources = [
         path for part in ("model", "parsers") for path in sorted((package / part).rglob("*.py"))
     ]
-    sources.append(package / "tables" / "store.py")
+    sources += [package / "tables" / name for name in ("store.py", "extent.py")]
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).digest()
 
 

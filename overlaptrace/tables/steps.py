@@ -56,9 +56,10 @@ def find_steps(process: RawProcess, rows: pl.DataFrame, marker: str | None) -> S
         process.warnings.append(_nothing_matched(process.ranges, marker))
     elif (found := _search(process, rows)) is not None:
         return found
-    return Steps(
-        rows.select(pl.col("start_ns").min(), pl.col("end_ns").max(), step=0, marked=False)
-    )
+    # There are no rows if a CPU's ops all took no time.
+    start = pl.min("start_ns").fill_null(process.identity.start_ns)
+    end = pl.max("end_ns").fill_null(process.identity.end_ns)
+    return Steps(rows.select(start, end, step=0, marked=False))
 
 
 def marked_steps(process: RawProcess, marker: str | None) -> pl.DataFrame:

@@ -67,3 +67,14 @@ def test_files_that_claim_one_rank_are_not_pooled_in_silence(tmp_path):
     for launch in range(2):
         simple(pid=launch).write(tmp_path / "run" / f"launch-{launch}" / "t.json")
     assert not overlaptrace.analyze(tmp_path / "run").warnings
+
+
+def test_merged_ranks_whose_kernels_all_lack_a_time_are_refused_with_that_cause(tmp_path):
+    merged = Builder(0, 2)
+    for rank in range(2):
+        kernels = (event for event in simple(rank).events if event["cat"] == "kernel")
+        merged.events += [by_pid_name(event, rank) | {"ts": 0} for event in kernels]
+    with pytest.raises(
+        overlaptrace.InputError, match=r"merged\.json: none of its GPU kernels has a"
+    ):
+        overlaptrace.analyze(merged.write(tmp_path / "merged.json"))

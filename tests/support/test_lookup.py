@@ -3,7 +3,7 @@ import polars as pl
 from hypothesis import given
 from hypothesis import strategies as st
 
-from overlaptrace.support.lookup import compacted, look_up, rows_where, take
+from overlaptrace.support.lookup import as_text, compacted, look_up, rows_where, take
 
 IDS = st.lists(st.none() | st.integers(-2, 9) | st.just(2**62))
 
@@ -32,4 +32,6 @@ def test_a_compacted_column_keeps_its_values(texts):
     whole = pl.Series("text", texts, pl.String)
     for dtype in (pl.String, pl.Categorical):
         column = compacted(pl.concat([whole[:2].cast(dtype), whole[2:].cast(dtype)], rechunk=False))
-        assert (column.name, column.dtype, column.to_list()) == ("text", pl.String, texts)
+        assert (column.name, column.dtype, column.to_list()) == ("text", dtype, texts)
+        assert as_text(column.to_frame()).equals(whole.to_frame())
+        assert as_text(column.to_frame()).dtypes == [pl.String]

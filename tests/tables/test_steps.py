@@ -111,3 +111,11 @@ def test_a_cycle_of_graph_launches_is_a_step(tmp_path, sizes, steps):
 def test_real_traces(real_traces, name, source, steps):
     analysis = overlaptrace.analyze(real_traces / name)
     assert (analysis.source.steps_from, analysis.summary.steps) == (source, steps)
+
+
+def test_a_cpu_trace_with_no_steps_whose_ops_take_no_time_holds_no_work(tmp_path):
+    builder = Builder(backend="gloo").op("aten::mm", 10, 10).op("aten::mm", 30, 30)
+    path = builder.write(tmp_path / "trace.json")
+    for result in (overlaptrace.analyze(path), overlaptrace.explain(path)):
+        assert "no_work" in codes(result)
+        assert (result.summary.compute_ns, result.summary.step_time_ns) == (0, 20_000)

@@ -36,7 +36,8 @@ def read_kineto(path: Path, options: ReadOptions) -> list[RawProcess]:
     refuse_foreign_events(options.shown, categories)
     merged = is_merged([part.columns for part in file.parts])
     exact_times = any(part.lost_precision for part in file.parts)
-    if not with_ops and not any(len(part.frames.get("kernel", ())) for part in file.parts):
+    has_kernels = any(len(part.frames.get("kernel", ())) for part in file.parts)
+    if not with_ops and not has_kernels:
         file.parts.clear()
         return read_kineto(path, dataclasses.replace(options, host=True))
     if merged or exact_times:
@@ -46,9 +47,13 @@ def read_kineto(path: Path, options: ReadOptions) -> list[RawProcess]:
     warnings = _damage_warnings(options.shown, file, metadata)
     dropped = _dropped(file)
     identity = _identity(file, metadata)
-    if merged:
-        processes = list(_merged_processes(options.shown, file, metadata, identity))
-    else:
+    if "kernel" in categories and not has_kernels:
+        raise InputError(
+            f"{options.shown}: none of its GPU kernels has a usable start and duration. Record it "
+            "again."
+        )
+    processes = list(_merged_processes(options.shown, file, metadata, identity)) if merged else []
+    if not processes:  # A merged file has none if it holds no work.
         frames = joined([part.frames for part in file.parts], metadata.base_ns)
         processes = [raw_process(frames, identity)]
     for process in processes:
