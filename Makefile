@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: install demo gpu-check test test-quick traces lint format
 
@@ -13,10 +14,11 @@ gpu-check: .venv/installed
 	$(BIN)/python -m gpu_check $(OPTIONS)
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest $(IN_PARALLEL) -m 'not alone'
+	$(BIN)/python -m pytest -m alone
 
 test-quick: .venv/installed-dev
-	$(BIN)/python -m pytest -m 'not slow'
+	$(BIN)/python -m pytest $(IN_PARALLEL) -m 'not slow'
 
 traces:
 	$(PYTHON) -m tests.public_traces.fetch

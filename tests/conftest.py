@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 ROOT = Path(__file__).parent.parent
+RUN_RANKS = ("examples", "gpu_check", "profiling", "workloads")
 
 settings.register_profile(
     "seeded",
@@ -25,6 +26,11 @@ def missing(reason):
     if os.environ.get("OVERLAPTRACE_TESTS_REQUIRE_ALL"):
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+def pytest_itemcollected(item):
+    if any(item.path.is_relative_to(ROOT / "tests" / folder) for folder in RUN_RANKS):
+        item.add_marker("alone")
 
 
 def pytest_runtest_setup(item):

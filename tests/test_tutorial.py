@@ -25,6 +25,7 @@ def holds(shown, printed):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_the_tutorial(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     text = "".join(blocks(ROOT / "docs/tutorial.md", "console")).replace("\\\n", " ")

@@ -5,7 +5,7 @@ import pytest
 import overlaptrace
 from tests.traces import cli
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 FIXES = [
     ("overlapped-linear", "overlapped", "blocking_tp_collective"),
     ("mxfp8-linear", "overlapped", "gather_between_dgrad_and_wgrad"),

@@ -13,7 +13,7 @@ import yaml
 from tests.conftest import ROOT, missing
 from tests.profiling.repositories import commit, git
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
 EXPRESSION = re.compile(r"\$\{\{ (\S+) \}\}")

@@ -3,7 +3,7 @@
 import pytest
 
 import overlaptrace
-from tests.traces import ADAM, ADD, ALL_REDUCE, GEMM, Builder, codes
+from tests.traces import ADAM, ADD, ALL_REDUCE, GEMM, Builder, cli, codes
 
 
 def work(builder, start, kernels=10):
@@ -119,3 +119,21 @@ def test_a_cpu_trace_with_no_steps_whose_ops_take_no_time_holds_no_work(tmp_path
     for result in (overlaptrace.analyze(path), overlaptrace.explain(path)):
         assert "no_work" in codes(result)
         assert (result.summary.compute_ns, result.summary.step_time_ns) == (0, 20_000)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("beside_a_working_rank", [False, True])
+def test_every_command_takes_a_rank_whose_steps_hold_no_work(tmp_path, beside_a_working_rank):
+    folder = tmp_path / "job"
+    folder.mkdir()
+    Builder(0, 2, backend="gloo").step(1, 0, 100).write(folder / "rank0.json")
+    if beside_a_working_rank:
+        working = Builder(1, 2, backend="gloo", pid=7).step(1, 0, 100).op("aten::mm", 10, 50)
+        working.range("gloo:all_reduce", 60, 90, thread=8).write(folder / "rank1.json")
+    for result in (overlaptrace.analyze(folder), overlaptrace.explain(folder)):
+        assert "no_work" in codes(result)
+        assert result.summary.exposed_ns == 30_000 * beside_a_working_rank
+    assert cli("report", folder, "-o", tmp_path / "report.html").returncode == 0
+    assert "no work in them" in (tmp_path / "report.html").read_text()
+    with pytest.raises(overlaptrace.InputError, match="no work in them"):
+        overlaptrace.gate(folder, folder)

@@ -21,7 +21,7 @@ _FEW_ROWS = 2000
 
 def encode(column: pl.Series) -> tuple[list[Any], Ints]:
     """A text column's distinct values, null among them, and the position of each row's value."""
-    if column.null_count() == len(column):
+    if 0 < column.null_count() == len(column):
         return [None], np.zeros(len(column), np.int64)
     if len(column) <= _FEW_ROWS:  # Faster than polars, which counts with thousands of small ranks.
         found: dict[object, int] = {}
