@@ -1,6 +1,7 @@
 """Times a whole command, and finds the peak memory of it and its workers together."""
 
 import os
+import re
 import subprocess
 import tempfile
 import threading
@@ -21,7 +22,7 @@ class Measurement:
     seconds: float
     peak_bytes: int
     own_bytes: int
-    """The peak of the largest single process."""
+    """The peak of the command's own process."""
     output: str
     errors: str
 
@@ -33,13 +34,14 @@ def measure(
 
     That takes a little processor time, so a short command's time should come from another run.
     """
-    peak = 0
+    peak = own = 0
     finished = threading.Event()
 
     def sample(parent: psutil.Process) -> None:
-        nonlocal peak
+        nonlocal peak, own
         while not finished.wait(max(_SAMPLE_SECONDS, (time.perf_counter() - start) / _SAMPLES)):
-            with suppress(psutil.Error):  # A process ended between being listed and being read.
+            with suppress(psutil.Error, OSError):  # A process ended before it was read.
+                own = max(own, _peak_so_far(parent.pid))
                 family = [parent, *parent.children(recursive=True)]
                 peak = max(peak, sum(process.memory_info().rss for process in family))
 
@@ -61,6 +63,12 @@ def measure(
         errors.seek(0)
         if child.returncode:
             raise RuntimeError(f"{command} exited {child.returncode}:\n{errors.read()[-2000:]}")
-        # The kernel's own record of the largest single process cannot miss a short peak.
-        largest = usage.ru_maxrss * 1024
-        return Measurement(seconds, max(peak, largest), largest, output.read(), errors.read())
+        # ru_maxrss starts at this process's own peak, so it serves only where nothing was sampled.
+        own = own or usage.ru_maxrss * 1024
+        return Measurement(seconds, max(peak, own), own, output.read(), errors.read())
+
+
+def _peak_so_far(pid: int) -> int:
+    """Linux's own record, which cannot miss a peak between two samples."""
+    found = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    return 1024 * int(found[1]) if found else 0
