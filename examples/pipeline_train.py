@@ -37,6 +37,10 @@ def main() -> None:
     torch.manual_seed(rank)
     depth = 4 * LAYERS if rank == arguments.heavy else LAYERS
     layers = [module for _ in range(depth) for module in (nn.Linear(WIDTH, WIDTH), nn.GELU())]
+    if rank == 0:
+        # Balances the stages: the first Linear now needs an input gradient, like all the others,
+        # and the norm stands against the last stage's loss.
+        layers.insert(0, nn.LayerNorm(WIDTH))
     model = nn.Sequential(*layers).to(device)
     stage = PipelineStage(model, rank, ranks, device)
     schedule = SCHEDULES[arguments.schedule](stage, arguments.micro_batches, nn.functional.mse_loss)
