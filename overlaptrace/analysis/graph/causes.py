@@ -8,7 +8,7 @@ from overlaptrace.analysis.graph.edges import CPU, GPU, NONE
 from overlaptrace.model.explanation import Cause
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import DURATION, IS_COMM
-from overlaptrace.support.lookup import take
+from overlaptrace.support.lookup import numbers_of, take
 
 # Between a collective and the compute that needs it may stand copies and casts.
 _MOST_HOPS = 8
@@ -65,7 +65,7 @@ def _awaited(devices: Devices, rows: Ints, since: Ints) -> tuple[Ints, Ints]:
     Returns the last row on the way, and the communication that it waited for, or NONE.
     """
     graph = devices.graph
-    sources = np.append(graph.start_causes["source_row"].fill_null(NONE).to_numpy(), NONE)
+    sources = np.append(numbers_of(graph.start_causes["source_row"]), NONE)
     is_comm = np.append(graph.where(IS_COMM), False)
     for _ in range(_MOST_HOPS):
         source = sources[rows]

@@ -8,7 +8,7 @@ from overlaptrace.analysis.graph.graph import Graph
 from overlaptrace.analysis.graph.ordering import deciding_edges
 from overlaptrace.analysis.graph.replay import Replay
 from overlaptrace.model.spans import Ints, Spans, innermost
-from overlaptrace.support.lookup import as_text, take
+from overlaptrace.support.lookup import as_text, numbers_of, take
 
 _ROW_COLUMNS = ("device", "stream", "name", "label", "collective", "category")
 
@@ -69,7 +69,7 @@ def _stretches(replay: Replay, path: Edges, steps: pl.DataFrame, launches: int) 
     )
     middles = (recorded_start + recorded_end) // 2 - shifts
     of_row = graph.rows.select("kind", "step", *_ROW_COLUMNS)
-    of_row = as_text(take(of_row, rows.fill_null(NONE).to_numpy()))
+    of_row = as_text(take(of_row, numbers_of(rows)))
     kinds = pl.Series(np.where(is_host, "host", "latency"), dtype=pl.String)
     kinds = of_row["kind"].replace("comm", "transfer").zip_with(pl.Series(is_work), kinds)
     return (

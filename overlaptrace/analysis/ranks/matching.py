@@ -25,6 +25,7 @@ from overlaptrace.analysis.ranks.series import (
 from overlaptrace.model.trace import DURATION
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.support.grouping import grouped
+from overlaptrace.support.lookup import numbers_of
 from overlaptrace.support.text import count_of
 
 _ID = "collective_id"
@@ -88,7 +89,7 @@ def _match_launch(
     recorded = sum(max(own.calls["device"].n_unique(), 1) for own in ranks)
     world_size = max(world_size, recorded)
     calls = with_reasons(with_groups(ranks, world_size), recorded, world_size)
-    times = Times(*(calls[key].fill_null(-1).to_numpy() for key in ("start_ns", "end_ns", "step")))
+    times = Times(*(numbers_of(calls[key]) for key in ("start_ns", "end_ns", "step")))
     series = [*collective_series(calls, times, recorded), *transfer_series(calls, times)]
     series = [each for each in series if each.partners.size]
     clocks = _clocks(ranks, calls, times, series)

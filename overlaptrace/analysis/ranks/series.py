@@ -14,6 +14,7 @@ from overlaptrace.analysis.ranks.calls import SYNCHRONISES
 from overlaptrace.analysis.ranks.pairing import Pairs, Times, pair_by_rhythm, pair_in_order
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import IS_POINT_TO_POINT
+from overlaptrace.support.lookup import numbers_of
 
 _IS_SIGNAL = (pl.col("role") == "wait") & (pl.col("collective") != "barrier")
 # A numbered exchange, as in a ring, is a call of the whole group.
@@ -87,7 +88,7 @@ def collective_series(calls: pl.DataFrame, times: Times, recorded: int) -> Itera
         assumed=(~is_named & pl.col("size").is_null()).any(),
         together=SYNCHRONISES.first(),
     )
-    members, numbers = calls["member"].to_numpy(), calls["seq"].fill_null(-1).to_numpy()
+    members, numbers = calls["member"].to_numpy(), numbers_of(calls["seq"])
     for _, _, found, size, numbered, assumed, together in grouped.iter_rows():
         at = np.array(found, np.int64)
         first, *others = np.split(at, np.flatnonzero(np.diff(members[at])) + 1)

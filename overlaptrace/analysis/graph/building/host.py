@@ -158,7 +158,7 @@ def _device_was_idle(rows: Rows) -> Mask:
 
 def _takes_turns(moments: pl.DataFrame) -> Mask:
     """Which moments stand on the one chain that the main and autograd threads share."""
-    threads = moments["thread"].fill_null(NONE).to_numpy()
+    threads = numbers_of(moments["thread"])
     numbers, counts = np.unique(threads[threads != NONE], return_counts=True)
     on_chain = np.ones(moments.height, bool)
     if len(numbers) < 2:

@@ -13,6 +13,7 @@ from overlaptrace.analysis.graph.changes.selection import select_communication, 
 from overlaptrace.analysis.graph.edges import NONE, Edges, Kind, Mask
 from overlaptrace.model.spans import Ints
 from overlaptrace.support.errors import InputError
+from overlaptrace.support.lookup import numbers_of
 
 Block = list[int]
 """Rows that follow one another on a stream, in one step."""
@@ -62,7 +63,7 @@ def _before_the_next_step(draft: Draft, rows: pl.DataFrame) -> Edges:
     lasts = rows.drop_nulls("step").group_by("owner", "lane", "step").agg(source=pl.last("row"))
     following = graph.steps.select("owner", "step", next=pl.col("step").shift(-1).over("owner"))
     # An earlier change may have put another row first.
-    steps = np.append(graph.rows["step"].fill_null(NONE).to_numpy(), NONE)
+    steps = np.append(numbers_of(graph.rows["step"]), NONE)
     opening = graph.rows.filter(steps[_Queues(draft).previous] != steps[:-1])
     firsts = opening.group_by("owner", "lane", next="step").agg(target=pl.min("row"))
     pairs = lasts.join(following, on=["owner", "step"]).join(firsts, on=["owner", "next"])
@@ -87,7 +88,7 @@ class _Queues:
     def blocks(self, chosen: Mask) -> dict[tuple[int, int], list[Block]]:
         """The runs of chosen rows for each owner and step, in order of launch."""
         rows = self._draft.graph.rows
-        steps = rows["step"].fill_null(NONE).to_numpy()
+        steps = numbers_of(rows["step"])
         follows = chosen[self.previous] & (self.previous != NONE) & (steps[self.previous] == steps)
         found = defaultdict[tuple[int, int], list[Block]](list)
         firsts = rows.filter(chosen & ~follows).sort(pl.coalesce("launch_ns", "start_ns"), "row")
