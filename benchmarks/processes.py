@@ -39,11 +39,14 @@ def measure(
 
     def sample(parent: psutil.Process) -> None:
         nonlocal peak, own
-        while not finished.wait(max(_SAMPLE_SECONDS, (time.perf_counter() - start) / _SAMPLES)):
+        due = 0.0
+        while not finished.wait(_SAMPLE_SECONDS):
             with suppress(psutil.Error, OSError):  # A process ended before it was read.
                 own = max(own, _peak_so_far(parent.pid))
-                family = [parent, *parent.children(recursive=True)]
-                peak = max(peak, sum(process.memory_info().rss for process in family))
+                if (now := time.perf_counter()) >= due:  # Finding the workers is what takes time.
+                    due = now + (now - start) / _SAMPLES
+                    family = [parent, *parent.children(recursive=True)]
+                    peak = max(peak, sum(process.memory_info().rss for process in family))
 
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         start = time.perf_counter()

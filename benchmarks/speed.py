@@ -265,10 +265,10 @@ def dask(bench: Bench) -> Iterator[Row]:
     """The workers are not the command's children, so the memory is that of its own process."""
     from distributed import LocalCluster
 
-    count, cache = min(bench.rank_counts), str(bench.work / "cache")
+    cache = str(bench.work / "cache")
     options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
     with LocalCluster(env={"OVERLAPTRACE_CACHE_DIR": cache}, **options) as cluster:  # type: ignore[no-untyped-call, arg-type]
-        for name in ("analyze", "explain", "predict"):
+        for name, count in product(("analyze", "explain", "predict"), bench.rank_counts):
             where = "--scheduler", cluster.scheduler_address
             result = bench.command(name, bench.many_ranks(count), *where, repeats=0)
             yield for_each_rank(f"`{name}` on Dask", count, result)
