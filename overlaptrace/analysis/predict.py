@@ -27,6 +27,7 @@ def prediction_of(simulation: Simulation, changes: Sequence[Change] = ()) -> Pre
     path = path_items(simulation.replayed)
     return Prediction(
         source=graph.source,
+        launches=graph.ranks["launch"].n_unique(),
         ranks=graph.ranks["rank"].n_unique(),
         steps=graph.steps.group_by("owner").len().select(pl.max("len")).item(),
         changes=[shlex.join(change.arguments) for change in changes],

@@ -51,6 +51,7 @@ class PathItem(Struct, frozen=True, kw_only=True):
 class Prediction(Struct, frozen=True, kw_only=True):
     schema_version: int = SCHEMA_VERSION
     source: Source
+    launches: int = 1
     ranks: int
     steps: int
     """The most steps that one rank recorded in one launch."""

@@ -65,7 +65,7 @@ def prediction_csv(prediction: Prediction) -> str:
 def _source(prediction: Prediction) -> str:
     has_steps = prediction.source.step_marker or prediction.steps > 1
     steps = count_of(prediction.steps, "step") if has_steps else "no steps (see --step-marker)"
-    return source_text(prediction.source, prediction.ranks, steps)
+    return source_text(prediction.source, prediction.ranks, steps, prediction.launches)
 
 
 def _answer(prediction: Prediction) -> list[Block]:

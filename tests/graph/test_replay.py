@@ -79,6 +79,7 @@ def test_launches_are_replayed_apart_and_averaged(folder_of, tmp_path):
     result = overlaptrace.predict(graph_of(tmp_path), fix_straggler=1)
     assert (result.ranks, result.replayed_step_ns, result.gain_ns) == (2, ms(22.5), ms(2.5))
     assert sum(item.time_ns for item in result.critical_path) == ms(22.5)
+    assert result.launches == 2
 
 
 @pytest.fixture(scope="module")
