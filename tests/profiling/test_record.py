@@ -172,6 +172,13 @@ def test_two_torchrun_nodes_share_a_folder(tmp_path):
     assert "overlaptrace explain" not in other.stderr
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's idle scheduling policy")
+def test_a_late_gloo_thread_does_not_abort_a_finished_job(tmp_path):
+    job = (*torchrun(free_port(), per_node=2), SCRIPT, 8, "distributed", "starves")
+    done = commands.overlaptrace("record", *SHORT, "--ranks", "1", "--out", tmp_path, "--", *job)
+    assert done.returncode == 0, done.stderr
+
+
 def test_srun_tasks_agree_on_a_folder_and_profile_the_chosen_rank(tmp_path):
     job = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_NTASKS": "2"}
     job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}

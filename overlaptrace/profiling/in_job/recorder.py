@@ -19,6 +19,7 @@ from .other_profiler import OtherProfiler
 from .plan import CaptureError, CapturePlan
 from .profilers import Profiler, make_profiler
 from .report import Report
+from .shutdown import pause_at_exit
 from .step_timer import StepTimer
 
 PROFILES_ITSELF = (
@@ -189,6 +190,8 @@ class Recorder:
             return
         info, plan = identify(), self.plan
         self._say(rank=info.rank, world_size=info.world_size, cuda=info.cuda)
+        if info.backend is not None:
+            pause_at_exit()
         if plan.ranks is not None and info.rank not in plan.ranks:
             self._stand_down()
             return
