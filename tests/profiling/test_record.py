@@ -179,6 +179,20 @@ def test_a_late_gloo_thread_does_not_abort_a_finished_job(tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.alone
+def test_the_pause_at_exit_is_no_part_of_a_capture_that_the_job_ends_in(tmp_path):
+    job = (*torchrun(free_port(), per_node=2), SCRIPT, 4, "distributed")
+    done = commands.overlaptrace("record", *SHORT, "--out", tmp_path, "--", *job)
+    assert done.returncode == 0, done.stderr
+    last_steps_us = [
+        event["dur"]
+        for trace in tmp_path.glob("launch-0/rank-*.json")
+        for event in json.loads(trace.read_text())["traceEvents"]
+        if event.get("name") == "ProfilerStep#4"
+    ]
+    assert min(last_steps_us) < 100_000  # The pause alone is that long.
+
+
 def test_srun_tasks_agree_on_a_folder_and_profile_the_chosen_rank(tmp_path):
     job = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_NTASKS": "2"}
     job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}

@@ -85,6 +85,8 @@ class Recorder:
         self._rank_lock: IO[str] | None = None
         self._profiler: Profiler | None = None
         self._saver: threading.Thread | None = None
+        # Exit handlers run last to first, so the pause follows one that closes this recorder.
+        pause_at_exit()
 
     def open(self, *, at_step_start: bool, is_elected: Callable[[], bool] = lambda: True) -> None:
         """`is_elected` says, when a time window opens, whether this process is to record it."""
@@ -190,8 +192,6 @@ class Recorder:
             return
         info, plan = identify(), self.plan
         self._say(rank=info.rank, world_size=info.world_size, cuda=info.cuda)
-        if info.backend is not None:
-            pause_at_exit()
         if plan.ranks is not None and info.rank not in plan.ranks:
             self._stand_down()
             return
