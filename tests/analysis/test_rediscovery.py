@@ -39,10 +39,26 @@ def run(*arguments, **options):
     assert done.returncode == 0, done.stderr
 
 
+def run_on_even_cores(workload, optimised, folder):
+    """Runs both variants, again while the baseline's ranks differ by over 10 % in compute time.
+
+    A shared machine can slow one core by a third for seconds, which makes a real straggler.
+    The findings have no say in which run is kept, and the sixth is kept whatever it is like.
+    """
+    for attempt in range(6):
+        out = folder / str(attempt)
+        run(workload, "--variant", "baseline", "--variant", optimised, "--steps", 4, "--out", out)
+        compute_ns = [rank.compute_ns for rank in overlaptrace.analyze(out / "baseline").ranks]
+        print(f"Compute of each rank in run {attempt}, in ns: {compute_ns}")
+        if max(compute_ns) <= 1.1 * min(compute_ns):
+            break
+    return out
+
+
 @pytest.mark.parametrize(("workload", "optimised", "code"), FIXES)
 def test_the_finding_leads_and_goes_with_the_fix(tmp_path, workload, optimised, code):
-    run(workload, "--variant", "baseline", "--variant", optimised, "--steps", 4, "--out", tmp_path)
-    before, after = (overlaptrace.explain(tmp_path / each) for each in ("baseline", optimised))
+    out = run_on_even_cores(workload, optimised, tmp_path)
+    before, after = (overlaptrace.explain(out / each) for each in ("baseline", optimised))
     first, *others = before.findings
     assert first.code == code
     assert not {each.code for each in others} & {fix[2] for fix in FIXES}
