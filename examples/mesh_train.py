@@ -31,7 +31,8 @@ class Batches(Dataset[torch.Tensor]):
         return len(self.batches)
 
     def __getitem__(self, index: int) -> torch.Tensor:
-        time.sleep(self.read_ms / 1000)  # Stands for slow storage.
+        if self.read_ms:  # Even sleep(0) gives up the core, which ranks may share.
+            time.sleep(self.read_ms / 1000)  # Stands for slow storage.
         return self.batches[index]
 
 
