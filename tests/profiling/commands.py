@@ -89,11 +89,15 @@ def trace_names(run, launch=0):
     return sorted(path.name for path in (run / f"launch-{launch}").iterdir())
 
 
+def events_in(trace):
+    """The events of a torch.profiler trace that have a duration, in order of time."""
+    events = [each for each in json.loads(trace.read_text())["traceEvents"] if "dur" in each]
+    return sorted(events, key=lambda event: event["ts"])
+
+
 def named(trace, prefix):
     """The names that begin with `prefix` in a torch.profiler trace, in order of time."""
-    events = [each for each in json.loads(trace.read_text())["traceEvents"] if "dur" in each]
-    events.sort(key=lambda event: event["ts"])
-    return [event["name"] for event in events if event["name"].startswith(prefix)]
+    return [event["name"] for event in events_in(trace) if event["name"].startswith(prefix)]
 
 
 def steps_in(trace):

@@ -10,6 +10,7 @@ from tests.conftest import ROOT
 from tests.profiling import commands
 from tests.profiling.commands import (
     OVERLAPTRACE,
+    events_in,
     finish,
     free_port,
     manifest,
@@ -187,8 +188,8 @@ def test_the_pause_at_exit_is_no_part_of_a_capture_that_the_job_ends_in(tmp_path
     last_steps_us = [
         event["dur"]
         for trace in tmp_path.glob("launch-0/rank-*.json")
-        for event in json.loads(trace.read_text())["traceEvents"]
-        if event.get("name") == "ProfilerStep#4"
+        for event in events_in(trace)
+        if event["name"] == "ProfilerStep#4"
     ]
     assert min(last_steps_us) < 100_000  # The pause alone is that long.
 
