@@ -276,3 +276,17 @@ def test_a_step_that_lies_wholly_under_earlier_work_is_not_host_bound(tmp_path):
     builder.kernel(GEMM, 115, 120, launch=110).kernel(GEMM, 205, 210, launch=200)
     explanation = overlaptrace.explain(builder.write(tmp_path / "trace.json"))
     assert explanation.findings == []
+
+
+def test_a_straggler_on_a_cpu_is_not_called_a_gpu(tmp_path):
+    for rank, op_us in enumerate((10_000, 15_000)):
+        trace = Builder(rank, 2, backend="gloo")
+        for step in range(4):
+            start = step * 31_000
+            trace.step(step, start, start + 31_000).op("aten::mm", start, start + op_us)
+            trace.op("aten::gelu", start + op_us, start + 2 * op_us)
+            trace.range("gloo:all_reduce", start + 2 * op_us, start + 31_000, thread=60)
+        trace.write(tmp_path / f"{rank}.json")
+    (found,) = (each for each in overlaptrace.explain(tmp_path).findings if each.ranks == [1])
+    assert "slower, by 50 %" in found.message
+    assert "a slower core" in found.message

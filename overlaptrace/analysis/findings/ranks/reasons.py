@@ -62,9 +62,10 @@ def reason_for(context: Context, ranks: Sequence[int], waiting_ns: float) -> Rea
     rest, usual_rest = total - time, usual_total - usual
     if usual and usual_rest and rest / usual_rest - 1 > (time / usual - 1) / 2:
         slower = percent(100 * (total / usual_total - 1), decimals=0)
+        device = "a slower core" if context.graph.on_cpu else "a throttled GPU"
         return Reason(
             f"All {its.lower()} kernels are slower, by {slower} or {duration(in_kernels)} a step, "
-            "as on a throttled GPU or with a larger batch."
+            f"as on {device} or with a larger batch."
         )
     return Reason(
         f"{its} {shorten(name, 60)} takes {duration(time)} a step, against {duration(usual)} on "

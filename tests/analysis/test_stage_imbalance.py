@@ -1,0 +1,73 @@
+"""A pipeline's stage that has more to do, against one that only runs on a slower core."""
+
+import pytest
+
+import overlaptrace
+from tests.simulator import Pipeline, simulate
+from tests.traces import Builder
+
+pytestmark = pytest.mark.slow
+
+MS, MICRO_BATCHES = 1000, 8
+
+
+def gemms(count, each_ms=10):
+    return [("aten::mm", each_ms)] * count
+
+
+def imbalances(source):
+    return [
+        each for each in overlaptrace.explain(source).findings if each.code == "stage_imbalance"
+    ]
+
+
+def two_stages_on_a_cpu(folder, *stages):
+    """Each stage is the operators of one micro-batch. The first sends its result to the second."""
+    first, second = traces = [Builder(rank, 2, backend="gloo") for rank in range(2)]
+    clocks = [0, 0]
+
+    def compute(rank):
+        for name, time_ms in stages[rank]:
+            traces[rank].op(name, clocks[rank], clocks[rank] + time_ms * MS)
+            clocks[rank] += time_ms * MS
+
+    for _ in range(MICRO_BATCHES):
+        compute(0)
+        arrived = max(clocks) + MS
+        first.range("gloo:send", clocks[0], arrived)
+        second.range("gloo:recv", clocks[1], arrived)
+        clocks[:] = arrived, arrived
+        compute(1)
+    for rank, trace in enumerate(traces):
+        trace.step(0, 0, max(clocks)).write(folder / f"{rank}.json")
+    assert [stage.ranks for stage in overlaptrace.explain(folder).stages] == [[0], [1]]
+    return folder
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+@pytest.mark.parametrize(
+    ("operators", "is_heavy"),
+    [
+        pytest.param(gemms(4, 14), False, id="a slower core"),
+        pytest.param(gemms(4, 19), False, id="a much slower core"),
+        pytest.param(gemms(5, 12), False, id="a little more work on a slower core"),
+        pytest.param(gemms(6), True, id="more layers"),
+        pytest.param(gemms(6, 14), True, id="more layers on a slower core"),
+        pytest.param(gemms(8, 7), True, id="more layers on a faster core"),
+        pytest.param(gemms(4, 20), True, id="layers twice as large"),
+        pytest.param([*gemms(4), ("aten::mm", 20)], True, id="a large output layer"),
+        pytest.param([*gemms(4), ("aten::_log_softmax", 20)], True, id="a costly loss"),
+        pytest.param([("aten::embedding", 60)], True, id="no GEMM"),
+    ],
+)
+def test_a_stage_beside_one_with_four_gemms_of_10_ms(tmp_path, stage, operators, is_heavy):
+    stages = [operators if each == stage else gemms(4) for each in range(2)]
+    found = imbalances(two_stages_on_a_cpu(tmp_path, *stages))
+    assert [each.ranks for each in found] == [[stage]] * is_heavy
+
+
+def test_a_slow_gpu_is_not_taken_for_more_layers(tmp_path):
+    (slow,) = imbalances(simulate(Pipeline(slow_gpu={1: 1.4})).write(tmp_path / "slow"))
+    (more,) = imbalances(simulate(Pipeline(extra_layers={1: 2})).write(tmp_path / "more"))
+    assert "GEMM takes 1.4 times as long as theirs" in slow.message
+    assert "GEMM" not in more.message
