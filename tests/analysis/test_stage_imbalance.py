@@ -15,10 +15,8 @@ def gemms(count, each_ms=10):
     return [("aten::mm", each_ms)] * count
 
 
-def imbalances(source):
-    return [
-        each for each in overlaptrace.explain(source).findings if each.code == "stage_imbalance"
-    ]
+def imbalances(explanation):
+    return [each for each in explanation.findings if each.code == "stage_imbalance"]
 
 
 def two_stages_on_a_cpu(folder, *stages):
@@ -40,7 +38,6 @@ def two_stages_on_a_cpu(folder, *stages):
         compute(1)
     for rank, trace in enumerate(traces):
         trace.step(0, 0, max(clocks)).write(folder / f"{rank}.json")
-    assert [stage.ranks for stage in overlaptrace.explain(folder).stages] == [[0], [1]]
     return folder
 
 
@@ -62,12 +59,15 @@ def two_stages_on_a_cpu(folder, *stages):
 )
 def test_a_stage_beside_one_with_four_gemms_of_10_ms(tmp_path, stage, operators, is_heavy):
     stages = [operators if each == stage else gemms(4) for each in range(2)]
-    found = imbalances(two_stages_on_a_cpu(tmp_path, *stages))
-    assert [each.ranks for each in found] == [[stage]] * is_heavy
+    explanation = overlaptrace.explain(two_stages_on_a_cpu(tmp_path, *stages))
+    assert [each.ranks for each in explanation.stages] == [[0], [1]]
+    assert [each.ranks for each in imbalances(explanation)] == [[stage]] * is_heavy
 
 
 def test_a_slow_gpu_is_not_taken_for_more_layers(tmp_path):
-    (slow,) = imbalances(simulate(Pipeline(slow_gpu={1: 1.4})).write(tmp_path / "slow"))
-    (more,) = imbalances(simulate(Pipeline(extra_layers={1: 2})).write(tmp_path / "more"))
+    slow_gpu = simulate(Pipeline(slow_gpu={1: 1.4})).write(tmp_path / "slow")
+    more_layers = simulate(Pipeline(extra_layers={1: 2})).write(tmp_path / "more")
+    (slow,) = imbalances(overlaptrace.explain(slow_gpu))
+    (more,) = imbalances(overlaptrace.explain(more_layers))
     assert "GEMM takes 1.4 times as long as theirs" in slow.message
     assert "GEMM" not in more.message

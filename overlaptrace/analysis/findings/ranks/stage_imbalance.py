@@ -26,11 +26,12 @@ def find(context: Context) -> Iterator[Pattern]:
     heavy = max(pipeline.table, key=lambda stage: stage.busy_ns)
     usual = median(stage.busy_ns for stage in pipeline.table if stage is not heavy)
     waits = pipeline.waits.filter(~pl.col("rank").is_in(heavy.ranks))
-    slower = _gemm_ratio(context.graph.rows, heavy.ranks)
     on_cpu = context.graph.on_cpu
     heavier = _HEAVIER_ON_A_CPU if on_cpu else _HEAVIER
-    slow_core = min(max(slower, 1), _SLOWEST_CORE) if on_cpu else 1
-    if heavy.busy_ns / slow_core <= heavier * usual or waits.is_empty():
+    if heavy.busy_ns <= heavier * usual or waits.is_empty():
+        return
+    slower = _gemm_ratio(context.graph.rows, heavy.ranks)
+    if on_cpu and heavy.busy_ns / min(slower, _SLOWEST_CORE) <= heavier * usual:
         return
     stake = (heavy.busy_ns - usual) * context.rank_steps
     doubt = (
