@@ -20,7 +20,8 @@ def main(job: Job) -> str:
         blind = not job.on_gpu and os.environ.get("OVERLAPTRACE_PROFILER") == "nsight"
         return label(name) if blind else nullcontext()
 
-    width, batch = (1024, 4096) if job.on_gpu else (512, 32)
+    # On a CPU, a step must be long beside the waking of gloo's threads, or `predict` refuses it.
+    width, batch = (1024, 4096) if job.on_gpu else (512, 512)
     with job.process_group():
         layers = [module for _ in range(4) for module in (nn.Linear(width, width), nn.GELU())]
         model = DistributedDataParallel(nn.Sequential(*layers).to(job.device), bucket_cap_mb=1)
