@@ -8,16 +8,6 @@ from torch import Tensor
 
 from reference_workloads.layernorm_sm_margin.grid import Capacity
 
-MAX_KERNEL_HIDDEN = 16384
-
-
-def check_row_fits(hidden: int) -> None:
-    """The Triton kernels hold a whole row in one block's registers."""
-    if hidden > MAX_KERNEL_HIDDEN:
-        raise ValueError(
-            f"hidden={hidden} is too wide for the Triton kernels; use at most {MAX_KERNEL_HIDDEN}"
-        )
-
 
 @dataclass(frozen=True)
 class NormSpec:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 WARP_SIZE = 32
+MAX_KERNEL_HIDDEN = 16384
 # The same on every NVIDIA GPU since Volta.
 _REGISTERS_PER_SM = 65536
 _REGISTER_UNIT = 256
@@ -32,6 +33,14 @@ class Capacity:
 
 MODELLED = Capacity(sms=132, blocks_per_sm=4)
 """What stands in for a GPU on a CPU. The SM count is an H100's."""
+
+
+def check_row_fits(hidden: int) -> None:
+    """The Triton kernels hold a whole row in one block's registers."""
+    if hidden > MAX_KERNEL_HIDDEN:
+        raise ValueError(
+            f"hidden={hidden} is too wide for the Triton kernels; use at most {MAX_KERNEL_HIDDEN}"
+        )
 
 
 def rows_per_pass(hidden: int) -> int:

@@ -8,10 +8,11 @@ import triton
 from torch import Tensor
 
 from reference_workloads.layernorm_sm_margin import kernels
-from reference_workloads.layernorm_sm_margin.backend import NormSpec, Statistics, check_row_fits
+from reference_workloads.layernorm_sm_margin.backend import NormSpec, Statistics
 from reference_workloads.layernorm_sm_margin.grid import (
     MODELLED,
     Capacity,
+    check_row_fits,
     resident_blocks,
     rows_per_pass,
 )

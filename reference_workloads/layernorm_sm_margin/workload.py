@@ -1,20 +1,10 @@
 """The workload `layernorm-sm-margin`."""
 
 import importlib.util
-from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-
-from reference_workloads.layernorm_sm_margin.backend import check_row_fits
-from reference_workloads.layernorm_sm_margin.grid import MODELLED
-from reference_workloads.layernorm_sm_margin.norm import LayerNorm, Norm, RMSNorm
-from reference_workloads.layernorm_sm_margin.validation import Block, ValidationPass
-from reference_workloads.runtime import Handle, Runtime, Workload, setting
-
-_NORMS: dict[str, type[Norm]] = {"layernorm": LayerNorm, "rmsnorm": RMSNorm}
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+from reference_workloads.definition import Workload, check_dtype, imported_on_call, setting
+from reference_workloads.layernorm_sm_margin.grid import MODELLED, check_row_fits
 
 
 @dataclass(frozen=True)
@@ -36,11 +26,9 @@ def _validate(variant: str, settings: Settings, ranks: int, device: str) -> None
     for name in ("tokens", "hidden", "ffn", "layers"):
         if getattr(settings, name) < 1:
             raise ValueError(f"{name} must be at least 1, not {getattr(settings, name)}")
-    for name, choices in (("norm", _NORMS), ("dtype", _DTYPES)):
-        if getattr(settings, name) not in choices:
-            raise ValueError(
-                f"{name} must be {' or '.join(choices)}, not {getattr(settings, name)!r}"
-            )
+    if settings.norm not in ("layernorm", "rmsnorm"):
+        raise ValueError(f"norm must be layernorm or rmsnorm, not {settings.norm!r}")
+    check_dtype(settings.dtype)
     if not 1 <= settings.comm_sms <= MODELLED.sms:
         raise ValueError(f"comm_sms must be 1 to {MODELLED.sms}, not {settings.comm_sms}")
     sms = MODELLED.sms
@@ -48,37 +36,12 @@ def _validate(variant: str, settings: Settings, ranks: int, device: str) -> None
         check_row_fits(settings.hidden)
         if importlib.util.find_spec("triton") is None:
             raise ValueError("the norm kernels need Triton on CUDA; run `pip install triton`")
+        import torch  # Only the device knows how many SMs there are to spare.
+
         if torch.cuda.is_available():
             sms = torch.cuda.get_device_properties().multi_processor_count
     if not 0 <= settings.margin < sms:
         raise ValueError(f"margin must be 0 to {sms - 1} with {sms} SMs, not {settings.margin}")
-
-
-def _make_step(variant: str, settings: Settings, runtime: Runtime) -> Callable[[], Handle[Tensor]]:
-    device, dtype = runtime.device, _DTYPES[settings.dtype]
-    # A mapping overrides the NVTE_* variables, which could otherwise make the variants alike.
-    margins = {
-        "forward": settings.margin,
-        "backward": settings.margin,
-        "inference": settings.margin if variant == "margin" else 0,
-    }
-
-    def block() -> Block:
-        norm = _NORMS[settings.norm](
-            settings.hidden,
-            zero_centered_gamma=settings.zero_centered_gamma,
-            sm_margin=margins,
-            device=device,
-            dtype=dtype,
-        )
-        return Block(norm, settings.ffn).eval()
-
-    torch.manual_seed(0)
-    blocks = [block() for _ in range(settings.layers)]
-    validation = ValidationPass(blocks, runtime, settings.comm_sms)
-    torch.manual_seed(1 + runtime.rank)
-    batch = torch.randn(settings.tokens, settings.hidden, device=device, dtype=dtype)
-    return lambda: validation(batch)
 
 
 def _notes(device: str) -> list[str]:
@@ -97,7 +60,7 @@ WORKLOAD = Workload(
         "margin": "the margin also applies without gradients",
     },
     settings=Settings,
-    make_step=_make_step,
+    make_step=imported_on_call("reference_workloads.layernorm_sm_margin.step:make_step"),
     validate=_validate,
     link_rate=5e6,
     notes=_notes,

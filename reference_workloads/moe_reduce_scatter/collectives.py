@@ -13,6 +13,7 @@ from reference_workloads.moe_reduce_scatter.peer_memory import (
     PeerMemoryUnavailableError,
     open_peer_memory,
 )
+from reference_workloads.moe_reduce_scatter.sizes import check_buffers
 from reference_workloads.runtime import Communicator, Handle
 from reference_workloads.runtime.collectives import Operand
 
@@ -137,14 +138,6 @@ class PeerCollectives:
                 f"evenly over {ranks} ranks"
             )
         return torch.unflatten(tensor, dim, (ranks, length // ranks)).movedim(dim % tensor.dim(), 0)
-
-
-def check_buffers(buffer_bytes: int, timeout_s: float) -> None:
-    """Raise ValueError for a size or a time limit that `PeerCollectives` cannot use."""
-    if buffer_bytes < 0:
-        raise ValueError(f"buffer_bytes must be 0 or more, not {buffer_bytes}")
-    if not 0 < timeout_s <= 86400:
-        raise ValueError(f"timeout_s must be above 0 and at most a day, not {timeout_s}")
 
 
 def _add_in_order(parts: Sequence[Tensor]) -> Tensor:

@@ -1,6 +1,5 @@
 """A row-parallel projection whose output is shared out among the ranks and routed to experts."""
 
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -8,32 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from reference_workloads.moe_reduce_scatter.collectives import PeerCollectives
+from reference_workloads.moe_reduce_scatter.sizes import MoEShape, check_divides
 from reference_workloads.moe_reduce_scatter.transfer import communicate
 from reference_workloads.runtime import differentiable_task, label
 
-
-@dataclass(frozen=True)
-class MoEShape:
-    """Sizes of the whole layer, before it is divided among the ranks."""
-
-    hidden: int
-    ffn: int
-    experts: int
-    top_k: int = 1
-
-    def check(self, ranks: int) -> None:
-        for name, value in vars(self).items():
-            if value < 1:
-                raise ValueError(f"{name} must be at least 1, not {value}")
-        if self.top_k > self.experts:
-            raise ValueError(f"top_k={self.top_k} is more than the {self.experts} experts")
-        check_divides("hidden", self.hidden, ranks)
-        check_divides("experts", self.experts, ranks)
-
-
-def check_divides(name: str, value: int, ranks: int) -> None:
-    if value < 1 or value % ranks:
-        raise ValueError(f"{name}={value} must be a positive multiple of the {ranks} ranks")
+__all__ = ["MoELayer", "MoEShape"]
 
 
 class MoELayer(nn.Module):

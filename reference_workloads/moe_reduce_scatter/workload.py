@@ -1,16 +1,9 @@
 """The workload `moe-reduce-scatter`."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-
-from reference_workloads.moe_reduce_scatter.collectives import PeerCollectives, check_buffers
-from reference_workloads.moe_reduce_scatter.layer import MoELayer, MoEShape, check_divides
-from reference_workloads.runtime import Runtime, Workload, setting
-
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+from reference_workloads.definition import Workload, check_dtype, imported_on_call, setting
+from reference_workloads.moe_reduce_scatter.sizes import MoEShape, check_buffers, check_divides
 
 
 @dataclass(frozen=True)
@@ -37,39 +30,7 @@ def _validate(variant: str, settings: Settings, ranks: int, device: str) -> None
     settings.shape.check(ranks)
     check_divides("tokens", settings.tokens, ranks)
     check_buffers(settings.buffer_bytes, settings.timeout_s)
-    if settings.dtype not in _DTYPES:
-        raise ValueError(f"dtype must be {' or '.join(_DTYPES)}, not {settings.dtype!r}")
-
-
-def _make_step(variant: str, settings: Settings, runtime: Runtime) -> Callable[[], Tensor]:
-    device, dtype = runtime.device, _DTYPES[settings.dtype]
-    sums = PeerCollectives(
-        runtime.communicator(runtime.main),
-        device,
-        buffer_bytes=settings.buffer_bytes,
-        timeout_s=settings.timeout_s,
-    )
-    layer = MoELayer(
-        settings.shape,
-        runtime.keep(sums),
-        reduce_scatter=variant == "reduce-scatter",
-        split_last_dim=settings.split_last_dim,
-        device=device,
-        dtype=dtype,
-    )
-    generator = torch.Generator(device).manual_seed(1000 + runtime.rank)
-    size = (settings.tokens, settings.hidden // runtime.world_size)
-    x = torch.randn(size, generator=generator, device=device, dtype=dtype, requires_grad=True)
-
-    def step() -> Tensor:
-        with torch.set_grad_enabled(settings.backward):
-            y: Tensor = layer(x)
-        if settings.backward:
-            # The gradient of |y|^2 / 2 is y itself.
-            torch.autograd.grad(y, [x, *layer.parameters()], y.detach())
-        return y
-
-    return step
+    check_dtype(settings.dtype)
 
 
 WORKLOAD = Workload(
@@ -79,7 +40,7 @@ WORKLOAD = Workload(
         "reduce-scatter": "reduce-scatter over peer buffers, all-to-all",
     },
     settings=Settings,
-    make_step=_make_step,
+    make_step=imported_on_call("reference_workloads.moe_reduce_scatter.step:make_step"),
     validate=_validate,
     link_rate=40e6,
     notes=lambda device: [

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from reference_workloads.mtp_1f1b.linear import Linear
-from reference_workloads.mtp_1f1b.settings import DTYPES, Placement, Settings
+from reference_workloads.mtp_1f1b.settings import Placement, Settings
 
 _ROTARY_BASE = 10_000
 
@@ -154,7 +154,7 @@ class Model(nn.Module):
         if is_last:
             self.output = Linear(settings.hidden, settings.vocabulary, delay_wgrad=False)
         self._initialise()
-        self.to(DTYPES[settings.dtype])
+        self.to(getattr(torch, settings.dtype))
 
     def embed(self, tokens: Tensor) -> Tensor:
         embedded: Tensor = self.embedding(tokens.flatten())

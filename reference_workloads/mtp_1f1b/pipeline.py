@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from reference_workloads.mtp_1f1b.settings import DTYPES, Placement
+from reference_workloads.mtp_1f1b.settings import Placement
 from reference_workloads.runtime import Communicator, Event, Handle, Runtime, label
 
 
@@ -68,7 +68,7 @@ class Channel:
         settings, stages = placement.settings, placement.settings.pipeline_stages
         self._direction = direction
         self._shape = (settings.batch * settings.sequence, settings.hidden)
-        self._dtype, self._device = DTYPES[settings.dtype], runtime.device
+        self._dtype, self._device = getattr(torch, settings.dtype), runtime.device
         step = 1 if direction == "forward" else -1
         self._to, self._source = ((placement.stage + way) % stages for way in (step, -step))
         self._sends_first = sends_first(placement.stage, self._source)

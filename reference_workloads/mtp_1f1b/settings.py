@@ -3,12 +3,7 @@
 import math
 from dataclasses import dataclass, fields
 
-import torch
-
-from reference_workloads.runtime import setting
-from reference_workloads.runtime.mxfp8 import BLOCK
-
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+from reference_workloads.definition import MXFP8_BLOCK, check_dtype, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,14 +88,13 @@ def validate(variant: str, settings: Settings, ranks: int, device: str) -> None:
 
 
 def _validate_model(settings: Settings) -> None:
-    if settings.dtype not in DTYPES:
-        raise ValueError(f"dtype must be {' or '.join(DTYPES)}, not {settings.dtype!r}")
+    check_dtype(settings.dtype)
     _require_multiple("hidden", settings.hidden, 2 * settings.heads, "rotary pairs in each head")
     if settings.top_k > settings.experts:
         raise ValueError(f"top_k ({settings.top_k}) must be at most experts ({settings.experts})")
     if settings.mxfp8:
         for name in ("hidden", "expert_hidden", "shared_hidden"):
-            _require_multiple(name, getattr(settings, name), BLOCK, "the MXFP8 block")
+            _require_multiple(name, getattr(settings, name), MXFP8_BLOCK, "the MXFP8 block")
 
 
 def _validate_placement(settings: Settings, ranks: int) -> None:

@@ -1,5 +1,6 @@
 """One rank's training step: the slots of the pipeline, gradient reduction and the update."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -165,6 +166,10 @@ class Trainer:
                 self._embedding_copies.all_reduce(gradient)
         with label("optimizer"):
             self._main.compute("elementwise", self._optimizer.step)
+
+
+def make_step(variant: str, settings: Settings, runtime: Runtime) -> Callable[[], object]:
+    return Trainer(variant, settings, runtime).step
 
 
 def _embedding_groups(placement: Placement) -> list[list[int]]:

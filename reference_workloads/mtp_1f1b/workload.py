@@ -1,8 +1,7 @@
 """The `mtp-1f1b` workload."""
 
+from reference_workloads.definition import Workload, imported_on_call
 from reference_workloads.mtp_1f1b.settings import Settings, validate
-from reference_workloads.mtp_1f1b.trainer import Trainer
-from reference_workloads.runtime import Workload
 
 WORKLOAD = Workload(
     summary="An MoE transformer with an MTP layer, trained with 1F1B all-to-all overlap",
@@ -12,7 +11,7 @@ WORKLOAD = Workload(
         "reordered": "interleaved; mtp_post_process forward stands after the attention backward",
     },
     settings=Settings,
-    make_step=lambda variant, settings, runtime: Trainer(variant, settings, runtime).step,
+    make_step=imported_on_call("reference_workloads.mtp_1f1b.trainer:make_step"),
     validate=validate,
     link_rate=30e6,
 )

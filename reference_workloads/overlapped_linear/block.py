@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reference_workloads.overlapped_linear.config import ParallelConfig
 from reference_workloads.overlapped_linear.group import TensorParallelGroup
 from reference_workloads.overlapped_linear.linear import ColumnParallelLinear, RowParallelLinear
+from reference_workloads.overlapped_linear.sizes import check_attention
 from reference_workloads.runtime import Runtime, differentiable_task
 
 
@@ -23,22 +23,12 @@ class SelfAttention(nn.Module):
         self, hidden: int, heads: int, group: TensorParallelGroup, dtype: torch.dtype | None = None
     ) -> None:
         super().__init__()
-        self.check(hidden, heads, group.config, group.size)
+        check_attention(hidden, heads, group.config, group.size)
         self._runtime = group.runtime
         self._head_size = hidden // heads
         self.norm = nn.LayerNorm(hidden, device=group.runtime.device, dtype=dtype)
         self.qkv = ColumnParallelLinear(hidden, 3 * hidden, group, "qkv", dtype=dtype)
         self.proj = RowParallelLinear(hidden, hidden, group, "proj", dtype=dtype)
-
-    @staticmethod
-    def check(hidden: int, heads: int, config: ParallelConfig, ranks: int) -> None:
-        """Raise ValueError if it cannot be built. Needs no process group."""
-        if hidden % heads:
-            raise ValueError(f"hidden ({hidden}) must be a multiple of heads ({heads})")
-        if heads % ranks:
-            raise ValueError(f"{heads} heads do not divide among {ranks} ranks")
-        ColumnParallelLinear.check(hidden, 3 * hidden, config, ranks, "qkv")
-        RowParallelLinear.check(hidden, hidden, config, ranks, "proj")
 
     def forward(self, inputs: Tensor) -> Tensor:
         qkv = self.qkv(_normalize(self._runtime, self.norm, inputs))

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from reference_workloads.overlapped_linear.config import COLUMN_LAYERS, ROW_LAYERS, ParallelConfig
+from reference_workloads.overlapped_linear.config import COLUMN_LAYERS, ROW_LAYERS
 from reference_workloads.overlapped_linear.group import TensorParallelGroup
 from reference_workloads.overlapped_linear.passes import ColumnPasses, Passes, RowPasses
-from reference_workloads.runtime import label, mxfp8
+from reference_workloads.overlapped_linear.sizes import check_linear, check_tokens
+from reference_workloads.runtime import label
 
 _INITIAL_STD = 0.02
 
@@ -62,7 +63,10 @@ class _ParallelLinear(nn.Module):
     ) -> None:
         """Features count all ranks. `name` picks the layer's keys in `ub_tp_comm_overlap_cfg`."""
         super().__init__()
-        self.check(in_features, out_features, group.config, group.size, name)
+        if name not in self._names:
+            names = " or ".join(self._names)
+            raise ValueError(f"a {type(self).__name__} is named {names}, not {name!r}")
+        check_linear(name, in_features, out_features, group.config, group.size)
         self.in_features, self.out_features = in_features, out_features
         self.group, self.name = group, name
         self._passes = self._passes_type(group, name)
@@ -71,28 +75,6 @@ class _ParallelLinear(nn.Module):
         shard = self._shard(whole.normal_(std=_INITIAL_STD), self._split_dim)
         self.weight = nn.Parameter(shard.clone(memory_format=torch.contiguous_format))
         self.bias = nn.Parameter(whole.new_zeros(len(shard))) if bias else None
-
-    @classmethod
-    def check(
-        cls, in_features: int, out_features: int, config: ParallelConfig, ranks: int, name: str
-    ) -> None:
-        """Raise ValueError if such a layer cannot be built. Needs no process group."""
-        if name not in cls._names:
-            raise ValueError(f"a {cls.__name__} is named {' or '.join(cls._names)}, not {name!r}")
-        shape = [out_features, in_features]
-        if shape[cls._split_dim] % ranks:
-            side = ("output", "input")[cls._split_dim]
-            raise ValueError(
-                f"{name}: its {shape[cls._split_dim]} {side} features do not divide among "
-                f"{ranks} ranks"
-            )
-        shape[cls._split_dim] //= ranks
-        if config.mxfp8 and any(size % mxfp8.BLOCK for size in shape):
-            raise ValueError(
-                f"{name}: MXFP8 needs both sides of each rank's weight to be multiples of "
-                f"{mxfp8.BLOCK}, and on {ranks} ranks it is {shape[0]} x {shape[1]}"
-            )
-        config.check_layer(name, ranks, scattered_features=shape[1 - cls._split_dim])
 
     @torch.no_grad()
     def load_unsharded(self, weight: Tensor, bias: Tensor | None = None) -> None:
@@ -162,22 +144,6 @@ class RowParallelLinear(_ParallelLinear):
     _names = ROW_LAYERS
     _passes_type = RowPasses
     _split_dim = 1
-
-
-def check_tokens(sequence: int, batch: int, config: ParallelConfig, ranks: int) -> None:
-    """Raise ValueError if `sequence` x `batch` tokens cannot be sharded and quantised."""
-    shards = ranks if config.sequence_parallel else 1
-    if sequence % shards:
-        raise ValueError(
-            f"sequence parallelism needs a sequence length that divides among {ranks} ranks, "
-            f"not {sequence}"
-        )
-    tokens = sequence // shards * batch
-    if config.mxfp8 and tokens % mxfp8.BLOCK:
-        raise ValueError(
-            f"MXFP8 needs a multiple of {mxfp8.BLOCK} tokens on each rank, and a sequence of "
-            f"{sequence} with a batch of {batch} on {ranks} ranks gives {tokens}"
-        )
 
 
 def sum_replicated_gradients(model: nn.Module, group: TensorParallelGroup) -> None:

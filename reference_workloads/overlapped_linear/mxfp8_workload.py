@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
-from reference_workloads.overlapped_linear import training
 from reference_workloads.overlapped_linear.config import ParallelConfig
-from reference_workloads.overlapped_linear.training import other_default
+from reference_workloads.overlapped_linear.settings import (
+    BlockSettings,
+    block_workload,
+    other_default,
+)
 
 
 @dataclass(frozen=True)
-class Settings(training.BlockSettings):
+class Settings(BlockSettings):
     """On a CPU, only the layer that differs between the variants.
 
     Ranks drift apart in every other layer, and the waits that follow drown the gather's time.
@@ -35,7 +38,7 @@ def _config(variant: str, settings: Settings) -> ParallelConfig:
     )
 
 
-WORKLOAD = training.block_workload(
+WORKLOAD = block_workload(
     summary="MXFP8 linears whose second all-gather, for wgrad, runs under the dgrad GEMM",
     variants={
         "baseline": "the column-wise dY is quantised and gathered between dgrad and wgrad",

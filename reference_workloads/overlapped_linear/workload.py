@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from reference_workloads.overlapped_linear import training
+from reference_workloads.definition import setting
 from reference_workloads.overlapped_linear.config import ParallelConfig
-from reference_workloads.runtime import setting
+from reference_workloads.overlapped_linear.settings import BlockSettings, block_workload
 
 
 @dataclass(frozen=True)
-class Settings(training.BlockSettings):
+class Settings(BlockSettings):
     sequence_parallel: bool = setting(True, "shard tokens between layers; overlapped needs it")
 
 
@@ -20,7 +20,7 @@ def _config(variant: str, settings: Settings) -> ParallelConfig:
     )
 
 
-WORKLOAD = training.block_workload(
+WORKLOAD = block_workload(
     summary="Tensor-parallel linears whose all-gathers and reduce-scatters overlap their GEMMs",
     variants={
         "baseline": "ub_tp_comm_overlap off: six of a block's ten collectives hold up a GEMM",

@@ -11,7 +11,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-BLOCK = 32
+from reference_workloads.definition import MXFP8_BLOCK
+
+BLOCK = MXFP8_BLOCK
 E4M3_MAX = 448.0
 
 _SCALE_MAX = 254

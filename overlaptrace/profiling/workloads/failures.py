@@ -28,7 +28,7 @@ def crash(ranks: Sequence[Report], exit_codes: Mapping[int, int], scratch: Path)
         code = exit_codes.get(rank.pid, 0)
         if rank.error is not None:
             return 3 if LOST_PEER.search(rank.error) else 1, rank.time_ns
-        if code == -signal.SIGTERM:  # That is how torchrun ends the others.
+        if code == -signal.SIGTERM:  # That is how the others are ended.
             return 4, rank.time_ns
         return 0 if code else 5 if rank.phase == DONE else 2, rank.time_ns
 

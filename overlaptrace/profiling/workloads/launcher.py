@@ -1,4 +1,4 @@
-"""Starts a workload's ranks with torchrun, relays their output, and notices a hang."""
+"""Starts a workload's ranks, relays their output, and notices a hang."""
 
 import os
 import re
@@ -19,16 +19,14 @@ from overlaptrace.profiling.launch.processes import is_running, same_imports
 from overlaptrace.profiling.launch.reports import Tail
 from overlaptrace.profiling.launch.signals import STOP_SIGNALS
 from overlaptrace.profiling.launch.supervisor import JobResult, Variant
-from overlaptrace.profiling.workloads import failures
+from overlaptrace.profiling.workloads import failures, node
 from overlaptrace.profiling.workloads.cluster import OneNode
 from overlaptrace.profiling.workloads.display import RunDisplay
 from overlaptrace.profiling.workloads.plan import SETUP_FILE, Setup
 from overlaptrace.support.errors import InputError, JobError
 
-_RANK_MODULE = f"{__package__}.rank"
 _LOG = "launcher.log"
-# In torchrun's summary of a failed job.
-_EXIT_CODE = re.compile(r"exitcode\s*: (-?\d+) \(pid: (\d+)\)")
+_EXIT_CODE = re.compile(node.EXIT_LINE.format(pid=r"(\d+)", code=r"(-?\d+)"))
 _STACK_DUMP_S = 0.5
 
 
@@ -50,10 +48,10 @@ class WorkloadLauncher:
         # torch.set_num_threads does not hold on the threads that stand in for streams.
         environment = {"OMP_NUM_THREADS": "1", **os.environ, **same_imports()}
         if self._cluster.rank_variables is None:
-            command = _torchrun(setup.world_size, scratch)
+            command = [sys.executable, "-m", node.__name__, str(setup.world_size)]
             environment |= _one_node_variables()
         else:
-            command = [sys.executable, "-u", "-m", _RANK_MODULE]
+            command = list(node.RANK_COMMAND)
             environment |= self._cluster.rank_variables
         return Job(command, environment, plan, scratch, log=scratch / _LOG)
 
@@ -82,7 +80,7 @@ class WorkloadLauncher:
                 raise InputError(result.problem)
             return
         log = (job.scratch / _LOG).read_text(errors="replace")
-        exit_codes = {int(pid): int(code) for code, pid in _EXIT_CODE.findall(log)}
+        exit_codes = {int(pid): int(code) for pid, code in _EXIT_CODE.findall(log)}
         if self._cluster.rank_variables is not None:
             exit_codes = {each.pid: result.exit_code for each in ranks}
         if not ranks or not exit_codes.keys() <= {each.pid for each in ranks}:
@@ -99,20 +97,6 @@ class WorkloadLauncher:
                 self._display.output(rank, line.decode(errors="replace"))
 
 
-def _torchrun(ranks: int, scratch: Path) -> list[str]:
-    """It meets itself through a file, so it needs no port and no host name."""
-    return [
-        *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
-        *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"),
-        *(f"--rdzv-endpoint={scratch / 'torchrun'}", f"--log-dir={scratch / 'logs'}"),
-        *("-m", _RANK_MODULE),
-    ]
-
-
 def _one_node_variables() -> dict[str, str]:
     loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
-    return {
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
-        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-    }
+    return {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}

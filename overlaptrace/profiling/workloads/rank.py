@@ -1,4 +1,4 @@
-"""One rank of a workload: the module that torchrun starts for `run`."""
+"""One rank of a workload: the module that `run` starts in a process of its own."""
 
 import faulthandler
 import os

@@ -1,27 +1,17 @@
-"""What the two linear workloads share: their sizes, their checks and one training step."""
+"""What the two linear workloads share: their settings, and the checks of them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import torch
-from torch import nn
-
-from reference_workloads.overlapped_linear.block import MLP, SelfAttention, TransformerBlock
+from reference_workloads.definition import Workload, check_dtype, imported_on_call, setting
 from reference_workloads.overlapped_linear.config import ParallelConfig
-from reference_workloads.overlapped_linear.group import TensorParallelGroup
-from reference_workloads.overlapped_linear.linear import (
-    ColumnParallelLinear,
-    RowParallelLinear,
-    check_tokens,
-    sum_replicated_gradients,
-)
-from reference_workloads.runtime import Runtime, Workload, setting
+from reference_workloads.overlapped_linear.sizes import check_attention, check_linear, check_tokens
 
 T = TypeVar("T")
 S = TypeVar("S", bound="BlockSettings")
 
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+_make_step = imported_on_call("reference_workloads.overlapped_linear.step:make_step")
 _LAYERS = {"block": ("qkv", "proj", "fc1", "fc2"), "mlp": ("fc1", "fc2"), "fc2": ("fc2",)}
 
 
@@ -70,8 +60,7 @@ def _check(settings: BlockSettings, config: ParallelConfig, ranks: int) -> None:
     for name in ("sequence", "batch", "hidden", "ffn", "heads"):
         if getattr(settings, name) < 1:
             raise ValueError(f"{name} must be at least 1, not {getattr(settings, name)}")
-    if settings.dtype not in _DTYPES:
-        raise ValueError(f"dtype must be {' or '.join(_DTYPES)}, not {settings.dtype!r}")
+    check_dtype(settings.dtype)
     if settings.model not in _LAYERS:
         raise ValueError(f"model must be one of {', '.join(_LAYERS)}, not {settings.model!r}")
     layers = _LAYERS[settings.model]
@@ -83,50 +72,7 @@ def _check(settings: BlockSettings, config: ParallelConfig, ranks: int) -> None:
             )
     check_tokens(settings.sequence, settings.batch, config, ranks)
     if "qkv" in layers:
-        SelfAttention.check(settings.hidden, settings.heads, config, ranks)
+        check_attention(settings.hidden, settings.heads, config, ranks)
     if "fc1" in layers:
-        ColumnParallelLinear.check(settings.hidden, settings.ffn, config, ranks, "fc1")
-    RowParallelLinear.check(settings.ffn, settings.hidden, config, ranks, "fc2")
-
-
-def _make_step(
-    settings: BlockSettings, config: ParallelConfig, runtime: Runtime
-) -> Callable[[], object]:
-    """Forward and backward, as in the middle of a network: the input too gets a gradient."""
-    group = TensorParallelGroup(runtime, config)
-    dtype = _DTYPES[settings.dtype]
-    torch.manual_seed(0)
-    model = _make_model(settings, group, dtype)
-
-    def activations(features: int, dim: int | None) -> torch.Tensor:
-        whole = torch.randn(settings.sequence, settings.batch, features, device=runtime.device)
-        shard = whole if dim is None else whole.chunk(group.size, dim)[group.rank]
-        return shard.to(dtype, copy=True, memory_format=torch.contiguous_format)
-
-    between_layers = (settings.hidden, 0 if config.sequence_parallel else None)
-    grad_output = activations(*between_layers)
-    inputs = (
-        activations(settings.ffn, 2) if settings.model == "fc2" else activations(*between_layers)
-    )
-    inputs.requires_grad_()
-
-    def step() -> dict[str, torch.Tensor | None]:
-        model.zero_grad()
-        inputs.grad = None
-        out = model(inputs)
-        out.backward(grad_output)
-        sum_replicated_gradients(model, group)
-        gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
-        return {"output": out.detach(), "input": inputs.grad, **gradients}
-
-    return step
-
-
-def _make_model(
-    settings: BlockSettings, group: TensorParallelGroup, dtype: torch.dtype
-) -> nn.Module:
-    if settings.model == "block":
-        return TransformerBlock(settings.hidden, settings.heads, settings.ffn, group, dtype)
-    if settings.model == "mlp":
-        return MLP(settings.hidden, settings.ffn, group, dtype)
-    return RowParallelLinear(settings.ffn, settings.hidden, group, "fc2", dtype=dtype)
+        check_linear("fc1", settings.hidden, settings.ffn, config, ranks)
+    check_linear("fc2", settings.ffn, settings.hidden, config, ranks)

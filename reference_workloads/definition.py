@@ -1,27 +1,44 @@
-"""Turns a settings dataclass and a step builder into a workload that a runner can find."""
+"""Turns a settings dataclass and a step builder into a workload that a runner can find.
+
+The runner lists and checks a workload before it starts any rank. So that it need not spend seconds
+importing torch, neither this module nor any workload's `workload.py` does.
+"""
 
 import copy
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-import torch
-
-from reference_workloads.runtime.runtime import Runtime
-
 if TYPE_CHECKING:
+    import torch
     from _typeshed import DataclassInstance
+
+    from reference_workloads.runtime import Runtime
 
 T = TypeVar("T")
 S = TypeVar("S", bound="DataclassInstance")
+
+MXFP8_BLOCK = 32
 
 
 def setting(default: T, description: str, *, cuda: T | None = None) -> T:
     """A field of a settings dataclass. `default` also holds on CUDA unless `cuda` is given."""
     metadata = {"help": description, "cpu": default, "cuda": default if cuda is None else cuda}
     return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
+
+
+def check_dtype(name: str) -> None:
+    """Raise ValueError unless the workloads can compute in `torch.<name>`."""
+    if name not in ("float32", "bfloat16"):
+        raise ValueError(f"dtype must be float32 or bfloat16, not {name!r}")
+
+
+def imported_on_call(function: str) -> Callable[..., Any]:
+    """The function `module:name`, whose module is imported only when it is called."""
+    return lambda *arguments: resolve_name(function)(*arguments)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +48,7 @@ class Workload(Generic[S]):
     summary: str
     variants: Mapping[str, str]
     settings: type[S]
-    make_step: Callable[[str, S, Runtime], Callable[[], object]]
+    make_step: Callable[[str, S, "Runtime"], Callable[[], object]]
     """(variant, settings, runtime) -> the function that enqueues one step."""
     validate: Callable[[str, S, int, str], None]
     """(variant, settings, ranks, device); raises ValueError."""
@@ -68,10 +85,12 @@ class Workload(Generic[S]):
         self,
         variant: str,
         settings: Mapping[str, Any],
-        device: torch.device,
+        device: "torch.device",
         link_rate: float | None,
     ) -> Iterator[Callable[[], object]]:
         """Yield the function that runs one step. On a CPU the work is done when it returns."""
+        from reference_workloads.runtime import Runtime
+
         with Runtime(device, link_rate) as runtime:
             self.check(variant, settings, runtime.world_size, device.type)
             enqueue_step = self.make_step(variant, self.parse(settings, device.type), runtime)
