@@ -1,24 +1,32 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
-IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
+IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install demo gpu-check test test-quick traces lint format
+.PHONY: install demo gpu-check test test-quick recordings traces lint format
 
 install: .venv/installed
 
 demo: .venv/installed
 	$(BIN)/overlaptrace run --variant baseline --variant reordered
 
-gpu-check: .venv/installed
-	$(BIN)/python -m gpu_check $(OPTIONS)
+# A machine with a GPU tends to have a torch of its own, and may have no network.
+GPU_PYTHON ?= $(shell $(PYTHON) -c 'import pytest, torch' 2>/dev/null && echo $(PYTHON))
+
+gpu-check:
+	@python='$(GPU_PYTHON)'; \
+	[ -n "$$python" ] || { $(MAKE) .venv/installed-dev && python=$(BIN)/python; } && \
+	"$$python" -m pytest -c pyproject.toml tests/gpu \
+		--out=runs/gpu-check-$$(date +%Y%m%d-%H%M%S) $(OPTIONS)
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest $(IN_PARALLEL) -m 'not alone'
-	$(BIN)/python -m pytest -m alone
+	$(BIN)/python -m pytest $(IN_PARALLEL)
 
 test-quick: .venv/installed-dev
 	$(BIN)/python -m pytest $(IN_PARALLEL) -m 'not slow'
+
+recordings: .venv/installed-dev
+	$(BIN)/python -m tests.recordings.make $(NAMES)
 
 traces:
 	$(PYTHON) -m tests.public_traces.fetch

@@ -58,28 +58,25 @@ def spread(values: Iterable[float], decimals: int = 1) -> str:
 
 
 def replay(bench: Bench) -> Iterator[Row]:
-    yield "Trace", "Step", "Worst step", "Exposed", "Unexplained", "Without waits", "Without host"
+    yield "Trace", "Step", "Worst step", "Exposed", "Unexplained", "Step, if no wait is found"
     fits = []
     for name in (*TUNED_ON, *HELD_BACK):
         simulation = overlaptrace.load_graph(bench.traces / name)
         fits.append(fit := simulation.fit)
-        broken = (
-            scoring.error_without(simulation, kinds)
-            for kinds in (scoring.WAIT_EDGES, scoring.HOST_EDGES)
-        )
+        with scoring.blind_to_waits():
+            blind = overlaptrace.load_graph(bench.traces / name, settings={"jobs": 1})
         notes = " (held back)" * (name in HELD_BACK) + " (refused)" * bool(simulation.refusal)
         yield (
             f"`{Path(name).name.partition('.')[0]}`{notes}",
             *(spread([each], 2) for each in (fit.step_error_pct, fit.worst_step_error_pct)),
             spread([fit.exposed_error_pct or 0]),
             f"{fit.unexplained_pct:.1f} %",
-            *(spread([each]) for each in broken),
+            spread([blind.fit.step_error_pct], 2) + ", refused" * bool(blind.refusal),
         )
     errors = [(f.step_error_pct, f.worst_step_error_pct, f.exposed_error_pct or 0) for f in fits]
     yield (
         "Median size",
         *(f"{each:.2f} %" for each in np.median(np.abs(errors), axis=0)),
-        "",
         "",
         "",
     )

@@ -11,6 +11,7 @@ data loader is slow, its pair waits for it first, and then everyone does.
 import argparse
 import os
 import time
+from itertools import pairwise
 
 import torch
 import torch.distributed as dist
@@ -64,7 +65,10 @@ def main() -> None:
     for block in model:
         parallelize_module(block, mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
         fully_shard(block, mesh=mesh["dp"])
-    fully_shard(model, mesh=mesh["dp"])
+    # A CPU has no second stream, so a gather can run beside compute only as an asynchronous call.
+    fully_shard(model, mesh=mesh["dp"])._set_unshard_async_op(True)
+    for block, following in pairwise(model):
+        block.set_modules_to_forward_prefetch([following])
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
     torch.manual_seed(mesh["dp"].get_local_rank())  # The ranks of a pair read the same data.

@@ -2,23 +2,25 @@
 
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 ROOT = Path(__file__).parent.parent
-RUN_RANKS = ("examples", "gpu_check", "profiling", "workloads")
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=60,
-    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
-)
-settings.load_profile("seeded")
+with suppress(ModuleNotFoundError):  # The GPU tests run without it.
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=60,
+        suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+    )
+    settings.load_profile("seeded")
 
 
 def missing(reason):
@@ -28,20 +30,11 @@ def missing(reason):
     pytest.skip(reason)
 
 
-def pytest_itemcollected(item):
-    if any(item.path.is_relative_to(ROOT / "tests" / folder) for folder in RUN_RANKS):
-        item.add_marker("alone")
-
-
-def pytest_runtest_setup(item):
-    marker = item.get_closest_marker("gpu")
-    if marker is not None:
-        import torch
-
-        needed = marker.args[0] if marker.args else 1
-        # The count alone does not show that CUDA starts, which an old driver prevents.
-        if not torch.cuda.is_available() or torch.cuda.device_count() < needed:
-            pytest.skip(f"needs {needed} CUDA device(s)")
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports no other test, since those need more than torch."""
+    if config.getoption("markexpr") == "gpu" and collection_path.name.startswith("test_"):
+        return not collection_path.is_relative_to(ROOT / "tests/gpu")
+    return None
 
 
 @pytest.fixture(scope="session", autouse=True)

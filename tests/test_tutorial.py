@@ -1,17 +1,18 @@
-"""The tutorial's commands, run as written, print what the tutorial shows."""
+"""The tutorial's commands, run as written, print what it shows and end with its verdicts.
 
-import os
+In place of each `record` stands the frozen recording that the same command made.
+"""
+
 import re
-import sys
-from pathlib import Path
+import shlex
+import shutil
 
 import pytest
 
+from overlaptrace.cli.main import main
 from tests.conftest import ROOT
-from tests.profiling.commands import finish, started
+from tests.recordings.catalogue import EXAMPLES, FROZEN
 from tests.test_docs import blocks
-
-INCONCLUSIVE = 3
 
 
 def words(text):
@@ -19,30 +20,41 @@ def words(text):
     return re.findall(r"(?<![\w#])[A-Za-z]{3,}(?![\w…])", text)
 
 
-def holds(shown, printed):
+def first_missing(shown, printed):
     remaining = iter(words(printed))
-    return all(word in remaining for word in words(shown))
+    return next((word for word in words(shown) if word not in remaining), None)
+
+
+def copy_recording(arguments, folder):
+    out = arguments[arguments.index("--out") + 1]
+    name = out.replace("runs/", "tutorial-")
+    example = EXAMPLES[name]
+    assert arguments == ["record", *example.options.split(), "--out", out, "--", *example.command]
+    shutil.copytree(FROZEN / name, folder / out)
 
 
 @pytest.mark.slow
-@pytest.mark.alone
-def test_the_tutorial(tmp_path):
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
+def test_the_tutorial(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
     text = "".join(blocks(ROOT / "docs/tutorial.md", "console")).replace("\\\n", " ")
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     statuses = []
-    for entry in re.split(r"^\$ ", text, flags=re.MULTILINE)[1:]:
+    for entry in re.split(r"^\$ overlaptrace ", text, flags=re.MULTILINE)[1:]:
         command, _, shown = entry.partition("\n")
-        with started("sh", "-c", command, cwd=tmp_path, env={"PATH": path}) as process:
-            done = finish(process)
-        # How sure the gate can be depends on the machine's noise, as the tutorial says.
-        shown = re.sub(r"improved|Overlap fell.*", "", shown, flags=re.DOTALL)
-        if done.returncode == INCONCLUSIVE:
-            shown = "INCONCLUSIVE"
-        assert holds(shown, done.stdout + done.stderr), f"{command}\n{done.stdout}{done.stderr}"
-        statuses.append(done.returncode)
-    *others, fixed, undone, report = statuses
-    assert [*others, report] == [0] * 6
-    assert fixed in (0, INCONCLUSIVE)
-    assert undone in (1, INCONCLUSIVE)
+        arguments = shlex.split(command)
+        if arguments[0] == "record":
+            copy_recording(arguments, tmp_path)
+            continue
+        with pytest.raises(SystemExit) as stopped:
+            main(arguments)
+        printed = capsys.readouterr().out
+        assert first_missing(shown, printed) is None, f"{command}\n{printed}"
+        statuses.append((arguments[0], stopped.value.code))
+    assert statuses == [
+        ("analyze", 0),
+        ("explain", 0),
+        ("predict", 0),
+        ("gate", 0),  # The fix passes,
+        ("gate", 1),  # and undoing it is a regression.
+        ("report", 0),
+    ]
     assert (tmp_path / "runs/before.html").stat().st_size > 10_000

@@ -1,4 +1,4 @@
-"""A pipeline's stage that has more to do, against one that only runs on a slower core."""
+"""A pipeline's stage that has more to do, against one that may only run on a slower device."""
 
 import pytest
 
@@ -43,25 +43,33 @@ def two_stages_on_a_cpu(folder, *stages):
 
 @pytest.mark.parametrize("stage", [0, 1])
 @pytest.mark.parametrize(
-    ("operators", "is_heavy"),
+    ("operators", "busy_ms", "doubts_the_device"),
     [
-        pytest.param(gemms(4, 14), False, id="a slower core"),
-        pytest.param(gemms(4, 19), False, id="a much slower core"),
-        pytest.param(gemms(5, 12), False, id="a little more work on a slower core"),
-        pytest.param(gemms(6), True, id="more layers"),
-        pytest.param(gemms(6, 14), True, id="more layers on a slower core"),
-        pytest.param(gemms(8, 7), True, id="more layers on a faster core"),
-        pytest.param(gemms(4, 20), True, id="layers twice as large"),
-        pytest.param([*gemms(4), ("aten::mm", 20)], True, id="a large output layer"),
-        pytest.param([*gemms(4), ("aten::_log_softmax", 20)], True, id="a costly loss"),
-        pytest.param([("aten::embedding", 60)], True, id="no GEMM"),
+        pytest.param(gemms(6), 60, False, id="more layers"),
+        pytest.param(gemms(8, 7), 56, False, id="more layers on a faster core"),
+        pytest.param(gemms(4, 15), 60, True, id="wider layers, or a slower core"),
+        pytest.param([*gemms(4), ("aten::mm", 20)], 60, False, id="a large output layer"),
+        pytest.param([*gemms(4), ("aten::_log_softmax", 20)], 60, False, id="a costly loss"),
+        pytest.param([("aten::embedding", 60)], 60, False, id="no GEMM"),
     ],
 )
-def test_a_stage_beside_one_with_four_gemms_of_10_ms(tmp_path, stage, operators, is_heavy):
+def test_a_stage_that_is_busy_for_longer(tmp_path, stage, operators, busy_ms, doubts_the_device):
     stages = [operators if each == stage else gemms(4) for each in range(2)]
     explanation = overlaptrace.explain(two_stages_on_a_cpu(tmp_path, *stages))
     assert [each.ranks for each in explanation.stages] == [[0], [1]]
-    assert [each.ranks for each in imbalances(explanation)] == [[stage]] * is_heavy
+    (found,) = imbalances(explanation)
+    assert found.ranks == [stage]
+    assert f"busy for {MICRO_BATCHES * busy_ms} ms a step, against 320 ms" in found.message
+    assert ("look for a slow device first" in found.message) == doubts_the_device
+
+
+@pytest.mark.parametrize(
+    "operators", [gemms(4), gemms(8, 5), gemms(1, 40), [("aten::embedding", 40)], gemms(4, 10.4)]
+)
+def test_stages_that_take_as_long_are_balanced_whatever_they_compute(tmp_path, operators):
+    explanation = overlaptrace.explain(two_stages_on_a_cpu(tmp_path, gemms(4), operators))
+    assert [each.ranks for each in explanation.stages] == [[0], [1]]
+    assert imbalances(explanation) == []
 
 
 def test_a_slow_gpu_is_not_taken_for_more_layers(tmp_path):

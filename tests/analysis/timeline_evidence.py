@@ -2,8 +2,11 @@
 
 from collections import Counter
 from itertools import pairwise
+from statistics import median
 
 from overlaptrace.model.trace import split_ranks
+
+_PAUSE_NS = 16_000
 
 
 def _rows(rank, kind):
@@ -26,22 +29,70 @@ def _gaps(rank):
         busy_until = max(busy_until, row["end_ns"])
 
 
-def host_bound(trace, finding):
-    """On most ranks, the next kernel is not yet launched for a twentieth of the time or more."""
-    shares = [
+def _times(rows):
+    """The union of some rows' times, as pairs of start and end in order."""
+    merged = []
+    for start, end in sorted((row["start_ns"], row["end_ns"]) for row in rows):
+        if merged and start <= merged[-1][1]:
+            merged[-1][1] = max(merged[-1][1], end)
+        else:
+            merged.append([start, end])
+    return merged
+
+
+def _length(rows):
+    return sum(end - start for start, end in _times(rows))
+
+
+def _steps(rank):
+    return rank.intervals["step"].drop_nulls().n_unique()
+
+
+def busy_per_step(rank):
+    return _length(rank.intervals.drop_nulls("step").rows(named=True)) / _steps(rank)
+
+
+def compute_under_a_blocked_host(rank):
+    """For each step: how long kernels compute while the host is in a synchronisation or a copy."""
+    calls = rank.calls.drop_nulls("name").rows(named=True)
+    syncs = [call for call in calls if call["kind"].endswith("_sync") or "Memcpy" in call["name"]]
+    compute = _rows(rank, "compute")
+    return (_length(syncs) + _length(compute) - _length(syncs + compute)) / _steps(rank)
+
+
+def stalls_under_communication(rank):
+    """For each step: how long a transfer runs in those gaps of compute that are no mere pause."""
+    stalls = [{"start_ns": a, "end_ns": b} for a, b, _ in _gaps(rank) if b - a > _PAUSE_NS]
+    transfers = _rows(rank, "comm")
+    return (_length(stalls) + _length(transfers) - _length(stalls + transfers)) / _steps(rank)
+
+
+def starved_shares(trace):
+    """For each rank, the share of its time in which the next kernel had not been launched."""
+    return [
         sum(max(0, min(row["launch_ns"] or 0, end) - start) for start, end, row in _gaps(rank))
         / _span(rank)
         for rank in split_ranks(trace)
     ]
-    return sorted(shares)[len(shares) // 2] > 0.05 or max(shares) > 0.15
 
 
-def straggler(trace, finding):
-    """The rank that comes last waits least, so it spends least time in collectives."""
+def host_bound(trace, finding):
+    """The median rank starves for a tenth of the time, or one for a fifth while the others wait."""
+    shares = starved_shares(trace)
+    return max(shares) > 0.2 if "barely keep ahead" in finding.message else median(shares) > 0.1
+
+
+def times_in_collectives(trace):
     times = Counter()
     for rank in split_ranks(trace):
         for row in _rows(rank, "comm"):
             times[row["rank"]] += row["end_ns"] - row["start_ns"]
+    return times
+
+
+def straggler(trace, finding):
+    """The rank that comes last waits least, so it spends least time in collectives."""
+    times = times_in_collectives(trace)
     return finding.ranks == [min(times, key=times.get)]
 
 
@@ -79,4 +130,4 @@ def kernel_gaps(trace, finding):
     """Gaps of under 16 µs between kernels add up to at least what it says can be won."""
     (rank,) = split_ranks(trace)
     pauses = (b["start_ns"] - a["end_ns"] for a, b in pairwise(_rows(rank, "compute")))
-    return sum(pause for pause in pauses if 0 < pause < 16_000) >= finding.at_stake_ns
+    return sum(pause for pause in pauses if 0 < pause < _PAUSE_NS) >= finding.at_stake_ns

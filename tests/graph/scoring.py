@@ -1,15 +1,17 @@
 """Scores predictions and inferred waits. The tests and `benchmarks/predict.py` share this."""
 
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import polars as pl
 
-from overlaptrace.analysis.graph.edges import Kind
+from overlaptrace.analysis.graph.building import rank_graph
+from overlaptrace.analysis.graph.building.inferred_waits import Inference
+from overlaptrace.analysis.graph.building.recorded_waits import RecordedWaits
 from tests.simulator import DDP, FSDP, Pipeline, TensorParallel
 
-WAIT_EDGES = (Kind.WAIT, Kind.SMS, Kind.SYNC)
-HOST_EDGES = (Kind.LAUNCH, Kind.HOST)
 JOBS = {
     "DDP": DDP(),
     "FSDP": FSDP(),
@@ -68,15 +70,17 @@ def recall_and_precision(found, true):
     return len(found & true) / len(true), len(found & true) / max(len(found), 1)
 
 
-@dataclass(frozen=True)
-class _Without:
-    kinds: tuple[Kind, ...]
+@contextmanager
+def blind_to_waits():
+    """Graphs that are built inside find no wait: the wrong model that a test should tell from ours.
 
-    def apply(self, draft):
-        draft.remove(np.isin(draft.edges.kind, self.kinds))
-
-
-def error_without(simulation, kinds):
-    """The step's error in percent without some edges, to show whether the fit needs them."""
-    step_ns = simulation.outcome([_Without(kinds)]).replay.step_ns
-    return 100 * (step_ns / simulation.measured.step_ns - 1)
+    Such a graph still replays its own trace well, since a wait that it misses becomes host work.
+    """
+    nothing, host_waits = (np.zeros(0, np.int64),) * 2, rank_graph.host_waits
+    with (
+        mock.patch.object(rank_graph, "host_waits", lambda *tables: host_waits(*tables).clear()),
+        mock.patch.object(RecordedWaits, "pairs", return_value=nothing),
+        mock.patch.object(Inference, "waits", return_value=[]),
+        mock.patch.object(Inference, "held_off_the_device", return_value=nothing),
+    ):
+        yield

@@ -4,7 +4,17 @@ import pytest
 
 import overlaptrace
 from overlaptrace import InputError
-from tests.graph.programs import MB, badly_ordered, gain, graph_of, kernel, late, ms, reducing
+from tests.graph.programs import (
+    MB,
+    badly_ordered,
+    gain,
+    graph_of,
+    kernel,
+    late,
+    ms,
+    reducing,
+    run_steps,
+)
 from tests.traces import ALL_REDUCE, GEMM, Builder
 
 pytestmark = pytest.mark.slow
@@ -187,16 +197,70 @@ def scattering(host, world):
     [
         (gathering, {"prefetch": "all_gather"}, 4, False),  # All but the first.
         (gathering, {"issue_early": "all_gather"}, 4, False),
-        (gathering, {"overlap": "all_gather"}, 6, False),  # Each fits in half of its GEMM.
         (gathering, {"hide": "all_gather"}, 6, True),
-        (scattering, {"overlap": "reduce_scatter"}, 3, False),  # Half of the GEMM.
-        (scattering, {"issue_early": "reduce_scatter"}, 3.5, True),  # All but the last eighth.
         (scattering, {"hide": "reduce_scatter"}, 0, True),
     ],
 )
 def test_blocking_collectives(traced, step, changes, gain_ms, is_bound):
     result = overlaptrace.predict(traced(step), **changes)
     assert (result.gain_ns, result.gain_is_bound) == (ms(gain_ms, within=0.15), is_bound)
+
+
+def gemm_and_collective(kind, size_mb, pieces=None):
+    """A GEMM of 6 ms after a gather, or before a reduce-scatter, as a schedule would run them.
+
+    With `pieces`, the GEMM is cut into that many and the collective into one fewer, as in a ring:
+    a rank's own piece is never sent.
+    """
+
+    def blocking(host, world):
+        if kind == "all_gather":
+            world.collective(kind, size_mb * MB)
+        kernel(host, GEMM, 6)
+        if kind == "reduce_scatter":
+            world.collective(kind, size_mb * MB)
+
+    def chunked(host, world):
+        def send():
+            return world.collective(kind, size_mb * MB // (pieces - 1), async_op=True)
+
+        if kind == "all_gather":
+            for arrival in [send() for _ in range(pieces - 1)]:
+                kernel(host, GEMM, 6 / pieces)
+                host.wait(arrival)
+        else:
+            for _ in range(pieces - 1):
+                kernel(host, GEMM, 6 / pieces)
+                send()
+        kernel(host, GEMM, 6 / pieces)
+
+    return chunked if pieces else blocking
+
+
+@pytest.mark.parametrize("kind", ["all_gather", "reduce_scatter"])
+@pytest.mark.parametrize(("ranks", "size_mb"), [(2, 4), (2, 16), (4, 4), (4, 16)])
+def test_overlap_gains_what_the_chunked_schedule_does_in_a_rerun(traced, kind, ranks, size_mb):
+    """With 4 MB the GEMM is the longer, and with 16 the transfer."""
+    before = gemm_and_collective(kind, size_mb)
+    old, new = (
+        run_steps(step, ranks=ranks).step_ns
+        for step in (before, gemm_and_collective(kind, size_mb, pieces=ranks))
+    )
+    result = overlaptrace.predict(traced(before, ranks=ranks), overlap=kind)
+    assert (result.gain_ns, result.gain_is_bound) == (ms((old - new) / 1e6, within=0.2), False)
+
+
+@pytest.mark.parametrize(("buckets", "least_share"), [(2, 0.5), (4, 0.8), (8, 0.95)])
+def test_issue_early_bounds_a_rerun_that_reduces_in_buckets(traced, buckets, least_share):
+    def bucketed(host, world):
+        for _ in range(buckets):
+            kernel(host, GEMM, 6 / buckets)
+            world.collective("reduce_scatter", 8 * MB // buckets, async_op=True)
+
+    result = overlaptrace.predict(traced(scattering), issue_early="reduce_scatter")
+    rerun = run_steps(scattering).step_ns - run_steps(bucketed).step_ns
+    assert result.gain_is_bound
+    assert least_share * result.gain_ns <= rerun <= result.gain_ns + 0.1e6
 
 
 def test_a_collective_that_waited_for_sms(tmp_path):

@@ -1,14 +1,36 @@
-"""Real traces replay, or are refused with the reason."""
+"""Predictions on real traces, against what their timelines show without a graph.
+
+A replay of an unchanged trace proves little, so each test also shows that a graph with no waits
+would miss its figure.
+"""
 
 from functools import cache
 
 import pytest
 
 import overlaptrace
+from overlaptrace.analysis.graph.changes.durations import Scale
+from overlaptrace.model.trace import split_ranks
+from tests.analysis import timeline_evidence
 from tests.graph import scoring
 from tests.graph.programs import gain
 
 pytestmark = pytest.mark.slow
+
+WITH_COMMUNICATION = [
+    "kineto/ddp_collective_args.json.gz",
+    "kineto/deepseek_dualpipe.json.gz",
+    "kineto/dlrm_8_ranks",
+    "kineto/nanogpt_8_ranks",
+    "kineto/nanogpt_before.json.gz",
+    "kineto/nanogpt_hooks.json.gz",
+    "kineto/recsys_2022.json.gz",
+    "kineto/rocm_resnet_ddp.json.gz",
+    "nsight/ddp_2_ranks.sqlite",
+    "nsight/ddp_h100_before.sqlite",
+    "nsight/ddp_h100_small_buckets.sqlite",
+    "nsight/sendrecv_on_compute_stream.sqlite",
+]
 
 
 @pytest.fixture(scope="module")
@@ -16,34 +38,60 @@ def real(real_traces):
     return cache(lambda name: overlaptrace.load_graph(real_traces / name, settings={"jobs": 1}))
 
 
+def gains_with_and_without_waits(trace, change):
+    found = overlaptrace.load_graph(trace)
+    with scoring.blind_to_waits():
+        blind = overlaptrace.load_graph(trace)
+    return found.outcome([change]).gain_ns, blind.outcome([change]).gain_ns
+
+
 @pytest.mark.parametrize(
-    ("name", "limit_pct"),
+    "name",
     [
-        ("nsight/ddp_2_ranks.sqlite", 0.5),
-        ("nsight/sendrecv_on_compute_stream.sqlite", 0.5),
-        ("nsight/ddp_h100_before.sqlite", 0.5),
-        ("kineto/dlrm_8_ranks", 0.5),
-        ("kineto/deepseek_dualpipe.json.gz", 0.5),
-        ("kineto/recsys_2022.json.gz", 0.5),
-        ("kineto/nanogpt_before.json.gz", 0.5),
-        ("kineto/rocm_resnet_ddp.json.gz", 2),
+        "kineto/recsys_2022.json.gz",
+        "nsight/ddp_2_ranks.sqlite",
+        "nsight/ddp_h100_before.sqlite",
+        "nsight/schema_2022.sqlite",
+        "nsight/sendrecv_on_compute_stream.sqlite",
     ],
 )
-def test_it_fits_and_needs_its_waits_to(real, name, limit_pct):
+def test_faster_kernels_gain_at_least_where_the_host_waited_for_them(real_traces, name):
+    """Kernels 1 % faster gain 1 % of their time on the critical path."""
+    trace = overlaptrace.load(real_traces / name)
+    least = min(map(timeline_evidence.compute_under_a_blocked_host, split_ranks(trace)))
+    most = max(map(timeline_evidence.busy_per_step, split_ranks(trace)))
+    ours, blind = gains_with_and_without_waits(trace, Scale("kernel:*", 0.99))
+    assert 100 * blind < 0.9 * least <= 100 * ours <= 1.05 * most
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "kineto/nanogpt_before.json.gz",
+        "kineto/nanogpt_hooks.json.gz",
+        "kineto/rocm_resnet_ddp.json.gz",
+    ],
+)
+def test_a_gpu_bound_job_gains_most_of_its_stalls_if_transfers_take_none(real_traces, name):
+    trace = overlaptrace.load(real_traces / name)
+    stalls = timeline_evidence.stalls_under_communication(trace)
+    ours, blind = gains_with_and_without_waits(trace, Scale("kernel:nccl*", 0))
+    assert blind < 0.75 * stalls <= ours <= 1.05 * stalls  # Some stalls have another cause too.
+
+
+@pytest.mark.parametrize("name", WITH_COMMUNICATION)
+def test_a_faster_link_never_loses_and_a_slower_one_never_gains(real, name):
+    assert gain(real(name), link="2x") >= 0 >= gain(real(name), link="0.5x")
+
+
+@pytest.mark.parametrize("name", WITH_COMMUNICATION)
+def test_the_critical_path_is_as_long_as_the_step(real, name):
     result = overlaptrace.predict(real(name))
-    assert result.replayed_step_ns == pytest.approx(result.measured_step_ns, rel=limit_pct / 100)
     path_ns = sum(item.time_ns for item in result.critical_path)
     # Its one step begins at a different time on each rank.
     is_skewed = name == "kineto/dlrm_8_ranks"
     assert path_ns == pytest.approx(result.replayed_step_ns, rel=0.2 if is_skewed else 0.05)
     assert ("rank that ends last" in " ".join(result.assumptions)) == is_skewed
-    assert scoring.error_without(real(name), scoring.WAIT_EDGES) < -1
-    assert gain(real(name), link="2x") >= 0 >= gain(real(name), link="0.5x")
-
-
-@pytest.mark.parametrize("name", ["kineto/recsys_2022.json.gz", "nsight/ddp_2_ranks.sqlite"])
-def test_the_fit_needs_the_hosts_edges(real, name):
-    assert scoring.error_without(real(name), scoring.HOST_EDGES) < -10
 
 
 def test_deepeps_polling_is_not_taken_for_host_work(real):

@@ -11,7 +11,7 @@ from overlaptrace.analysis.graph.building import parts
 from overlaptrace.analysis.graph.edges import NONE, Basis, Kind
 from overlaptrace.analysis.graph.replay import Replay
 from tests.graph.programs import gain, graph_of, kernel, late, ms, reducing
-from tests.graph.scoring import HOST_EDGES, WAIT_EDGES, error_without
+from tests.graph.scoring import blind_to_waits
 from tests.simulator import DDP, Serving, simulate
 
 pytestmark = pytest.mark.slow
@@ -100,11 +100,13 @@ def test_no_row_has_slack_of_its_own(jittery):
         assert 0 < len(set(edges.length[edges.kind == kind])) <= 4
 
 
-def test_without_the_waits_or_the_hosts_edges_the_fit_breaks(jittery):
+def test_a_job_with_jitter_replays_within_a_thousandth(jittery):
     assert abs(jittery.fit.step_error_pct) < 0.1
-    assert error_without(jittery, WAIT_EDGES) < -10
-    assert error_without(jittery, (Kind.WAIT,)) < -2
-    assert error_without(jittery, HOST_EDGES) < -10
+
+
+def test_a_graph_that_misses_every_wait_is_refused(folder_of):
+    with blind_to_waits(), pytest.raises(overlaptrace.InputError, match="does not show why"):
+        overlaptrace.predict(graph_of(folder_of(reducing)))
 
 
 def test_a_gain_is_one_replay_less_another(jittery):

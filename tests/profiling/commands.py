@@ -13,10 +13,16 @@ import psutil
 from tests.conftest import ROOT
 
 TOY = "tests.profiling.toy:WORKLOAD"
+STAND_IN = ROOT / "tests/profiling/stand_in"
 OVERLAPTRACE = [sys.executable, "-m", "overlaptrace"]
 # Generous: it only ever runs out when a test is about to fail.
 PATIENCE_S = 240
 _LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+
+
+def job_path(*folders, real_torch=False):
+    """A value for PYTHONPATH under which a job finds the tests, and one torch or the other."""
+    return os.pathsep.join(map(str, [*folders, *([] if real_torch else [STAND_IN]), ROOT]))
 
 
 def torchrun(port, *, nodes=1, node=0, per_node=1):
@@ -72,7 +78,7 @@ def wait_until(condition):
     deadline = time.monotonic() + PATIENCE_S
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.05)
+        time.sleep(0.02)
 
 
 def is_running(pid):

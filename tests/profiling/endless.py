@@ -1,4 +1,4 @@
-"""A user's DDP script that never ends: `endless.py LOG BUCKET_MB`."""
+"""A user's script that never ends: `endless.py LOG BUCKETS`. Each bucket is one all-reduce."""
 
 import itertools
 import os
@@ -8,20 +8,19 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 
 def note(event):
     with Path(sys.argv[1]).open("a") as log:
-        log.write(f"{event} {os.environ.get('BUCKET')} {dist.get_rank()} {os.getpid()}\n")
+        log.write(f"{event} {os.environ.get('BUCKETS')} {dist.get_rank()} {os.getpid()}\n")
 
 
 if sys.argv[2] == "oom":
     raise torch.OutOfMemoryError("tried to allocate 80 GiB")
 dist.init_process_group("gloo")
-layers = nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(4)))
-model = nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=float(sys.argv[2]))
-optimizer = torch.optim.SGD(model.parameters(), lr=0)
+weight = torch.ones(4, requires_grad=True)
+optimizer = torch.optim.SGD([weight], lr=0)
+resident = b"x" * 100_000_000
 # A daemon that leaves both its parent and its session.
 subprocess.run(
     ["sh", "-c", 'sleep 600 <&- >&- 2>&- & echo "daemon - - $!" >> "$0"', sys.argv[1]],
@@ -31,7 +30,9 @@ subprocess.run(
 note("began")
 try:
     for _ in itertools.count():
-        model(torch.ones(8, 128)).sum().backward()
+        (weight @ weight).backward()
+        for _ in range(int(sys.argv[2])):
+            dist.all_reduce(weight.grad)
         optimizer.step()
 finally:
     note("finally")

@@ -4,23 +4,12 @@ import multiprocessing
 import os
 import signal
 import sys
-import threading
 import time
+from contextlib import suppress
 
 import nvtx
-import psutil
 import torch
 import torch.distributed as dist
-
-
-def starve_other_threads():
-    """As on a busy machine, gloo's threads run only while the main one sleeps."""
-    cores = sorted(os.sched_getaffinity(0))
-    for thread in psutil.Process().threads():
-        os.sched_setaffinity(thread.id, [cores[dist.get_rank() % len(cores)]])
-        if thread.id != os.getpid():
-            os.sched_setscheduler(thread.id, os.SCHED_IDLE, os.sched_param(0))
-    sys.setswitchinterval(10)
 
 
 def train(steps, habits):
@@ -29,8 +18,6 @@ def train(steps, habits):
         dist.init_process_group("gloo", rank=rank, world_size=2)
     weights = [torch.zeros(4, requires_grad=True) for _ in range(2)]
     optimizers = [torch.optim.SGD([weight], lr=0.1) for weight in weights]
-    if "starves" in habits:
-        starve_other_threads()
     for step in range(steps):
         with nvtx.annotate("compute:gemm"):
             (weights[0] @ weights[1]).backward()
@@ -47,21 +34,11 @@ def train(steps, habits):
 
 
 def serve():
-    """Work on several threads and none on the main one, until Ctrl-C."""
-
-    def work():
-        while not stop.is_set():
-            torch.ones(64, 64) @ torch.ones(64, 64)
-            time.sleep(0.001)
-
-    stop = threading.Event()
-    for _ in range(2):
-        threading.Thread(target=work).start()
-    try:
+    """Work without steps, until Ctrl-C."""
+    with suppress(KeyboardInterrupt):
         while True:
-            time.sleep(0.1)
-    except KeyboardInterrupt:
-        stop.set()
+            torch.ones(64, 64) @ torch.ones(64, 64)
+            time.sleep(0.01)
 
 
 def main(steps, habits):

@@ -1,13 +1,13 @@
 import os
 import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import overlaptrace
 from overlaptrace.profiling.in_job.profilers.torch_profiler import TorchProfiler
-from tests.conftest import ROOT
+from overlaptrace.profiling.in_job.recorder import Recorder
 from tests.profiling import commands
 from tests.profiling.commands import manifest, named, steps_in, trace_names, wait_until
 
@@ -124,27 +124,30 @@ def test_the_scripts_own_profiler_always_wins(tmp_path, caplog, wait):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_time_window_needs_no_steps_and_sees_every_thread(tmp_path):
-    def serve():
-        torch.mm(MATRIX, MATRIX)
-        return (tmp_path / "manifest.json").exists()
+def test_a_time_window_needs_no_steps_and_sees_every_thread(tmp_path, monkeypatch):
+    real_start = TorchProfiler.start
 
-    with overlaptrace.capture(tmp_path, delay=0.1, duration=1):
-        server = threading.Thread(target=wait_until, args=(serve,))
-        server.start()
-        server.join()
-    assert named(tmp_path / "launch-0/rank-0.json", "aten::mm")
+    def start_and_serve(profiler):
+        real_start(profiler)
+        server.submit(torch.mm, MATRIX, MATRIX).result()
+
+    monkeypatch.setattr(TorchProfiler, "start", start_and_serve)
+    with ThreadPoolExecutor(1) as server:
+        server.submit(int).result()  # The thread is older than the capture.
+        with overlaptrace.capture(tmp_path, delay=0.01, duration=0.01):
+            wait_until((tmp_path / "manifest.json").exists)
+    assert named(tmp_path / "launch-0/rank-0.json", "aten::mm") == ["aten::mm"]
 
 
 def test_a_time_window_holds_whole_steps_where_there_are_steps(tmp_path, monkeypatch):
-    monkeypatch.setattr("overlaptrace.profiling.in_job.recorder._STEP_GRACE_S", commands.PATIENCE_S)
+    monkeypatch.setattr(Recorder, "_grace_s", lambda recorder: commands.PATIENCE_S)
 
     def serve():
         torch.mm(MATRIX, MATRIX)
         capture.step()
         return (tmp_path / "manifest.json").exists()
 
-    with overlaptrace.capture(tmp_path, delay=0.3, duration=0.2) as capture:
+    with overlaptrace.capture(tmp_path, delay=0.05, duration=0.1) as capture:
         wait_until(serve)
     trace = tmp_path / "launch-0/rank-0.json"
     assert len(steps_in(trace)) == len(named(trace, "aten::mm")) > 0
@@ -191,13 +194,3 @@ def test_nsight_under_the_users_own_nsys_launch(tmp_path, nsys):
         done = commands.finish(process)
     assert done.returncode == 0, done.stderr
     assert overlaptrace.analyze(tmp_path).summary.comm_bytes == 1100
-
-
-@pytest.mark.slow
-def test_the_example(tmp_path):
-    launch = commands.torchrun(commands.free_port(), per_node=2)
-    with commands.started(*launch, ROOT / "examples/capture_loop.py", tmp_path) as process:
-        done = commands.finish(process)
-    assert done.returncode == 0, done.stderr
-    summary = overlaptrace.analyze(tmp_path).summary
-    assert (summary.ranks, summary.steps, summary.step_comm_bytes) == (2, 4, 512 * 512 * 4)

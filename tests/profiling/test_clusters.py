@@ -83,9 +83,9 @@ def test_each_command_of_one_slurm_step_gets_a_folder(cli, tmp_path, monkeypatch
 
 
 @pytest.mark.slow
+@pytest.mark.real_torch
 def test_plain_srun_starts_one_run(tmp_path):
     step = STEP | {"SLURM_STEP_NODELIST": "localhost", "MASTER_PORT": str(free_port())}
-    step["PYTHONPATH"] = str(ROOT)
     command = (*OVERLAPTRACE, "run", TOY, "--variant", "once", "--device", "cpu", "--no-report")
     with (
         started(*command, "--format", "json", env=step, cwd=tmp_path) as first,
@@ -124,7 +124,7 @@ def test_ranks_do_not_wait_for_nsys_to_write_its_report(tmp_path, nsys):
     )
     options = (*SHORT, "--profiler", "nsight", "--out", tmp_path / "run")
     job = (*torchrun(free_port(), per_node=2), script)
-    variables = {"OVERLAPTRACE_NSYS": str(slow), "PYTHONPATH": str(ROOT)}
+    variables = {"OVERLAPTRACE_NSYS": str(slow)}
     done = commands.overlaptrace("record", *options, "--", *job, env=variables)
     assert done.returncode == 0, done.stderr
     assert trace_names(tmp_path / "run") == ["ranks-0-to-1.nsys-rep", "ranks-0-to-1.sqlite"]

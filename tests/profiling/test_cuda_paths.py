@@ -1,56 +1,89 @@
-"""What `run` and `record` do around a GPU, with torch's answers about it patched."""
+"""What `run` and `record` do around a GPU, with the answers of torch and the driver patched."""
 
+import ctypes
 import json
 import os
-import warnings
 from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from overlaptrace import InputError
 from overlaptrace.profiling.in_job.identity import RankInfo
 from overlaptrace.profiling.in_job.plan import CaptureError, CapturePlan
 from overlaptrace.profiling.in_job.profilers import torch_profiler
+from overlaptrace.profiling.workloads import gpus
 from overlaptrace.profiling.workloads.cluster import OneNode
 from overlaptrace.profiling.workloads.device import choose_device
 
+NO_DEVICE, MISMATCH = 100, 803
+
+
+class Driver:
+    """Answers as libcuda does: with a status, and through the pointers that it is given."""
+
+    def __init__(self, count, version=13_000, status=0):
+        def put(pointer, value):
+            pointer.contents.value = value
+            return 0
+
+        self.cuInit = lambda flags: status or (0 if count else NO_DEVICE)
+        self.cuDeviceGetCount = lambda out: put(out, count)
+        self.cuDriverGetVersion = lambda out: put(out, version)
+        self.cuGetErrorString = lambda error, out: put(out, b"unsupported driver")
+        self.cuDeviceGet = put
+        self.cuDeviceGetUuid_v2 = lambda out, device: ctypes.memset(out, device.value, 16)
+
 
 @pytest.fixture
-def gpus(monkeypatch):
-    def install(count, *, starts=True):
-        def is_available():
-            if not starts:
-                warnings.warn("The NVIDIA driver is too old. Please update it.", stacklevel=1)
-            return starts and count > 0
+def install(monkeypatch, tmp_path):
+    """Gives the machine a driver, and a build of torch."""
 
-        monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
-        monkeypatch.setattr(torch.cuda, "is_available", is_available)
-        monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
-        properties = [SimpleNamespace(uuid=f"gpu-{number}") for number in range(count)]
-        monkeypatch.setattr(torch.cuda, "get_device_properties", properties.__getitem__)
+    def install(driver, cuda="13.2", hip=None):
+        def load(name):
+            if driver is None or name != "libcuda.so.1":
+                raise OSError(name)
+            return driver
+
+        (tmp_path / "version.py").write_text(f"cuda = {cuda!r}\nhip = {hip!r}")
+        spec = SimpleNamespace(origin=str(tmp_path / "__init__.py"))
+        monkeypatch.setattr(gpus, "find_spec", lambda name: spec)
+        monkeypatch.setattr(ctypes, "CDLL", load)
 
     return install
 
 
 @pytest.mark.parametrize(
-    ("count", "starts", "kind", "reason"),
+    ("driver", "cuda", "kind", "reason"),
     [
-        (2, True, "cuda", "a GPU for each of 2 ranks"),
-        (1, True, "cpu", "PyTorch can use 1 GPU"),
-        (8, False, "cpu", "does not start on the 8 GPUs here (The NVIDIA driver is too old)"),
+        (Driver(2), "13.2", "cuda", "a GPU for each of 2 ranks"),
+        (Driver(2), "12.8", "cuda", "a GPU for each of 2 ranks"),
+        (Driver(1), "13.2", "cpu", "PyTorch can use 1 GPU"),
+        (Driver(0), "13.2", "cpu", "PyTorch sees no GPU"),
+        (Driver(8), None, "cpu", "this PyTorch has no CUDA"),
+        (None, "13.2", "cpu", "there is no NVIDIA driver"),
+        (Driver(8, version=12_090), "13.0", "cpu", "it runs CUDA 12, and this PyTorch needs 13.0"),
+        (Driver(8, status=MISMATCH), "13.2", "cpu", "does not start here (unsupported driver)"),
     ],
 )
-def test_auto_says_which_device_it_chose_and_why(gpus, count, starts, kind, reason):
-    gpus(count, starts=starts)
+def test_auto_says_which_device_it_chose_and_why(install, driver, cuda, kind, reason):
+    install(driver, cuda)
     chosen = choose_device("auto", OneNode(2))
     assert chosen.kind == kind
     assert reason in chosen.reason
 
 
-def test_cuda_that_does_not_start_is_refused(gpus):
-    gpus(8, starts=False)
+@pytest.mark.parametrize(("count", "kind"), [(2, "cuda"), (0, "cpu")])
+def test_a_rocm_build_is_asked_itself(install, monkeypatch, count, kind):
+    install(None, cuda=None, hip="7.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda n: SimpleNamespace(uuid=n))
+    assert choose_device("auto", OneNode(2)).kind == kind
+
+
+def test_cuda_that_does_not_start_is_refused(install):
+    install(Driver(8, version=12_090))
     with pytest.raises(InputError, match="driver is too old"):
         choose_device("cuda", OneNode(2))
 
@@ -59,13 +92,13 @@ def test_cuda_that_does_not_start_is_refused(gpus):
     ("count", "peer", "kind", "gpu"),
     [
         (1, [None, "another"], "cuda", 0),  # Each task sees only its own.
-        (2, [None, "gpu-0"], "cuda", 1),
-        (1, [None, "gpu-0"], "cpu", None),  # Both see the node's only one.
+        (2, [None, "00" * 16], "cuda", 1),
+        (1, [None, "00" * 16], "cpu", None),  # Both see the node's only one.
         (2, ["PyTorch sees no GPU", None], "cpu", None),
     ],
 )
-def test_ranks_that_a_launcher_started_agree_on_the_device(gpus, count, peer, kind, gpu):
-    gpus(count)
+def test_ranks_that_a_launcher_started_agree_on_the_device(install, count, peer, kind, gpu):
+    install(Driver(count))
     cluster = OneNode(2)
     cluster.rank_variables = {"LOCAL_RANK": "1"}
     cluster.gather = lambda key, own: [peer, own]

@@ -1,9 +1,13 @@
+import json
+import multiprocessing
 import sys
+from dataclasses import astuple
+from types import SimpleNamespace
 
 import pytest
 
+from overlaptrace.profiling.in_job import election
 from overlaptrace.profiling.in_job.election import ProcessSigns, wins
-from tests.profiling.commands import named, overlaptrace, trace_names
 
 
 def winners(**processes):
@@ -29,12 +33,48 @@ def test_without_ranks_the_process_on_the_gpu_wins_and_else_the_busiest():
     assert winners(idle=ProcessSigns(pid=2), busy=ProcessSigns(busy_s=0.1, pid=1)) == {"busy"}
 
 
-@pytest.mark.slow
-def test_of_five_processes_that_race_for_a_window_the_two_that_work_record(tmp_path):
-    job = (sys.executable, "-m", "tests.profiling.servers")
-    done = overlaptrace("record", "--duration", "1", "--stop", "--out", tmp_path, "--", *job)
-    assert done.returncode == 0, done.stderr
-    assert trace_names(tmp_path) == ["rank-0.json", "rank-1.json"]
-    for rank in range(2):
-        requests = named(tmp_path / f"launch-0/rank-{rank}.json", "request")
-        assert set(requests) == {f"request on rank {rank}"}
+@pytest.fixture
+def elect(tmp_path, monkeypatch):
+    """Holds an election in this process, as rank 1, beside rivals who post their signs late."""
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.delitem(sys.modules, "torch.distributed.run", raising=False)
+    monkeypatch.setattr(multiprocessing, "active_children", list)
+    posted = tmp_path / "election"
+
+    def hold(busy_s, *rivals):
+        def sleep(seconds):
+            if posted.exists():
+                with posted.open("a") as file:
+                    file.writelines(json.dumps(astuple(rival)) + "\n" for rival in rivals)
+
+        clock = SimpleNamespace(process_time=iter([5, 5 + busy_s]).__next__, sleep=sleep)
+        monkeypatch.setattr(election, "time", clock)
+        return election.is_elected(tmp_path)
+
+    return hold
+
+
+@pytest.mark.parametrize(
+    ("busy_s", "rival_rank", "elected"), [(0.25, 1, True), (0, 1, False), (0, 0, True)]
+)
+def test_of_two_processes_of_one_rank_the_busier_records(elect, busy_s, rival_rank, elected):
+    assert elect(busy_s, ProcessSigns(has_rank=True, rank=rival_rank, busy_s=0.1)) == elected
+
+
+@pytest.mark.parametrize(("busy_s", "elected"), [(0, False), (0.25, True)])
+def test_a_parent_of_ranks_stands_down_only_if_it_is_idle(elect, monkeypatch, busy_s, elected):
+    monkeypatch.setattr(multiprocessing, "active_children", lambda: [SimpleNamespace(daemon=False)])
+    assert elect(busy_s) == elected
+
+
+def test_torchrun_and_a_loaders_worker_stand_down(elect, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "torch.distributed.run", object())
+        assert not elect(0.25)
+    monkeypatch.setattr("torch.utils.data.get_worker_info", object)
+    assert not elect(0.25)
+
+
+def test_a_process_that_outlives_record_stands_down(elect, tmp_path):
+    tmp_path.rmdir()
+    assert not elect(0.25)

@@ -50,38 +50,39 @@ def logged(log):
     return [line.split() for line in log.read_text().splitlines()] if log.exists() else []
 
 
-def test_a_sweep_of_bucket_sizes_on_an_endless_job(cli, tmp_path, monkeypatch):
+def test_a_sweep_of_bucket_counts_on_an_endless_job(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_s3cr3t_value")
     log, out = tmp_path / "log", tmp_path / "out"
-    job = (*torchrun(free_port(), per_node=2), ENDLESS, log, "{BUCKET}", "hf_s3cr3t_value")
-    options = ("--sweep", "BUCKET=0.06,oom,100", "--repeats", 2, "--out", out, "--format", "json")
+    job = (*torchrun(free_port(), per_node=2), ENDLESS, log, "{BUCKETS}", "hf_s3cr3t_value")
+    options = ("--sweep", "BUCKETS=4,oom,1", "--repeats", 2, "--out", out, "--format", "json")
     code, result, err = cli("record", *SHORT, *options, "--figures", "-", "--", *job)
     assert code == 0, err
 
     events = logged(log)
     began = [value for event, value, rank, _ in events if (event, rank) == ("began", "0")]
-    assert began == ["0.06", "100"] * 2
+    assert began == ["4", "1"] * 2
     assert sum(event == "finally" for event, *_ in events) == 8
     assert not any(is_running(int(pid)) for *_, pid in events)
-    assert "[4/5] BUCKET=0.06, launch 1 (about " in err
-    assert "Traceback" not in err.partition("BUCKET=100, launch 0")[2]
+    assert "[4/5] BUCKETS=4, launch 1 (about " in err
+    assert "Traceback" not in err.partition("BUCKETS=1, launch 0")[2]
 
     *ranked, failed = json.loads(result)["variants"]
-    assert (failed["name"], failed["step"]) == ("BUCKET=oom", None)
+    assert (failed["name"], failed["step"]) == ("BUCKETS=oom", None)
     assert "OutOfMemoryError: tried to allocate 80 GiB" in failed["failure"]
-    assert sorted(path.name for path in out.iterdir()) == ["BUCKET=0.06", "BUCKET=100"]
-    assert ranked[0]["step"]["mean_ns"] <= ranked[1]["step"]["mean_ns"]
+    assert sorted(path.name for path in out.iterdir()) == ["BUCKETS=1", "BUCKETS=4"]
+    # The stand-in's product takes 1 ms and an all-reduce half of one, so the base comes last.
+    steps = [(row["name"], row["step"]["mean_ns"]) for row in ranked]
+    assert steps == [("BUCKETS=1", 1_500_000), ("BUCKETS=4", 3_000_000)]
     for row in ranked:
         assert len(row["launches"]) == 2
         assert row["unprofiled_step"]["mean_ns"] > 0
-        assert 50e6 < row["peak_memory_bytes"] < 5e9  # torch alone is resident with more.
-    # Each of the four gradients is 64 KiB, and so fills a small bucket.
-    for name, calls in (("BUCKET=0.06", 4), ("BUCKET=100", 1)):
+        assert 100e6 < row["peak_memory_bytes"] < 200e6  # The script holds 100 MB.
+    for name, calls in (("BUCKETS=4", 4), ("BUCKETS=1", 1)):
         assert len(named(out / name / "launch-1/rank-1.json", "gloo:all_reduce")) == 2 * calls
-    described = manifest(out / "BUCKET=100")
-    assert (described["swept"], described["command"][-2:]) == ({"BUCKET": "100"}, ["100", "***"])
+    described = manifest(out / "BUCKETS=1")
+    assert (described["swept"], described["command"][-2:]) == ({"BUCKETS": "1"}, ["1", "***"])
     assert [list(each["peak_memory_bytes"]) for each in described["launches"]] == [["0", "1"]] * 2
-    assert overlaptrace.compare(out).base.name == "BUCKET=0.06"
+    assert overlaptrace.compare(out).base.name == "BUCKETS=4"
 
 
 def test_two_nodes_repeat_and_stop_together(tmp_path):
@@ -137,7 +138,7 @@ def test_a_stopped_script_does_not_go_on_to_its_next_command(cli, tmp_path):
 
 def test_a_server_is_stopped_after_its_time_window(cli, tmp_path):
     job = (sys.executable, ROOT / "tests/profiling/job.py", 0, "serves")
-    code, _, err = cli("record", "--duration", 0.5, "--stop", "--out", "run", "--", *job)
+    code, _, err = cli("record", "--duration", 0.1, "--stop", "--out", "run", "--", *job)
     assert code == 0, err
     assert trace_names(tmp_path / "run") == ["rank-0.json"]
 

@@ -6,7 +6,7 @@ import pytest
 from tests.conftest import ROOT
 from tests.profiling.commands import free_port, torchrun
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.real_torch]
 
 
 def test_every_gloo_call_names_its_group_and_peer(cli, tmp_path):

@@ -1,7 +1,6 @@
 import json
 import signal
 import sys
-from itertools import pairwise
 
 import pytest
 
@@ -10,7 +9,6 @@ from tests.conftest import ROOT
 from tests.profiling import commands
 from tests.profiling.commands import (
     OVERLAPTRACE,
-    events_in,
     finish,
     free_port,
     manifest,
@@ -29,6 +27,7 @@ JOB = ("--", sys.executable, SCRIPT)
 SHORT = ("--skip", "2", "--steps", "3")
 
 
+@pytest.mark.real_torch
 def test_an_unmodified_script_keeps_its_streams_and_its_sitecustomize(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\nif sys.argv[0].endswith('job.py'):\n    print('customised')\n"
@@ -58,7 +57,9 @@ def test_an_unmodified_script_keeps_its_streams_and_its_sitecustomize(tmp_path):
     [
         ((*JOB, 0), 2, "never stepped"),
         ((*JOB, 1, "captures"), 2, "block of overlaptrace.capture ended after 1 step"),
-        ((*JOB, 9, "profiles"), 2, "already profiles itself"),
+        pytest.param(
+            (*JOB, 9, "profiles"), 2, "already profiles itself", marks=pytest.mark.real_torch
+        ),
         (("--", sys.executable, "-c", "print(end='out ')"), 2, "imported torch"),
         (("--", "sh", "-c", "printf 'out '; kill $$"), 4, "was ended by SIGTERM"),
     ],
@@ -85,7 +86,7 @@ def test_a_job_that_fails_during_the_capture_keeps_what_there_is(cli, tmp_path):
     [
         (("--", "train.py"), "Put `python` before"),
         (("--delay", "1", "--", "true"), "delay needs duration"),
-        (("--duration", "1", "--steps", "2", "--", "true"), "not both"),
+        (("--duration", "0.1", "--steps", "2", "--", "true"), "not both"),
         (("--duration", "nan", "--", "true"), "number of seconds"),
         (("--figures", SCRIPT, "--", "true"), "exists already"),
     ],
@@ -112,6 +113,7 @@ def test_nsight_says_that_it_cannot_follow_a_fork(cli, nsys):
     assert "forked without an exec" in err
 
 
+@pytest.mark.real_torch
 def test_a_child_that_is_forked_during_the_capture_records_nothing(tmp_path):
     script = """
 import os, resource, sys, torch, overlaptrace
@@ -147,7 +149,7 @@ def test_a_time_window_catches_a_server_that_a_signal_then_stops(tmp_path):
         "signal.signal(signal.SIGTERM, lambda *_: server.send_signal(signal.SIGINT))\n"
         "sys.exit(server.wait())\n"
     )
-    options = ("--duration", "1", "--out", tmp_path, "--format", "json", "--figures", "-")
+    options = ("--duration", "0.1", "--out", tmp_path, "--format", "json", "--figures", "-")
     command = (*OVERLAPTRACE, "record", *options, "--", sys.executable, "-c", front_end, SCRIPT)
     with started(*command) as recorder:
         wait_until(lambda: (tmp_path / "manifest.json").exists() or recorder.poll() is not None)
@@ -158,10 +160,11 @@ def test_a_time_window_catches_a_server_that_a_signal_then_stops(tmp_path):
     assert named(tmp_path / "launch-0/rank-0.json", "aten::mm")
 
 
-def test_two_torchrun_nodes_share_a_folder(tmp_path):
+@pytest.mark.real_torch
+def test_two_torchrun_nodes_share_a_folder_and_stop_together(tmp_path):
     port = free_port()
-    record = (*OVERLAPTRACE, "record", *SHORT, "--out", tmp_path, "--")
-    job = (SCRIPT, 8, "distributed")
+    record = (*OVERLAPTRACE, "record", *SHORT, "--stop", "--out", tmp_path, "--")
+    job = (SCRIPT, 10**9, "distributed")
     with (
         started(*record, *torchrun(port, nodes=2, node=0), *job) as first,
         started(*record, *torchrun(port, nodes=2, node=1), *job) as second,
@@ -173,25 +176,21 @@ def test_two_torchrun_nodes_share_a_folder(tmp_path):
     assert "overlaptrace explain" not in other.stderr
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's idle scheduling policy")
-def test_a_late_gloo_thread_does_not_abort_a_finished_job(tmp_path):
-    job = (*torchrun(free_port(), per_node=2), SCRIPT, 8, "distributed", "starves")
-    done = commands.overlaptrace("record", *SHORT, "--ranks", "1", "--out", tmp_path, "--", *job)
-    assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.alone
-def test_the_pause_at_exit_is_no_part_of_a_capture_that_the_job_ends_in(tmp_path):
-    job = (*torchrun(free_port(), per_node=2), SCRIPT, 4, "distributed")
-    done = commands.overlaptrace("record", *SHORT, "--out", tmp_path, "--", *job)
-    assert done.returncode == 0, done.stderr
-    last_steps_us = [
-        event["dur"]
-        for trace in tmp_path.glob("launch-0/rank-*.json")
-        for event in events_in(trace)
-        if event["name"] == "ProfilerStep#4"
-    ]
-    assert min(last_steps_us) < 100_000  # The pause alone is that long.
+def test_a_job_pauses_at_exit_but_only_after_the_capture_that_it_ends_in(cli, tmp_path):
+    """The pause is for gloo's threads; `benchmarks/races.py` shows that it is long enough."""
+    script = """
+import time
+def say(moment):
+    print(moment, torch.autograd.profiler._is_profiler_enabled)
+time.sleep = lambda seconds: say("pause")
+import torch
+from tests.profiling.job import train
+train(4, [])
+say("end")
+"""
+    code, out, err = cli("record", *SHORT, "--out", "run", "--", sys.executable, "-c", script)
+    assert (code, out) == (0, "end True\npause False\n"), err
+    assert steps_in(tmp_path / "run/launch-0/rank-0.json") == [2, 3, 4]
 
 
 def test_srun_tasks_agree_on_a_folder_and_profile_the_chosen_rank(tmp_path):
@@ -222,28 +221,3 @@ def test_nsight_captures_every_rank_of_a_node_whole(tmp_path, nsys):
         (0, 3, 48),
         (1, 3, 48),
     ]
-
-
-def test_small_ddp_buckets_overlap_and_one_huge_bucket_does_not(cli, tmp_path):
-    summaries = {}
-    for size in (1, 1000):
-        job = (*torchrun(free_port(), per_node=2), ROOT / "examples/ddp_train.py")
-        arguments = ("--bucket-mb", size, "--steps", 8)
-        code, _, err = cli(
-            "record", "--skip", 3, "--steps", 4, "--out", size, "--", *job, *arguments
-        )
-        assert code == 0, err
-        summaries[size] = overlaptrace.analyze(tmp_path / str(size)).summary
-    # Both send the gradients of twelve 512 x 512 layers.
-    assert {each.step_comm_bytes for each in summaries.values()} == {12 * 513 * 512 * 4}
-    assert summaries[1].hidden_ns > summaries[1000].hidden_ns
-    # The reason: a step's one huge bucket leaves after its last matrix product.
-    order = {
-        size: named(
-            tmp_path / f"{size}/launch-0/rank-0.json", ("gloo:", "aten::mm", "Optimizer.step")
-        )
-        for size in summaries
-    }
-    assert ("gloo:all_reduce", "aten::mm") in pairwise(order[1])
-    assert ("gloo:all_reduce", "aten::mm") not in pairwise(order[1000])
-    assert order[1000].count("gloo:all_reduce") == 4

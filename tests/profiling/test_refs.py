@@ -11,10 +11,9 @@ import venv
 from pathlib import Path
 
 import pytest
-import torch
 
 from tests.conftest import ROOT
-from tests.profiling.commands import manifest, named, steps_in
+from tests.profiling.commands import STAND_IN, manifest, named, steps_in
 from tests.profiling.repositories import commit, git
 
 pytestmark = pytest.mark.slow
@@ -55,12 +54,13 @@ def project(tmp_path, cli, monkeypatch):
 
 
 @pytest.fixture
-def environment(tmp_path):
-    """A virtual environment with torch and what torch imports: its Python, and its packages."""
+def environment(tmp_path, request):
+    """A virtual environment with nothing but torch: its Python, and its packages."""
     venv.create(tmp_path / "venv", symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": tmp_path / "venv"}))
+    is_real = request.node.get_closest_marker("real_torch")
     wanted = ("torch", "functorch", "typing_extensions", "sympy", "mpmath", "nvidia")
-    for entry in Path(torch.__file__).parent.parent.iterdir():
+    for entry in (Path(sysconfig.get_path("purelib")) if is_real else STAND_IN).iterdir():
         if entry.name.startswith(wanted):
             (packages / entry.name).symlink_to(entry)
     return tmp_path / "venv/bin/python", packages
@@ -145,6 +145,7 @@ def test_a_bad_ref_starts_no_job(cli, tmp_path, project, arguments, message):
     assert len(git(project, "worktree", "list").splitlines()) == 1
 
 
+@pytest.mark.real_torch
 def test_a_job_whose_environment_lacks_overlaptrace(cli, tmp_path, environment, monkeypatch):
     monkeypatch.delenv("PYTHONPATH")
     (tmp_path / "acme.py").write_text(
@@ -157,7 +158,6 @@ def test_a_job_whose_environment_lacks_overlaptrace(cli, tmp_path, environment, 
     assert steps_in(tmp_path / "run/launch-0/rank-0.json") == [2, 3]
 
 
-@pytest.mark.skipif(torch.version.cuda is not None, reason="this torch has NVTX of its own")
 def test_nsight_without_cuda_says_that_it_needs_nvtx(cli, tmp_path, environment, nsys):
     (tmp_path / "acme.py").write_text("PRODUCTS = 1")
     code, _, err = cli("record", *SHORT, "--profiler", "nsight", "--", environment[0], "-c", TRAIN)

@@ -1,9 +1,11 @@
 import json
 import shlex
+import sys
 
 import pytest
 
 import overlaptrace
+from tests.conftest import ROOT
 from tests.profiling.commands import (
     OVERLAPTRACE,
     TOY,
@@ -59,11 +61,11 @@ def test_variants_take_turns_and_are_compared_with_the_baseline(cli, tmp_path):
 @pytest.mark.slow
 def test_a_report_that_fails_does_not_lose_the_run(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("dashboards.write_report", lambda *_, **__: 1 / 0, raising=False)
-    example = ("examples.own_workload:WORKLOAD", "--variant", "blocking", "--set", "size=8")
-    code, out, err = cli("run", *example, "--ranks", 1, "--warmup", 0, "--steps", 1, *SHORT[:2])
+    toy = (TOY, "--variant", "once")
+    code, out, err = cli("run", *toy, "--ranks", 1, "--warmup", 0, "--steps", 1, *SHORT[:2])
     assert code == 0, err
     assert "ZeroDivisionError" in err
-    [run] = tmp_path.glob("runs/*/blocking")
+    [run] = tmp_path.glob("runs/*/once")
     assert steps_in(run / "launch-0/rank-0.json") == [0]
     assert f"overlaptrace explain {run.relative_to(tmp_path)}" in out
 
@@ -86,6 +88,7 @@ def test_nsight_records_the_same_steps_and_ranges(cli, tmp_path, nsys):
 
 
 @pytest.mark.slow
+@pytest.mark.real_torch
 def test_two_torchrun_nodes_write_one_run(tmp_path):
     port = free_port()
     arguments = (*OVERLAPTRACE[1:], "run", TOY, *SHORT, "--no-report", "--format", "json")
@@ -99,14 +102,32 @@ def test_two_torchrun_nodes_write_one_run(tmp_path):
     assert len(json.loads(leader.stdout)["candidates"]) == 1
     assert other.stdout == ""
     assert [each.rank for each in overlaptrace.analyze(tmp_path / "twice").ranks] == [0, 1]
+    assert named(tmp_path / "twice/launch-0/rank-1.json", "gloo:") == ["gloo:all_reduce"] * 6
 
 
-@pytest.mark.gpu(2)
-def test_on_gpus(cli, tmp_path):
-    code, result, err = cli("run", TOY, "--variant", "once", "--format", "json", "--out", tmp_path)
-    assert code == 0, err
-    assert manifest(tmp_path / "once")["device"] == "cuda"
-    assert json.loads(result)["summary"]["comm_ns"] > 0
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["list"],
+        ["run", "mtp-1f1b", "--set", "layers=0"],
+        ["run", TOY, "--variant", "once", "--no-report"],
+        ["record", "--", sys.executable, ROOT / "tests/profiling/job.py", 20],
+    ],
+    ids=lambda arguments: " ".join(arguments[:2]),
+)
+def test_only_ranks_import_torch(tmp_path, arguments):
+    script = (
+        "import atexit, sys\n"
+        "atexit.register(lambda: print('\\ntorch:', 'torch' in sys.modules))\n"
+        "from overlaptrace.cli.main import main\n"
+        "main()"
+    )
+    with started(sys.executable, "-c", script, *arguments, cwd=tmp_path) as process:
+        done = finish(process)
+    assert done.stdout.endswith("\ntorch: False\n")
+    assert done.returncode == 0 or "layers must be at least 1" in done.stderr, done.stderr
+    assert "warning: workload" not in done.stderr
 
 
 @pytest.mark.parametrize(

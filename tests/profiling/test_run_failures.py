@@ -1,5 +1,5 @@
 import signal
-import time
+import tempfile
 from types import SimpleNamespace
 
 import psutil
@@ -27,9 +27,17 @@ def assert_all_end(pids):
 @pytest.mark.parametrize(
     ("fault", "expected"),
     [
-        ("segfault", ["rank 1 was ended by SIGSEGV (warm-up step 1 of 1)", "in misbehave"]),
+        pytest.param(
+            "segfault",
+            ["rank 1 was ended by SIGSEGV (warm-up step 1 of 1)", "in misbehave"],
+            marks=pytest.mark.real_torch,
+        ),
         ("exit", ["rank 1 exited with code 0"]),
-        ("profiles", ["rank 1 failed", "starts torch.profiler itself"]),
+        pytest.param(
+            "profiles",
+            ["rank 1 failed", "starts torch.profiler itself"],
+            marks=pytest.mark.real_torch,
+        ),
     ],
 )
 def test_the_rank_that_died_is_named_and_not_its_peer(cli, tmp_path, fault, expected):
@@ -62,12 +70,18 @@ def test_an_error_is_shown_and_finished_variants_are_kept(cli, tmp_path):
 
 
 def test_a_hang_shows_where_each_rank_stands(cli, tmp_path, monkeypatch):
-    # A short --timeout could run out while a loaded machine starts the ranks. So the runner's
-    # clock stands still until the hang has begun, and then races.
+    # The runner's clock stands still until the hang has begun, and then races. Its pause for the
+    # ranks' stacks lasts until both have been written.
     log, readings = tmp_path / "log", iter(range(0, 10**9, 20))
+
+    def have_answered():
+        stacks = [path.read_text() for path in tmp_path.glob("overlaptrace-*/*/*.stacks")]
+        return sum("in _run_module_as_main" in text for text in stacks) == 2
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     clock = SimpleNamespace(
         monotonic=lambda: next(readings) if log.with_suffix(".asleep").exists() else 0,
-        sleep=time.sleep,
+        sleep=lambda seconds: wait_until(have_answered),
     )
     monkeypatch.setattr("overlaptrace.profiling.workloads.launcher.time", clock)
     code, _, err = cli("run", TOY, *SHORT, "--set", "fault=hang", "--set", f"log={log}")
@@ -101,6 +115,7 @@ def test_nothing_outlives_the_runner(tmp_path, request, number, profiler):
         assert not out.exists()
 
 
+@pytest.mark.real_torch
 def test_every_node_hears_the_first_real_error(tmp_path):
     arguments = (*OVERLAPTRACE, "run", TOY, *SHORT, "--set", "fault=raise", "--out", tmp_path)
     job = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1"}

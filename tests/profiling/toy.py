@@ -1,4 +1,7 @@
-"""A tiny workload whose variants also fail in every way that a rank can."""
+"""A tiny workload whose variants also fail in every way that a rank can.
+
+Only its ranks import torch, so that they can be given the stand-in.
+"""
 
 import ctypes
 import os
@@ -7,12 +10,11 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-import nvtx
-import torch
-import torch.distributed as dist
-
 
 def marked(name):
+    import nvtx
+    import torch
+
     if os.environ["OVERLAPTRACE_PROFILER"] == "nsight":
         return nvtx.annotate(name)
     return torch.profiler.record_function(name)
@@ -31,6 +33,8 @@ def misbehave(fault, log):
     if fault == "exit":
         os._exit(0)
     if fault == "profiles":
+        import torch
+
         with torch.profiler.profile():
             torch.ones(1)
     if fault == "hang":
@@ -56,6 +60,9 @@ class Toy:
 
     @contextmanager
     def build(self, variant, settings, device, link_rate):
+        import torch
+        import torch.distributed as dist
+
         matrix = torch.zeros(settings["size"], settings["size"], device=device)
         faulty = dist.get_rank() == 1 and variant == settings["faulty_variant"]
         if settings["log"]:

@@ -11,9 +11,10 @@ import pytest
 import yaml
 
 from tests.conftest import ROOT, missing
+from tests.profiling.commands import job_path
 from tests.profiling.repositories import commit, git
 
-pytestmark = [pytest.mark.slow, pytest.mark.alone]
+pytestmark = pytest.mark.slow
 
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
 EXPRESSION = re.compile(r"\$\{\{ (\S+) \}\}")
@@ -21,14 +22,15 @@ SHELL = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c"]
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 WORKFLOW = yaml.safe_load((ROOT / "examples/ci/github-workflow.yml").read_text())
 TRAINING = """
-import time, torch, torch.distributed as dist
-from loader import WAIT_S
+import torch, torch.distributed as dist
+from model import LAYERS
 dist.init_process_group("gloo")
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
-optimizer = torch.optim.SGD(model.parameters(), lr=0)
+weight = torch.ones(8, requires_grad=True)
+optimizer = torch.optim.SGD([weight], lr=0)
 while True:
-    time.sleep(WAIT_S)
-    model(torch.ones(8)).sum().backward()
+    for _ in range(LAYERS):
+        (weight @ weight).backward()
+    dist.all_reduce(weight.grad)
     optimizer.step()
 """
 
@@ -92,18 +94,19 @@ def test_inputs_are_never_read_as_shell(saved):
 
 
 @pytest.fixture
-def slower_head(tmp_path):
-    """A repository in which the examples' job has a far slower loader at HEAD than before."""
-    commit(tmp_path, {"examples/ddp_train.py": TRAINING, "examples/loader.py": "WAIT_S = 0"})
-    commit(tmp_path, {"examples/loader.py": "WAIT_S = 0.2"})
+def slower_head(tmp_path, monkeypatch):
+    """A repository in which the examples' job, on the stand-in for torch, is slower at HEAD."""
+    monkeypatch.setenv("PYTHONPATH", job_path())
+    commit(tmp_path, {"examples/ddp_train.py": TRAINING, "examples/model.py": "LAYERS = 1"})
+    commit(tmp_path, {"examples/model.py": "LAYERS = 3"})
     return tmp_path
 
 
-@pytest.mark.timeout(1500)  # Ten launches.
 def test_the_example_workflow_finds_a_slower_commit(slower_head):
     [step] = [each for each in WORKFLOW["jobs"]["gate"]["steps"] if each.get("id") == "gate"]
     status, outputs, summary = run_action(slower_head, **step["with"])
     assert (status, outputs["verdict"]) == (1, "regression"), summary
+    assert "Step time rose by 2.00 ms" in summary  # Two more products of 1 ms.
     assert (slower_head / "gate.xml").is_file()
 
 

@@ -6,12 +6,11 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import psutil
 import pytest
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, WorkerPlugin
 
 import overlaptrace
 from overlaptrace.model.settings import Settings
@@ -108,23 +107,22 @@ def test_dask_by_client_and_by_address(job, client):
     assert remote.stdout == cli(*arguments, cwd=job.parent).stdout != ""
 
 
-def test_dask_with_a_worker_killed_midway(job, client):
-    def progress(dask_worker):
-        return os.getpid(), dask_worker.state.executed_count, dask_worker.state.executing_count
+class DiesMidway(WorkerPlugin):
+    """Kills the first worker that begins a task after it has finished one."""
 
-    before = {pid: done for pid, done, _ in client.run(progress).values()}
-    with ThreadPoolExecutor(1) as thread:
-        result = thread.submit(
-            overlaptrace.explain, job, settings=Settings(cache=False), client=client
-        )
-        busy = []
-        while not busy:
-            assert not result.done(), "the work ended before a worker could be killed"
-            time.sleep(0.005)
-            busy = [
-                pid
-                for pid, done, now in client.run(progress).values()
-                if now and done > before[pid]
-            ]
-        os.kill(busy[0], signal.SIGKILL)
-        assert result.result() == overlaptrace.explain(job, settings=ALONE)
+    def __init__(self, marker):
+        self.marker, self.has_result = marker, False
+
+    def transition(self, key, start, finish, **details):
+        self.has_result |= (start, finish) == ("executing", "memory")
+        if self.has_result and finish == "executing":
+            with suppress(FileExistsError):
+                self.marker.mkdir()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_dask_with_a_worker_killed_midway(job, client, tmp_path):
+    client.register_plugin(DiesMidway(tmp_path / "died"))
+    result = overlaptrace.explain(job, settings=Settings(cache=False), client=client)
+    assert (tmp_path / "died").exists()
+    assert result == overlaptrace.explain(job, settings=ALONE)

@@ -8,22 +8,17 @@ import socket
 import tempfile
 import time
 import traceback
+from contextlib import closing
 from multiprocessing.connection import wait
 from pathlib import Path
+from pkgutil import resolve_name
 from unittest import mock
 
-import pytest
 import torch
 import torch.distributed as dist
 
-# For @pytest.mark.parametrize(("device", "ranks"), WORLDS).
-WORLDS = [
-    ("cpu", 2),
-    ("cpu", 4),
-    pytest.param("cuda", 2, marks=pytest.mark.gpu(2)),
-    pytest.param("cuda", 4, marks=pytest.mark.gpu(4)),
-]
-
+# What the profiler, the optimisers and the examples import on first use.
+_SLOW_IMPORTS = ("torch._inductor.config", "torch._dynamo", "torch.distributed.pipelining")
 _pools = {}
 
 
@@ -34,7 +29,7 @@ class RankError(Exception):
 def run_on_ranks(function, ranks, *args, device="cpu", timeout=180, **kwargs):
     """Call module-level `function(torch_device, *args, **kwargs)` on each rank; list results."""
     key = (device, ranks)
-    pool = _pools.pop(key, None) or _Pool(device, ranks)
+    pool = _pools.pop(key, None) or _Pool(device, ranks, {})
     try:
         results = pool.call(function, args, kwargs, timeout)
     except BaseException:
@@ -44,10 +39,44 @@ def run_on_ranks(function, ranks, *args, device="cpu", timeout=180, **kwargs):
     return results
 
 
-def trace_workload(workload, variant, folder, settings=None, *, ranks=2, steps=2, link_rate=None):
-    """Profile CPU steps of the workload `module:attribute` into `folder`/rank-N.json."""
+def run_on_new_ranks(function, ranks, *args, device, variables=None):
+    """The same in processes that nothing else has used or will, with `variables` set."""
+    with closing(_Pool(device, ranks, variables or {})) as pool:
+        return pool.call(function, args, {}, timeout=180)
+
+
+def join_ranks(kind, rank, ranks, init_method="env://"):
+    """Make the default group, and return this rank's device. Ranks share GPUs if they must."""
+    gpus = torch.cuda.device_count() if kind == "cuda" else 0
+    os.environ.update(network_variables(rank, shares_gpu=0 < gpus < ranks))
+    device = torch.device("cuda", rank % gpus) if kind == "cuda" else torch.device("cpu")
+    if kind == "cuda":
+        torch.cuda.set_device(device)
+    backend = "nccl" if kind == "cuda" else "gloo"
+    dist.init_process_group(backend, init_method=init_method, rank=rank, world_size=ranks)
+    return device
+
+
+def network_variables(rank, *, shares_gpu):
+    """All ranks are on this machine, which need have no network."""
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    variables = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    if shares_gpu:
+        # NCCL refuses two ranks on one GPU only if it takes them to be on one host.
+        variables |= {
+            "NCCL_HOSTID": f"rank-{rank}",
+            "NCCL_NET": "Socket",
+            "NCCL_IB_DISABLE": "1",
+            "NCCL_NVLS_ENABLE": "0",
+            "NCCL_MNNVL_ENABLE": "0",
+        }
+    return variables
+
+
+def trace_workload(workload, variant, folder, settings=None, *, ranks=2):
+    """Profile one CPU step of the workload `module:attribute` into `folder`/rank-N.json."""
     Path(folder).mkdir(parents=True, exist_ok=True)
-    run_on_ranks(_trace, ranks, workload, variant, Path(folder), settings or {}, steps, link_rate)
+    run_on_ranks(_trace, ranks, workload, variant, Path(folder), settings or {})
     return Path(folder)
 
 
@@ -60,30 +89,19 @@ def profiler(**options):
     )
 
 
-def _trace(device, workload, variant, folder, settings, steps, link_rate):
-    from pkgutil import resolve_name
-
-    with resolve_name(workload).build(variant, settings, device, link_rate) as step:
-        step()
-        with profiler() as profile:
-            dist.barrier()
-            for number in range(steps):
-                with torch.profiler.record_function(f"ProfilerStep#{number}"):
-                    step()
+def _trace(device, workload, variant, folder, settings):
+    with resolve_name(workload).build(variant, settings, device, None) as step:
+        with profiler() as profile, torch.profiler.record_function("ProfilerStep#0"):
+            step()
         profile.export_chrome_trace(str(folder / f"rank-{dist.get_rank()}.json"))
 
 
 class _Pool:
-    def __init__(self, device, ranks):
+    def __init__(self, device, ranks, variables):
         # Forking from a server imports torch once for all ranks of all pools.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__, "torch._inductor.config"])  # For the profiler.
-        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-        environment = {
-            "OMP_NUM_THREADS": "1",
-            "GLOO_SOCKET_IFNAME": loopback,
-            "NCCL_SOCKET_IFNAME": loopback,
-        }
+        context.set_forkserver_preload([__name__, *_SLOW_IMPORTS])
+        environment = {"OMP_NUM_THREADS": "1", "NCCL_DEBUG": "WARN", **variables}
         self.folder = tempfile.TemporaryDirectory(prefix="ranks-")
         self.pipes, self.processes = [], []
         for rank in range(ranks):
@@ -128,15 +146,7 @@ class _Pool:
 
 def _serve(pipe, kind, rank, ranks, folder, environment):
     os.environ.update(environment)
-    device = torch.device("cuda", rank) if kind == "cuda" else torch.device("cpu")
-    if kind == "cuda":
-        torch.cuda.set_device(device)
-    dist.init_process_group(
-        "nccl" if kind == "cuda" else "gloo",
-        init_method=Path(folder, "rendezvous").as_uri(),
-        rank=rank,
-        world_size=ranks,
-    )
+    device = join_ranks(kind, rank, ranks, Path(folder, "rendezvous").as_uri())
     while True:
         try:
             request = pipe.recv_bytes()

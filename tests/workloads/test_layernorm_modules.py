@@ -241,16 +241,3 @@ def test_the_triton_kernels_compile_for_sm_90(triton, centered, monkeypatch, tmp
         assert re.search(r"\.target sm_90", kernel.asm["ptx"])
         assert kernel.asm["cubin"].startswith(b"\x7fELF")
     assert all("%nctaid.x" in kernel.asm["ptx"] for kernel in compiled[:2])
-
-
-@pytest.mark.gpu
-def test_the_triton_kernels_on_a_gpu():
-    check_kernels("cuda")
-    for kind, zero_centered in KINDS:
-        run_against_reference(kind, zero_centered, (8191, 4096), torch.bfloat16, 16, "cuda")
-    sms = torch.cuda.get_device_properties(0).multi_processor_count
-    full, less = (
-        LayerNorm(4096, sm_margin=margin, device="cuda").grid(1 << 20, torch.float32)
-        for margin in (0, 16)
-    )
-    assert full * (sms - 16) == less * sms

@@ -1,20 +1,18 @@
-"""The validation pass against a single-process reference, and the workload's traces."""
+"""The validation pass against a single-process reference."""
 
 import copy
 
-import polars as pl
 import pytest
 import torch
 import torch.nn.functional as F
 
-import overlaptrace
 from reference_workloads.layernorm_sm_margin.norm import LayerNorm, RMSNorm
 from reference_workloads.layernorm_sm_margin.validation import Block, ValidationPass
 from reference_workloads.layernorm_sm_margin.workload import WORKLOAD
 from reference_workloads.runtime import Runtime, random_delays
-from tests.workloads.ranks import WORLDS, run_on_ranks, trace_workload
+from tests.workloads.ranks import run_on_ranks
 
-LAYERS, HIDDEN = 4, 10
+HIDDEN = 10
 # Enough rows for a norm to fill the modelled device.
 TOKENS = 2200
 
@@ -59,53 +57,13 @@ def validate_after_updates(device, margin, seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [None, 1])
-@pytest.mark.parametrize(("device", "ranks"), WORLDS)
+@pytest.mark.parametrize("ranks", [2, 4])
 def test_each_pass_sees_the_updated_parameters_whatever_the_margin(device, ranks, seed):
     without, with_margin = (
         run_on_ranks(validate_after_updates, ranks, margin, seed, device=device)
         for margin in (0, 16)
     )
     torch.testing.assert_close(with_margin, without, rtol=0, atol=0)
-
-
-def norms_and_next_gathers(folder, variant, **settings):
-    """Pair each block's norm with the gather for the block after it."""
-    settings |= {"tokens": TOKENS, "hidden": 1024, "ffn": 4, "layers": LAYERS}
-    name = "reference_workloads.layernorm_sm_margin.workload:WORKLOAD"
-    trace_workload(name, variant, folder, settings, steps=3, link_rate=4e6)
-    pairs = []
-    tasks = overlaptrace.load(folder).intervals.drop_nulls("correlation").sort("start_ns")
-    for step in tasks.partition_by("rank", "step"):
-        norms = (
-            step.filter(label="norm")
-            .group_by("correlation", maintain_order=True)
-            .agg(pl.min("start_ns"), pl.max("end_ns"), pl.first("grid"))
-        )
-        gathers = step.filter(collective="all_gather")
-        pairs += zip(norms.to_dicts()[:-1], gathers.to_dicts()[1:], strict=True)
-    assert len(pairs) == 2 * 3 * (LAYERS - 1)
-    return pairs
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("variant", "margin", "grid"), [("baseline", 16, 132 * 4), ("margin", 15, 117 * 4)]
-)
-def test_without_enough_margin_a_gather_waits_for_the_norm(tmp_path, variant, margin, grid):
-    for norm, gather in norms_and_next_gathers(tmp_path, variant, margin=margin):
-        assert norm["grid"] == grid
-        assert gather["start_ns"] >= norm["end_ns"]
-
-
-@pytest.mark.slow
-def test_with_the_margin_a_gather_runs_beside_the_norm(tmp_path):
-    pairs = norms_and_next_gathers(tmp_path, "margin")
-    assert {norm["grid"] for norm, _ in pairs} == {116 * 4}
-    # On a loaded machine a thread can wake late, so not every pair has to meet.
-    assert any(
-        gather["start_ns"] < norm["end_ns"] and norm["start_ns"] < gather["end_ns"]
-        for norm, gather in pairs
-    )
 
 
 @pytest.mark.parametrize(

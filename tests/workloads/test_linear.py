@@ -18,7 +18,7 @@ from tests.workloads.linear_reference import (
     share,
     tokens_of,
 )
-from tests.workloads.ranks import WORLDS, run_on_ranks
+from tests.workloads.ranks import run_on_ranks
 
 SEQUENCE, BATCH, HIDDEN, HEADS, FFN = 8, 3, 24, 4, 40
 
@@ -57,7 +57,7 @@ def check_block(device, config, seed, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("device", "ranks"), WORLDS)
+@pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("seed", [None, 1], ids=["prompt", "delayed"])
 @pytest.mark.parametrize("config", CONFIGS)
 def test_outputs_and_gradients_match_a_plain_block(device, ranks, config, seed):

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from reference_workloads.moe_reduce_scatter import peer_memory
 from reference_workloads.moe_reduce_scatter.collectives import PeerCollectives
 from reference_workloads.runtime import Runtime
-from tests.workloads.ranks import WORLDS, run_on_ranks
+from tests.workloads.ranks import run_on_ranks
 
 linux_only = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs Linux")
 
@@ -45,6 +45,8 @@ def sums_of_many_shapes(device):
     with Runtime(device) as runtime:
         # The last shape fits the buffer exactly in bfloat16, and is too large in float32.
         sums = open_sums(runtime, buffer_bytes=2048)
+        # Ranks that share a GPU have no peer access to each other.
+        has_buffers = device.type == "cpu" or sums._memory is not None
         for shape in [(0, 4), (8,), (4, 12), (4, 3, 8), (32, 32)]:
             for dtype in (torch.bfloat16, torch.float32):
                 with mock.patch.object(
@@ -52,12 +54,12 @@ def sums_of_many_shapes(device):
                 ) as spy:
                     check_sums(sums, device, shape, dtype)
                 fits = 0 < torch.Size(shape).numel() * dtype.itemsize <= 2048
-                assert spy.call_count == (0 if fits else 3)
+                assert spy.call_count == (0 if fits and has_buffers else 3)
 
 
 @pytest.mark.slow
 @linux_only
-@pytest.mark.parametrize(("device", "ranks"), WORLDS)
+@pytest.mark.parametrize("ranks", [2, 4])
 def test_sums_are_in_rank_order_through_buffers_and_through_the_fallback(device, ranks):
     run_on_ranks(sums_of_many_shapes, ranks, device=device)
 

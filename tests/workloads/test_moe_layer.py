@@ -8,7 +8,7 @@ import overlaptrace
 from reference_workloads.moe_reduce_scatter.layer import MoELayer, MoEShape
 from reference_workloads.moe_reduce_scatter.workload import WORKLOAD
 from reference_workloads.runtime import Runtime, random_delays
-from tests.workloads.ranks import WORLDS, run_on_ranks, trace_workload
+from tests.workloads.ranks import run_on_ranks, trace_workload
 from tests.workloads.test_moe_collectives import open_sums
 
 TOKENS, HIDDEN = 12, 16
@@ -64,7 +64,7 @@ def reference(top_k, x, router, projection, up, down):
     ("split_last_dim", "top_k", "seed"),
     [(False, 1, None), (False, 3, 1), (True, 1, 2), (True, 2, None)],
 )
-@pytest.mark.parametrize(("device", "ranks"), WORLDS)
+@pytest.mark.parametrize("ranks", [2, 4])
 def test_outputs_and_gradients_match_one_process(device, ranks, split_last_dim, top_k, seed):
     results = run_on_ranks(run_both_variants, ranks, split_last_dim, top_k, seed, device=device)
 
@@ -91,7 +91,7 @@ def test_the_trace_loses_the_all_gather_half_and_overlaps_nothing(tmp_path, rank
     size = 64 * 32 * 4
     for variant, collective in [("baseline", "all_reduce"), ("reduce-scatter", "reduce_scatter")]:
         name = "reference_workloads.moe_reduce_scatter.workload:WORKLOAD"
-        folder = trace_workload(name, variant, tmp_path / variant, settings, ranks=ranks, steps=1)
+        folder = trace_workload(name, variant, tmp_path / variant, settings, ranks=ranks)
         rows = overlaptrace.load(folder).intervals.filter(rank=0, step=0).sort("start_ns")
         rows = rows.drop_nulls("correlation")  # Keep the stream's own tasks.
         total, routing, dispatch, combine = rows.filter(kind="comm").to_dicts()

@@ -9,10 +9,9 @@ from reference_workloads.mtp_1f1b.settings import Settings, validate
 from reference_workloads.mtp_1f1b.trainer import Trainer
 from reference_workloads.runtime import Runtime, random_delays
 from tests.workloads.mtp_reference import Reference
-from tests.workloads.ranks import WORLDS, run_on_ranks
+from tests.workloads.ranks import run_on_ranks
 
 VARIANTS = ["serial", "baseline", "reordered"]
-FOUR_RANKS = [world for world in WORLDS if getattr(world, "values", world)[1] == 4]
 SMALL = Settings(
     layers=2,
     micro_batches=3,
@@ -67,7 +66,7 @@ def check(variant, settings, device, ranks, *, seed=None, steps=2, link_rate=Non
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [None, 1])
 @pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize(("device", "ranks"), WORLDS)
+@pytest.mark.parametrize("ranks", [2, 4])
 def test_one_stage(device, ranks, variant, seed):
     gradients = check(variant, SMALL, device, ranks, seed=seed)
     assert all(gradient.any() for gradient in gradients.values())
@@ -76,7 +75,7 @@ def test_one_stage(device, ranks, variant, seed):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [None, 2])
 @pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize(("device", "ranks"), FOUR_RANKS)
+@pytest.mark.parametrize("ranks", [4])
 def test_two_stages_of_two_chunks(device, ranks, variant, seed):
     check(variant, PIPELINED, device, ranks, seed=seed)
 
@@ -92,7 +91,7 @@ def test_two_stages_of_two_chunks(device, ranks, variant, seed):
     ],
     ids=str,
 )
-@pytest.mark.parametrize(("device", "ranks"), FOUR_RANKS)
+@pytest.mark.parametrize("ranks", [4])
 def test_other_pipelines(device, ranks, changes):
     check("reordered", replace(PIPELINED, **changes), device, ranks, seed=3, steps=1, link_rate=1e8)
 
@@ -113,13 +112,13 @@ def test_three_stages():
     ],
     ids=str,
 )
-@pytest.mark.parametrize(("device", "ranks"), WORLDS[::2])
+@pytest.mark.parametrize("ranks", [2])
 def test_options(device, ranks, changes):
     check("reordered", replace(SMALL, **changes), device, ranks, seed=5)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("device", "ranks"), FOUR_RANKS)
+@pytest.mark.parametrize("ranks", [4])
 def test_a_rank_that_gets_no_tokens(device, ranks):
     settings = replace(SMALL, batch=1, sequence=2, micro_batches=1, experts=4, top_k=1, layers=3)
     gradients = check("reordered", settings, device, ranks, steps=1, link_rate=1e8)
@@ -130,7 +129,7 @@ def test_a_rank_that_gets_no_tokens(device, ranks):
 @pytest.mark.parametrize(
     ("variant", "experts"), [("serial", 4), ("baseline", 8), ("reordered", 64)]
 )
-@pytest.mark.parametrize(("device", "ranks"), WORLDS)
+@pytest.mark.parametrize("ranks", [2, 4])
 def test_mxfp8(device, ranks, variant, experts):
     # Another order of summation can tip an element to the next FP8 value, hence the tolerance.
     # Without quantisation the gradients are several times further off.
@@ -139,7 +138,7 @@ def test_mxfp8(device, ranks, variant, experts):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("device", "ranks"), WORLDS[::2])
+@pytest.mark.parametrize("ranks", [2])
 def test_bfloat16(device, ranks):
     # Every token takes every expert, since bfloat16 would tip some of the router's close calls.
     settings = replace(SMALL, dtype="bfloat16", experts=4, top_k=4, layers=1)

@@ -11,12 +11,11 @@ import overlaptrace
 from reference_workloads.mtp_1f1b import schedule
 from reference_workloads.mtp_1f1b.pipeline import slots
 from reference_workloads.mtp_1f1b.workload import WORKLOAD
+from tests.workloads.dependencies import side_by_side
 from tests.workloads.ranks import trace_workload
 
 TARGET = "reference_workloads.mtp_1f1b.workload:WORKLOAD"
-TINY = {"micro_batches": 3, "sequence": 640, "hidden": 32, "expert_hidden": 32}
-# A combine then takes 25 ms, so that the compute thread gets to run even on a loaded machine.
-SLOW_LINK = 640 * 32 * 4 / 0.025
+TINY = {"micro_batches": 3, "sequence": 64, "hidden": 32, "expert_hidden": 32}
 
 
 def finish_time(order, combine, attention):
@@ -98,19 +97,17 @@ def test_no_pipeline_deadlocks(stages, chunks, count):
     assert progress == [length] * micro_batches
 
 
-def capture(folder, variant, ranks=2, link_rate=SLOW_LINK, **settings):
-    settings = {**TINY, **settings}
-    trace_workload(TARGET, variant, folder, settings, ranks=ranks, steps=1, link_rate=link_rate)
-    return overlaptrace.load(folder).intervals.sort("start_ns")
+def capture(folder, variant, ranks=2, **settings):
+    return trace_workload(TARGET, variant, folder, {**TINY, **settings}, ranks=ranks)
 
 
-def beside_each(rows, label):
-    """For each all-to-all with this label, rank by rank: the labels of the compute beside it."""
-    transfers = rows.filter(collective="all_to_all", label=label).sort("rank", "start_ns")
-    compute = rows.filter(kind="compute")
+def beside_each(folder, label):
+    """For each all-to-all with this label, rank by rank: the compute that may run beside it."""
+    transfers = overlaptrace.load(folder).intervals.filter(collective="all_to_all", label=label)
+    pairs = side_by_side(folder)
     return [
-        set(compute.filter(pl.col("start_ns") < end, pl.col("end_ns") > start, rank=rank)["label"])
-        for rank, start, end in transfers.select("rank", "start_ns", "end_ns").iter_rows()
+        set(pairs.filter(rank=rank, correlation=entry)["label_compute"])
+        for rank, entry in sorted(transfers.select("rank", "correlation").iter_rows())
     ]
 
 
@@ -127,30 +124,28 @@ def beside_each(rows, label):
 def test_which_forward_combines_run_under_the_attention_backward(
     tmp_path, variant, early_release, decoder_hidden, mtp_hidden
 ):
-    rows = capture(tmp_path, variant, early_attn_memory_release=early_release)
-    under = ["attn backward" in labels for labels in beside_each(rows, "moe_combine forward")]
-    # 2 ranks and 3 micro-batches, each with the decoder layer's combine and then the MTP layer's.
-    assert len(under) == 12
-    # What the schedule forbids never happens. What it allows, a loaded machine can miss at times.
-    assert any(under[0::2]) == decoder_hidden
-    assert any(under[1::2]) == mtp_hidden
+    capture(tmp_path, variant, early_attn_memory_release=early_release)
+    under = ["attn backward" in labels for labels in beside_each(tmp_path, "moe_combine forward")]
+    # On each of 2 ranks, 3 micro-batches have the decoder layer's combine and then the MTP layer's.
+    # The first has no backward pass beside it.
+    assert under == [False, False, *[decoder_hidden, mtp_hidden] * 2] * 2
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("delay_wgrad", [False, True])
 def test_delayed_weight_gradients_run_under_the_backward_dispatch(tmp_path, delay_wgrad):
-    settings = {"micro_batches": 1, "expert_hidden": 4096, "delay_wgrad": delay_wgrad}
-    rows = capture(tmp_path, "baseline", **settings)
-    beside = set().union(*beside_each(rows, "moe_dispatch backward"))
-    assert beside == ({"mlp wgrad"} if delay_wgrad else set())
+    settings = {"micro_batches": 1, "delay_wgrad": delay_wgrad}
+    capture(tmp_path, "baseline", **settings)
+    beside = beside_each(tmp_path, "moe_dispatch backward")
+    assert beside == [{"mlp wgrad"} if delay_wgrad else set()] * 4  # Two layers on each rank.
 
 
 @pytest.mark.slow
 def test_stages_exchange_one_activation_and_one_gradient_per_boundary(tmp_path):
     settings = {"pipeline_stages": 2, "virtual_stages": 2, "layers": 3, "micro_batches": 2}
-    rows = capture(tmp_path, "reordered", ranks=4, link_rate=None, **settings)
+    rows = overlaptrace.load(capture(tmp_path, "reordered", ranks=4, **settings)).intervals
     transfers = rows.filter(pl.col("collective").is_in(["send", "recv"]))
-    assert set(transfers["bytes"]) == {640 * 32 * 4}
+    assert set(transfers["bytes"]) == {64 * 32 * 4}
     # The four chunks lie on stages 0, 1, 0, 1: two boundaries lead to stage 1, and one back.
     assert dict(transfers.filter(rank=0).group_by("label").len().iter_rows()) == {
         "pipeline_send forward": 4,

@@ -20,7 +20,7 @@ from tests.workloads.linear_reference import (
     share,
     tokens_of,
 )
-from tests.workloads.ranks import WORLDS, run_on_ranks
+from tests.workloads.ranks import run_on_ranks
 
 TOKENS, NARROW, WIDE = 128, 96, 128
 BASELINE = {**CONFIGS["knob on"], "overlap_wgrad_gather": False}
@@ -88,7 +88,7 @@ def check_layers(device, config, seed, wanted=("input", "weight"), rounds=1):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("device", "ranks"), WORLDS)
+@pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("config", MXFP8_CONFIGS)
 def test_layers_match_the_single_process_products(device, ranks, config):
     for seed in None, 1:
@@ -96,7 +96,6 @@ def test_layers_match_the_single_process_products(device, ranks, config):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(2))])
 def test_layers_survive_many_patterns_of_delay(device):
     """A missing wait shows only if the stream that it skips stalls and the waiting one does not."""
     run_on_ranks(check_layers, 2, CONFIGS["knob on"], 6, rounds=20, device=device)
@@ -129,7 +128,7 @@ def step_results(device, variant, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("device", "ranks"), WORLDS)
+@pytest.mark.parametrize("ranks", [2, 4])
 def test_the_variants_agree_bit_for_bit(device, ranks):
     for function, baseline, overlapped in [
         (layer_results, BASELINE, CONFIGS["knob on"]),
@@ -176,7 +175,7 @@ def check_block(device, config):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("device", "ranks"), WORLDS)
+@pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("config", ["gather after dgrad", "knob on"])
 def test_a_block_matches_a_plain_one_with_quantised_products(device, ranks, config):
     errors = run_on_ranks(check_block, ranks, MXFP8_CONFIGS[config], device=device)

@@ -2,12 +2,21 @@
 
 import json
 import time
+from unittest import mock
 
 import pytest
 import torch
 
-from reference_workloads.runtime import Occupancy, Runtime, Traffic, label, random_delays
-from tests.workloads.ranks import WORLDS, RankError, profiler, run_on_ranks
+from reference_workloads.runtime import (
+    Occupancy,
+    Runtime,
+    Traffic,
+    collectives,
+    label,
+    random_delays,
+)
+from reference_workloads.runtime.link import Link
+from tests.workloads.ranks import RankError, profiler, run_on_ranks
 
 
 def rows_of(rank, rows, device="cpu"):
@@ -49,7 +58,7 @@ def every_collective(device, link_rate):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("link_rate", [None, 1e6])
-@pytest.mark.parametrize(("device", "ranks"), WORLDS)
+@pytest.mark.parametrize("ranks", [2, 4])
 def test_values(device, ranks, link_rate):
     inputs = [rows_of(rank, ranks) for rank in range(ranks)]
     for rank, got in enumerate(run_on_ranks(every_collective, ranks, link_rate, device=device)):
@@ -127,27 +136,31 @@ def test_ranges(tmp_path):
 
 
 def with_a_late_peer(device, operation):
-    """When rank 1 joined and when this rank finished, for 4000 bytes at 40 kB/s."""
+    """What the link must carry, if rank 0 arrives at 10 s, rank 1 at 20, and it is now 30."""
     with Runtime(device, 40_000) as runtime:
-        comm = runtime.communicator(runtime.main)
-        if runtime.rank == 1:
-            time.sleep(0.15)
-        joined, tensor = time.monotonic(), torch.ones(1000)
-        if operation == "all_gather":
-            comm.all_gather(tensor)
-        elif runtime.rank == 0:
-            comm.send(tensor, 1)
-        else:
-            comm.recv(tensor, 0)
-        runtime.join()
-        return joined, time.monotonic()
+        comm, tensor = runtime.communicator(runtime.main), torch.ones(1000)
+        clock = mock.Mock(monotonic=iter([10 + 10 * runtime.rank, 30]).__next__)
+        with (
+            mock.patch.object(collectives, "time", clock),
+            mock.patch.object(Link, "carry") as carry,
+        ):
+            if operation == "all_gather":
+                comm.all_gather(tensor)
+            elif runtime.rank == 0:
+                comm.send(tensor, 1)
+            else:
+                comm.recv(tensor, 0)
+            runtime.join()
+        return carry.call_args.args
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("operation", ["all_gather", "send"])
-def test_wire_time_counts_from_the_last_arrival(operation):
-    times = run_on_ranks(with_a_late_peer, 2, operation)
-    assert min(end for _, end in times) >= max(joined for joined, _ in times) + 0.1
+@pytest.mark.parametrize(
+    ("operation", "carried"),
+    [("all_gather", [(4000, 4000, 20)] * 2), ("send", [(4000, 0, 20), (0, 4000, 20)])],
+)
+def test_wire_time_counts_from_the_last_arrival(operation, carried):
+    assert run_on_ranks(with_a_late_peer, 2, operation) == carried
 
 
 def fail_while_in_a_collective(device):

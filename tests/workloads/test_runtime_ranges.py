@@ -9,8 +9,8 @@ from unittest import mock
 import pytest
 import torch
 
-from gpu_check.jobs.outcomes import build
 from reference_workloads.runtime import Runtime
+from tests.workloads.outcomes import build
 from tests.workloads.ranks import profiler, run_on_ranks
 from tests.workloads.variants import VARIANTS
 

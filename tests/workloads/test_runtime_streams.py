@@ -6,6 +6,7 @@ import weakref
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
+from types import SimpleNamespace
 
 import nvtx
 import pytest
@@ -179,6 +180,15 @@ def test_flows_share_a_lane():
     assert lane.seconds_left(short, now=13) == 0
     # Time that the long one has had cannot go to a latecomer as well.
     assert lane.seconds_left(lane.add(50, start=12), now=13) == 1
+
+
+def test_a_transfer_is_held_until_its_longer_direction_has_crossed_the_link(monkeypatch):
+    pauses = []
+    clock = SimpleNamespace(monotonic=lambda: 11 + sum(pauses), sleep=pauses.append)
+    monkeypatch.setattr("reference_workloads.runtime.link.time", clock)
+    with Link(100).carry(sent=100, received=400, start=10):
+        assert pauses == []
+    assert pauses == [3]  # Of 4 s, one has gone by.
 
 
 @given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 1000)), min_size=1, max_size=8))

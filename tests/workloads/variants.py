@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpu_check.cases import TWO_RANKS
-from gpu_check.jobs.outcomes import workload_of
+from tests.workloads.cases import TWO_RANKS
+from tests.workloads.outcomes import workload_of
 
 VARIANTS = [
     pytest.param(case, variant, id=f"{name}-{number}-{variant}")

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from overlaptrace.analysis import cpu_noise
 from overlaptrace.model.spans import Ints
 
 Mask = NDArray[np.bool_]
@@ -113,4 +114,4 @@ class Tolerances:
 
 
 GPU = Tolerances(late_ns=8_000, follows_ns=60_000, skew_ns=30_000, stall_ns=100_000)
-CPU = Tolerances(late_ns=500_000, follows_ns=4_000_000, skew_ns=200_000, stall_ns=30_000_000)
+CPU = Tolerances(cpu_noise.LATE_NS, cpu_noise.FOLLOWS_NS, cpu_noise.SKEW_NS, cpu_noise.STALL_NS)

@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 
+from overlaptrace.analysis import cpu_noise
 from overlaptrace.analysis.graph.edges import Basis, Kind
 from overlaptrace.analysis.graph.graph import Graph
 from overlaptrace.analysis.graph.replay import Replay
@@ -11,7 +12,6 @@ from overlaptrace.model.warnings import Code
 from overlaptrace.support.text import duration, percent
 
 _GPU_ERROR_PCT = 2
-_CPU_ERROR_PCT = 5
 _UNEXPLAINED_PCT = 15
 _LOST_WORK = {
     Code.OPAQUE_GRAPHS: "The kernels inside CUDA graphs are missing: record them, under nsys with "
@@ -62,7 +62,7 @@ def refusal(replay: Replay, measured: Replay, fit: Fit) -> str | None:
     graph = replay.graph
     if not measured.step_ns:
         return "no step holds any work. Check that the capture covered it."
-    limit = _CPU_ERROR_PCT if graph.on_cpu else _GPU_ERROR_PCT
+    limit = cpu_noise.REPLAY_ERROR_PCT if graph.on_cpu else _GPU_ERROR_PCT
     faults = []
     if abs(fit.step_error_pct) > limit:
         faults.append(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
+from overlaptrace.analysis import cpu_noise
 from overlaptrace.analysis.overlap.breakdown import idle_times
 from overlaptrace.analysis.overlap.host_ranges import HostRanges, host_ranges
 from overlaptrace.analysis.overlap.steps import working
@@ -25,7 +26,6 @@ RANGE_PATTERNS = {
 }
 # Launching one kernel takes tens of microseconds. A longer gap holds other work.
 _LONGEST_LAUNCH_NS = 200_000
-_LONGEST_LAUNCH_ON_A_CPU_NS = 1_000_000
 
 
 class IdleKey(NamedTuple):
@@ -66,7 +66,7 @@ def _stretches(
     for (call, name), own in _after_synchronising(labels, calls, gaps).items():
         yield IdleKey(Activity.SYNCHRONIZATION, name, call), rest & own
         rest -= own
-    longest = _LONGEST_LAUNCH_ON_A_CPU_NS if timeline.device is None else _LONGEST_LAUNCH_NS
+    longest = cpu_noise.LONGEST_LAUNCH_NS if timeline.device is None else _LONGEST_LAUNCH_NS
     is_short = gaps.ends - gaps.starts <= longest
     short = Spans(gaps.starts[is_short], gaps.ends[is_short])
     yield IdleKey(Activity.LAUNCH_OVERHEAD, ""), rest & short

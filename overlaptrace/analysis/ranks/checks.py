@@ -2,12 +2,12 @@
 
 import polars as pl
 
+from overlaptrace.analysis import cpu_noise
 from overlaptrace.analysis.ranks.calls import SYNCHRONISES
 from overlaptrace.model.trace import DURATION
 
 # How far apart the ends of one call may lie and still count as the same moment.
 GPU_ENDS_NS = 15_000
-_CPU_ENDS_NS = 2_000_000
 _CLOCK_SLACK_NS = 50_000
 _CLOCK_DRIFT = 1e-4
 # The share of an unknown group's calls that must end together on every rank.
@@ -47,7 +47,7 @@ def _operations(calls: pl.DataFrame) -> pl.DataFrame:
     )
     ends_as_one = _KIND.is_in(["all_reduce", "all_gather", "reduce_scatter"]).first() & ~on_cpu
     has_one_size = _KIND.is_in(["all_reduce", "broadcast"]).first()
-    moment = pl.when(on_cpu).then(_CPU_ENDS_NS).otherwise(GPU_ENDS_NS)
+    moment = pl.when(on_cpu).then(cpu_noise.SAME_END_NS).otherwise(GPU_ENDS_NS)
     return (
         calls.filter(_IS_PROPOSED)
         .group_by(_ID)

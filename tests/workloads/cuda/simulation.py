@@ -5,7 +5,7 @@ host's order, and is logged against the current stream. Autograd runs a backward
 stream too, where CUDA would take the forward's; in the workloads those are the same.
 """
 
-import time
+import itertools
 import weakref
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -49,18 +49,19 @@ class Stream(Timeline):
 
 class Event:
     cuda = None
+    _ticks = itertools.count()
 
     def __init__(self, enable_timing=False):
         self.clock = {}
 
     def record(self, stream=None):
-        self.clock, self._time = (stream or self.cuda.current).clock, time.perf_counter()
+        self.clock, self._time = (stream or self.cuda.current).clock, next(self._ticks)
 
     def synchronize(self):
         self.cuda.checker.host.follow(self.clock)
 
     def elapsed_time(self, end):
-        return 1000 * (end._time - self._time)
+        return end._time - self._time
 
 
 class SimulatedCuda:

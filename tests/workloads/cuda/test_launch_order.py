@@ -12,12 +12,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_check.cases import FOUR_RANKS, TWO_RANKS
-from gpu_check.jobs.outcomes import build, workload_of
 from reference_workloads.layernorm_sm_margin.slots import Slots
 from reference_workloads.mtp_1f1b import pipeline
 from reference_workloads.runtime import Runtime
 from reference_workloads.runtime.cpu_stream import CpuStream
+from tests.workloads.cases import FOUR_RANKS, TWO_RANKS
+from tests.workloads.outcomes import build, workload_of
 from tests.workloads.ranks import RankError, run_on_ranks
 
 pytestmark = pytest.mark.slow

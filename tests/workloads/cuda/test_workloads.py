@@ -7,12 +7,12 @@ from unittest import mock
 import pytest
 import torch
 
-from gpu_check.cases import CASES
-from gpu_check.jobs.outcomes import build, largest_error, run_steps
 from reference_workloads.runtime import Stream
 from reference_workloads.runtime.cuda_stream import CudaStream
+from tests.workloads.cases import CASES
 from tests.workloads.cuda import simulation
 from tests.workloads.cuda.simulation import DEVICE, simulated_cuda
+from tests.workloads.outcomes import build, largest_error, run_steps
 from tests.workloads.ranks import run_on_ranks
 from tests.workloads.variants import VARIANTS
 

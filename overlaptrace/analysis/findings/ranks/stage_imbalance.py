@@ -13,10 +13,6 @@ from overlaptrace.model.trace import DURATION
 from overlaptrace.support.text import duration, number_ranges
 
 _HEAVIER = 1.15
-# On a CPU the stages share one machine, whose cores differ in speed.
-_HEAVIER_ON_A_CPU = 1.3
-# One core can stay this much slower for a whole capture. Moving layers does not cure that.
-_SLOWEST_CORE = 1.5
 
 
 def find(context: Context) -> Iterator[Pattern]:
@@ -26,13 +22,9 @@ def find(context: Context) -> Iterator[Pattern]:
     heavy = max(pipeline.table, key=lambda stage: stage.busy_ns)
     usual = median(stage.busy_ns for stage in pipeline.table if stage is not heavy)
     waits = pipeline.waits.filter(~pl.col("rank").is_in(heavy.ranks))
-    on_cpu = context.graph.on_cpu
-    heavier = _HEAVIER_ON_A_CPU if on_cpu else _HEAVIER
-    if heavy.busy_ns <= heavier * usual or waits.is_empty():
+    if heavy.busy_ns <= _HEAVIER * usual or waits.is_empty():
         return
     slower = _gemm_ratio(context.graph.rows, heavy.ranks)
-    if on_cpu and heavy.busy_ns / min(slower, _SLOWEST_CORE) <= heavier * usual:
-        return
     stake = (heavy.busy_ns - usual) * context.rank_steps
     doubt = (
         f" Its typical GEMM takes {slower:.1f} times as long as theirs: unless its layers are "
@@ -42,7 +34,7 @@ def find(context: Context) -> Iterator[Pattern]:
         code="stage_imbalance",
         message=f"stage {heavy.stage} (rank{'s' * (len(heavy.ranks) > 1)} "
         f"{number_ranges(heavy.ranks)}) is busy for {duration(heavy.busy_ns)} a step, against "
-        f"{duration(usual)} for the other stages, which wait for it." + doubt * (slower > heavier),
+        f"{duration(usual)} for the other stages, which wait for it." + doubt * (slower > _HEAVIER),
         places=places(waits, pl.col("bubble_ns") / pl.col("bubble_ns").sum() * stake, "name"),
         change=FixStraggler(tuple(heavy.ranks)),
         proven=True,

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from overlaptrace.analysis import cpu_noise
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, main_axis, places
 from overlaptrace.analysis.findings.ranks.reasons import reason_for
@@ -18,8 +19,6 @@ _TIMES_FAIR_SHARE = 2.5
 _SHARE_OF_WAITING_BETWEEN = (0.2, 0.8)
 # Ranks always differ a little, and less waiting than this share of the step is only that.
 _LEAST_SHARE_OF_STEP = 0.02
-# On a CPU the ranks share one machine, whose cores differ in speed by this much.
-_LEAST_SHARE_ON_A_CPU = 0.1
 
 
 def find(context: Context) -> Iterator[Pattern]:
@@ -36,7 +35,7 @@ def find(context: Context) -> Iterator[Pattern]:
     fair = len(ranks) / calls["rank"].n_unique()
     until_last = pl.col("start_ns") + pl.col("wait_ns")
     if not ranks or fair > 0.5 or blame / total < min(max(_TIMES_FAIR_SHARE * fair, low), high):
-        if on_cpu:
+        if on_cpu and not cpu_noise.REPORTS_UNEVEN_ARRIVALS:
             return
         yield Pattern(
             code="uneven_arrivals",
@@ -50,7 +49,7 @@ def find(context: Context) -> Iterator[Pattern]:
     waiting = calls.join(theirs, on=_ID, how="semi").filter(pl.col("stake") > 0)
     is_one_call = bool(2 * theirs["call_stake"].to_numpy().max() > waiting["stake"].sum())
     reason = reason_for(context, ranks, blame / context.rank_steps)
-    if on_cpu and reason.remedy_code is None and blame <= _LEAST_SHARE_ON_A_CPU * step_time:
+    if on_cpu and reason.remedy_code is None and blame <= cpu_noise.STRAGGLER_SHARE * step_time:
         return
     who = (
         f"rank {ranks[0]} is a straggler"

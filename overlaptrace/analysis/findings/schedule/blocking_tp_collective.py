@@ -11,9 +11,6 @@ from overlaptrace.analysis.findings.schedule.one_hardware_queue import needlessl
 from overlaptrace.analysis.findings.selectors import selector_for_calls
 from overlaptrace.analysis.graph.changes.overlap import Overlap
 
-# On a CPU a busy core makes the odd call block, whatever the schedule.
-_LEAST_SHARE_ON_A_CPU = 0.04
-
 
 def find(context: Context) -> Iterator[Pattern]:
     is_gather = pl.col("collective") == "all_gather"
@@ -36,9 +33,6 @@ def find(context: Context) -> Iterator[Pattern]:
     if found.is_empty():
         return
     kinds = " or ".join(found["collective"].unique().sort())
-    least_ns = _LEAST_SHARE_ON_A_CPU * context.step_time_ns
-    if context.graph.on_cpu and int(found["stall_ns"].sum()) < least_ns:
-        return
     yield Pattern(
         code="blocking_tp_collective",
         message=f"a blocking {kinds} stands next to a GEMM.",

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
+from overlaptrace.analysis import cpu_noise
 from overlaptrace.analysis.graph.building.host import Host, Phase
 from overlaptrace.analysis.graph.building.recorded_waits import RecordedWaits
 from overlaptrace.analysis.graph.building.rows import Rows
@@ -16,7 +17,6 @@ Found = tuple[Ints, Ints, Basis]
 
 _SHORTEST_POLL_NS = 200_000
 _AFTER_A_POLL_NS = 250_000
-_LATE_CLOSE_SHARE = 0.05
 _QUEUE_DEPTH = 1024
 _SHALLOWEST_QUEUE = 500
 
@@ -180,7 +180,7 @@ def _closed_late(rows: Rows, host: Host, collectives: Ints, moments: Ints) -> Fo
     began, resumed = host.times[host.before[moments]], host.times[moments]
     following = by_end[np.minimum(np.searchsorted(rows.end[by_end], resumed), len(by_end) - 1)]
     overrun = rows.end[following] - resumed
-    longest = np.minimum(_LATE_CLOSE_SHARE * (resumed - began), rows.tolerances.stall_ns)
+    longest = np.minimum(cpu_noise.LATE_CLOSE_SHARE * (resumed - began), rows.tolerances.stall_ns)
     waited = (rows.issued[following] <= began) & (overrun > 0) & (overrun <= longest)
     return following[waited], moments[waited], Basis.LOOSE
 

@@ -15,6 +15,8 @@ from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import duration
 
 _MOVES = IS_COMM & (pl.col("role") != "wait")
+# The first step begins when such work ends, so a slower link would shorten that step.
+_QUEUED_BEFORE_THE_CAPTURE = pl.col("step").is_null() & pl.col("launch_ns").is_null()
 _BUS_BYTES = pl.col("bytes") * BUS_FACTOR
 # On any link a message below this size is nearly all latency.
 _SMALL_BYTES = 32_768
@@ -36,7 +38,7 @@ class Link:
 
     def apply(self, draft: Draft) -> None:
         graph = draft.graph
-        moving = graph.where(_MOVES)
+        moving = graph.where(_MOVES & ~_QUEUED_BEFORE_THE_CAPTURE)
         if not moving.any():
             raise InputError("the trace has no communication, so a link changes nothing.")
         if self.bytes_per_s is None:
