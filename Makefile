@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
-IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
+IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadgroup
 
 .PHONY: install demo gpu-check test test-quick recordings traces lint format
 

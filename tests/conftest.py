@@ -1,13 +1,28 @@
 """Fixtures for what a machine may lack, and isolation from the user's own cache and terminal."""
 
+import gc
 import os
 import shutil
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import pytest
 
+import overlaptrace
+
 ROOT = Path(__file__).parent.parent
+
+# Each pytest worker has one core, and threads that wait for a second one only waste it.
+for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"):
+    os.environ.setdefault(variable, "1")
+
+# Tests that share something slow to start go to one worker. Other files go to any, each whole.
+_SHARED = {
+    "browser": ("dashboards/",),
+    "ranks": ("workloads/", "recordings/test_freshness.py", "test_gpu_check.py"),
+    "real traces": ("analysis/test_real_", "graph/test_real_traces.py"),
+}
 
 with suppress(ModuleNotFoundError):  # The GPU tests run without it.
     from hypothesis import HealthCheck, settings
@@ -37,6 +52,15 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    gc.freeze()  # Or every full collection would walk all that torch and polars have defined.
+    for item in items if config.pluginmanager.hasplugin("xdist") else ():
+        file = item.nodeid.partition("::")[0].removeprefix("tests/")
+        groups = [name for name, places in _SHARED.items() if file.startswith(places)]
+        item.add_marker(pytest.mark.xdist_group(groups[0] if groups else file))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
@@ -52,6 +76,17 @@ def real_traces():
         if folder.is_dir():
             return folder
     return missing("the real traces are not in ../shared/traces or .traces: run make traces")
+
+
+@pytest.fixture(scope="session")
+def real_trace(real_traces):
+    """Gives the named real trace, which is read once."""
+    return cache(lambda name: overlaptrace.load(real_traces / name))
+
+
+@pytest.fixture(scope="session")
+def real_explanation(real_trace):
+    return cache(lambda name: overlaptrace.explain(real_trace(name)))
 
 
 @pytest.fixture(scope="session")

@@ -78,7 +78,9 @@ def test_every_workload_test_that_takes_the_device_also_runs_on_a_gpu():
         for module in (import_module(f"tests.workloads.{path.stem}") for path in files)
         for name, test in vars(module).items()
         if name.startswith("test_") and "device" in signature(test).parameters
-        if not any("device" in mark.args[0] for mark in test.pytestmark if mark.args)
+        if not any(
+            "device" in mark.args[0] for mark in test.pytestmark if mark.name == "parametrize"
+        )
     }
     assert tests == {test for name, test in vars(test_workloads).items() if name[:5] == "test_"}
 

@@ -1,11 +1,9 @@
 """On public traces, each finding shows in the timeline, and what plainly shows there is found."""
 
-from functools import cache
 from statistics import median
 
 import pytest
 
-import overlaptrace
 from tests.analysis import timeline_evidence
 from tests.analysis.knobs import foreign_knobs
 
@@ -37,14 +35,9 @@ ONE_RANK = [
 ]
 
 
-@pytest.fixture(scope="module")
-def explained(real_traces):
-    @cache
-    def trace_and_explanation(name):
-        trace = overlaptrace.load(real_traces / name)
-        return trace, overlaptrace.explain(trace)
-
-    return trace_and_explanation
+@pytest.fixture
+def explained(real_trace, real_explanation):
+    return lambda name: (real_trace(name), real_explanation(name))
 
 
 @pytest.mark.parametrize("name", SEVERAL_RANKS + ONE_RANK)

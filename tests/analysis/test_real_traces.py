@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 TIMES = ("comm_ns", "compute_ns", "hidden_ns", "exposed_ns")
 
 
-def test_every_expected_figure(real_traces, subtests):
+def test_every_expected_figure(real_traces, real_explanation, subtests):
     if not (real_traces / "expected.json").exists():
         missing("the separate implementation's figures are not among the fetched traces")
     entries = json.loads((real_traces / "expected.json").read_text())
@@ -22,7 +22,7 @@ def test_every_expected_figure(real_traces, subtests):
     assert len(entries) > 10
     for name, expected in entries.items():
         with subtests.test(name):
-            explanation = overlaptrace.explain(real_traces / name)
+            explanation = real_explanation(name)
             ranks = overlaptrace.analyze(real_traces / name).ranks
             for found, wanted in zip(ranks, expected, strict=True):
                 assert found.rank == wanted["rank"]
@@ -51,8 +51,8 @@ def test_deepseek(real_traces):
 
 
 @pytest.mark.parametrize("name", ["kineto/dlrm_8_ranks", "nsight/ddp_2_ranks.sqlite"])
-def test_every_call_of_a_whole_job_is_matched(real_traces, name):
-    explanation = overlaptrace.explain(real_traces / name)
+def test_every_call_of_a_whole_job_is_matched(real_explanation, name):
+    explanation = real_explanation(name)
     assert all(row.matched_calls == row.calls for row in explanation.collectives)
 
 

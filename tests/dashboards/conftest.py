@@ -8,13 +8,15 @@ from tests.dashboards.traces import write_run
 from tests.simulator import DDP, simulate
 
 _PATIENCE_MS = 60_000
+# Chromium would otherwise load pages of its own, for the address bar, with every new window.
+_NO_BROWSER_UI = "--disable-features=InitialWebUI,WebUIOmniboxPopup,WebUIOmniboxAimPopup"
 
 
 @pytest.fixture(scope="package")
 def browser(chromium):
     expect.set_options(timeout=_PATIENCE_MS)
     with sync_playwright() as playwright:
-        launched = playwright.chromium.launch(executable_path=chromium)
+        launched = playwright.chromium.launch(executable_path=chromium, args=[_NO_BROWSER_UI])
         yield launched
         launched.close()
 

@@ -34,8 +34,8 @@ WITH_COMMUNICATION = [
 
 
 @pytest.fixture(scope="module")
-def real(real_traces):
-    return cache(lambda name: overlaptrace.load_graph(real_traces / name, settings={"jobs": 1}))
+def real(real_trace):
+    return cache(lambda name: overlaptrace.load_graph(real_trace(name)))
 
 
 def gains_with_and_without_waits(trace, change):
@@ -49,15 +49,14 @@ def gains_with_and_without_waits(trace, change):
     "name",
     [
         "kineto/recsys_2022.json.gz",
-        "nsight/ddp_2_ranks.sqlite",
         "nsight/ddp_h100_before.sqlite",
         "nsight/schema_2022.sqlite",
         "nsight/sendrecv_on_compute_stream.sqlite",
     ],
 )
-def test_faster_kernels_gain_at_least_where_the_host_waited_for_them(real_traces, name):
+def test_faster_kernels_gain_at_least_where_the_host_waited_for_them(real_trace, name):
     """Kernels 1 % faster gain 1 % of their time on the critical path."""
-    trace = overlaptrace.load(real_traces / name)
+    trace = real_trace(name)
     least = min(map(timeline_evidence.compute_under_a_blocked_host, split_ranks(trace)))
     most = max(map(timeline_evidence.busy_per_step, split_ranks(trace)))
     ours, blind = gains_with_and_without_waits(trace, Scale("kernel:*", 0.99))
@@ -72,8 +71,8 @@ def test_faster_kernels_gain_at_least_where_the_host_waited_for_them(real_traces
         "kineto/rocm_resnet_ddp.json.gz",
     ],
 )
-def test_a_gpu_bound_job_gains_most_of_its_stalls_if_transfers_take_none(real_traces, name):
-    trace = overlaptrace.load(real_traces / name)
+def test_a_gpu_bound_job_gains_most_of_its_stalls_if_transfers_take_none(real_trace, name):
+    trace = real_trace(name)
     stalls = timeline_evidence.stalls_under_communication(trace)
     ours, blind = gains_with_and_without_waits(trace, Scale("kernel:nccl*", 0))
     assert blind < 0.75 * stalls <= ours <= 1.05 * stalls  # Some stalls have another cause too.

@@ -4,6 +4,7 @@ import gzip
 import json
 import re
 
+import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -171,10 +172,15 @@ edits = st.lists(
 )
 
 
+@pytest.fixture
+def explained():
+    return set()
+
+
 @pytest.mark.slow
 @settings(max_examples=400)
 @given(st.sampled_from(list(LAYOUTS)), edits)
-def test_any_mutation_gives_figures_or_a_refusal(tmp_path, layout, changes):
+def test_any_mutation_gives_figures_or_a_refusal(tmp_path, explained, layout, changes):
     builder = simple().range("comm:all_to_all bytes=8 seq=1", -6, -4).wait(7, on=20)
     text = builder.text(layout).encode()
     for place, removed, inserted in changes:
@@ -185,7 +191,12 @@ def test_any_mutation_gives_figures_or_a_refusal(tmp_path, layout, changes):
     except overlaptrace.InputError as error:
         assert "t.json" in str(error)  # noqa: PT017 - a refusal is one of two right outcomes
         return
-    overlaptrace.explain(tmp_path / "t.json", settings=UNCACHED)
+    # Most edits leave the same tables, and `explain` takes ten times as long as reading them.
+    trace = overlaptrace.load(tmp_path / "t.json", settings=UNCACHED)
+    tables = repr([own.rows() for own in vars(trace).values() if isinstance(own, pl.DataFrame)])
+    if tables not in explained:
+        explained.add(tables)
+        overlaptrace.explain(trace)
     try:
         json.loads(text.decode(errors="replace"))
     except ValueError:

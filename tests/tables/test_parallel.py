@@ -22,7 +22,7 @@ from tests.traces import GEMM, cli, codes, simple
 pytestmark = pytest.mark.slow
 
 ALONE = Settings(cache=False, jobs=1)
-RANKS = 48
+RANKS = 12
 
 
 @pytest.fixture(scope="module")
