@@ -3,6 +3,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadgroup
 
+# The tests start hundreds of processes, and each one would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo gpu-check test test-quick recordings traces lint format
 
 install: .venv/installed
@@ -11,10 +14,11 @@ demo: .venv/installed
 	$(BIN)/overlaptrace run --variant baseline --variant reordered
 
 # A machine with a GPU tends to have a torch of its own, and may have no network.
-GPU_PYTHON ?= $(shell $(PYTHON) -c 'import pytest, torch' 2>/dev/null && echo $(PYTHON))
+GPU_PYTHON ?= $(if $(wildcard .venv/installed-dev),,\
+	$(shell $(PYTHON) -c 'import pytest, torch' 2>/dev/null && echo $(PYTHON)))
 
 gpu-check:
-	@python='$(GPU_PYTHON)'; \
+	@python='$(strip $(GPU_PYTHON))'; \
 	[ -n "$$python" ] || { $(MAKE) .venv/installed-dev && python=$(BIN)/python; } && \
 	"$$python" -m pytest -c pyproject.toml tests/gpu \
 		--out=runs/gpu-check-$$(date +%Y%m%d-%H%M%S) $(OPTIONS)

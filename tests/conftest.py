@@ -54,7 +54,9 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    gc.freeze()  # Or every full collection would walk all that torch and polars have defined.
+    # Searching all that torch and polars define for garbage is slow, and finds none.
+    gc.freeze()
+    gc.set_threshold(200_000)
     for item in items if config.pluginmanager.hasplugin("xdist") else ():
         file = item.nodeid.partition("::")[0].removeprefix("tests/")
         groups = [name for name, places in _SHARED.items() if file.startswith(places)]

@@ -3,7 +3,10 @@
 import json
 import subprocess
 import sys
+from contextlib import chdir
 from itertools import count
+
+import pytest
 
 import overlaptrace
 
@@ -141,6 +144,21 @@ def rows_of(builder, tmp_path, **options):
     return trace.intervals.sort("start_ns", "stream")
 
 
-def cli(*arguments, **options):
+def cli(*arguments, cwd="."):
+    """Runs the command line in this process, which spares the imports of a new one."""
+    from click.testing import CliRunner
+
+    from overlaptrace.cli.main import main
+
+    with chdir(cwd), CliRunner().isolation() as (out, err, _):
+        with pytest.raises(SystemExit) as end:
+            main(list(map(str, arguments)))
+        sys.stdout.flush()
+        sys.stderr.flush()
+        printed = out.getvalue().decode(), err.getvalue().decode()
+    return subprocess.CompletedProcess(arguments, end.value.code, *printed)
+
+
+def cli_process(*arguments, **options):
     command = [sys.executable, "-m", "overlaptrace", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)

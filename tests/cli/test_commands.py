@@ -12,7 +12,7 @@ import polars as pl
 import pytest
 
 from overlaptrace.cli import main
-from tests.traces import ALL_REDUCE, GEMM, Builder, cli, simple
+from tests.traces import ALL_REDUCE, GEMM, Builder, cli, cli_process, simple
 
 pytestmark = pytest.mark.slow
 
@@ -63,7 +63,7 @@ def test_warnings_go_to_standard_error(job):
 
 def test_text_from_a_trace_stays_text(hostile, tmp_path):
     table, markdown, rows = (
-        cli(
+        cli_process(
             "explain", hostile, "--all", "--format", name, env={**os.environ, "COLUMNS": "250"}
         ).stdout
         for name in ("table", "markdown", "csv")
@@ -164,7 +164,7 @@ def test_progress_shows_on_a_terminal_only(job):
     ],
 )
 def test_heavy_imports_are_lazy(job, command, unneeded):
-    done = cli(command, job, env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"})
+    done = cli_process(command, job, env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "click" in imported
     assert not imported & unneeded

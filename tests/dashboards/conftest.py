@@ -1,5 +1,8 @@
 """A browser in which any console error or network request fails the test."""
 
+import shutil
+from contextlib import ExitStack
+
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -21,35 +24,54 @@ def browser(chromium):
         launched.close()
 
 
-@pytest.fixture
-def visit(browser):
-    """Opens a file, and gives its first view once that is ready."""
-    context = browser.new_context(
-        viewport={"width": 1024, "height": 900},
-        offline=True,
-        permissions=["clipboard-read", "clipboard-write"],
-    )
+@pytest.fixture(scope="package")
+def window(browser):
+    context = browser.new_context(offline=True, permissions=["clipboard-read", "clipboard-write"])
     context.set_default_timeout(_PATIENCE_MS)
-    trouble = []
+    return context
 
-    def open_page(path, color_scheme="light", address="", width=1024):
-        page = context.new_page()
-        page.set_viewport_size({"width": width, "height": 900})
-        page.emulate_media(color_scheme=color_scheme)
-        page.on("pageerror", trouble.append)
-        page.on("console", lambda said: said.type == "error" and trouble.append(said.text))
-        page.on(
-            "request",
-            lambda sent: sent.url.partition("#")[0] != path.as_uri() and trouble.append(sent.url),
-        )
-        page.goto(path.as_uri() + address)
-        view = shown_view(page)
-        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-        return view
 
-    yield open_page
-    context.close()
+@pytest.fixture
+def visit(window, tmp_path_factory):
+    """Opens a file, and gives its first view once that is ready.
+
+    A tab spends over a second compiling plotly for each new address. So tabs pass from test to
+    test, and each always shows a copy of the file at the same place.
+    """
+    trouble, free = [], list(window.pages)
+    with ExitStack() as cleanup:
+
+        def open_page(path, color_scheme="light", address="", width=1024):
+            page = free.pop(0) if free else window.new_page()
+            cleanup.callback(_clear, page)
+            page.bring_to_front()
+            page.set_viewport_size({"width": width, "height": 900})
+            page.emulate_media(color_scheme=color_scheme)
+            copy = tmp_path_factory.getbasetemp() / f"tab-{window.pages.index(page)}.html"
+            own = shutil.copyfile(path, copy).as_uri()
+            listeners = {
+                "pageerror": lambda error: trouble.append(error),
+                "console": lambda said: said.type == "error" and trouble.append(said.text),
+                "request": lambda sent: (
+                    sent.url.partition("#")[0] != own and trouble.append(sent.url)
+                ),
+            }
+            for event, listener in listeners.items():
+                page.on(event, listener)
+                cleanup.callback(page.remove_listener, event, listener)
+            page.goto(own + address)
+            view = shown_view(page)
+            assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+            return view
+
+        yield open_page
     assert trouble == []
+
+
+def _clear(page):
+    page.evaluate("localStorage.clear()")
+    page.mouse.move(0, 0)
+    page.goto("about:blank")
 
 
 @pytest.fixture(scope="package")

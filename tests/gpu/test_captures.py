@@ -17,7 +17,7 @@ from overlaptrace.profiling.in_job.report import REPORT_SUFFIX
 from tests.conftest import ROOT
 from tests.gpu import ddp
 from tests.gpu.capture import capture, categories_in
-from tests.traces import cli
+from tests.traces import cli_process
 from tests.workloads.cases import CASES
 from tests.workloads.outcomes import build
 from tests.workloads.ranks import run_on_new_ranks
@@ -58,7 +58,7 @@ def with_record(profiler, request, folder):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     torchrun += ["--local-addr=127.0.0.1", f"--nproc-per-node={job_ranks(request)}"]
     job = [*torchrun, "-m", ddp.__name__, device]
-    done = cli("record", *options, "--repeats=1", "--", *job, cwd=ROOT, timeout=180)
+    done = cli_process("record", *options, "--repeats=1", "--", *job, cwd=ROOT, timeout=180)
     assert done.returncode == 0, done.stderr
 
 

@@ -6,7 +6,7 @@ import torch
 
 from overlaptrace.profiling.workloads.gpus import usable_gpus
 from tests.conftest import ROOT
-from tests.traces import cli
+from tests.traces import cli_process
 
 
 def test_the_driver_shows_the_gpus_that_torch_does(on_gpu):
@@ -23,7 +23,7 @@ def test_run_chooses_the_device_and_records_it(device, installed, tmp_path):
         workload = ["tests.profiling.toy:WORKLOAD", "--variant=once"]
     options = [f"--ranks={ranks}", "--steps=2", f"--out={tmp_path}", "--format=json"]
     options += ["--device=cpu"] if device == "cpu" else []
-    done = cli("run", *workload, *options, cwd=ROOT, timeout=300)
+    done = cli_process("run", *workload, *options, cwd=ROOT, timeout=300)
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     assert (result["source"]["device"], result["summary"]["ranks"]) == (device, ranks)

@@ -4,7 +4,6 @@ import gzip
 import json
 import re
 
-import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -191,12 +190,12 @@ def test_any_mutation_gives_figures_or_a_refusal(tmp_path, explained, layout, ch
     except overlaptrace.InputError as error:
         assert "t.json" in str(error)  # noqa: PT017 - a refusal is one of two right outcomes
         return
-    # Most edits leave the same tables, and `explain` takes ten times as long as reading them.
-    trace = overlaptrace.load(tmp_path / "t.json", settings=UNCACHED)
-    tables = repr([own.rows() for own in vars(trace).values() if isinstance(own, pl.DataFrame)])
-    if tables not in explained:
-        explained.add(tables)
-        overlaptrace.explain(trace)
+    # `explain` takes ten times as long as reading, so it gets each outcome of the reader once.
+    outcome = (*sorted(codes(analysis)), analysis.summary.comm_ns, analysis.summary.compute_ns)
+    outcome += (analysis.summary.steps, analysis.ranks[0].steps[0].duration_ns)
+    if outcome not in explained:
+        explained.add(outcome)
+        overlaptrace.explain(tmp_path / "t.json", settings=UNCACHED)
     try:
         json.loads(text.decode(errors="replace"))
     except ValueError:

@@ -104,7 +104,10 @@ def slower_head(tmp_path, monkeypatch):
 
 def test_the_example_workflow_finds_a_slower_commit(slower_head):
     [step] = [each for each in WORKFLOW["jobs"]["gate"]["steps"] if each.get("id") == "gate"]
-    status, outputs, summary = run_action(slower_head, **step["with"])
+    inputs = {
+        name: text.replace("--repeats 5", "--repeats 1") for name, text in step["with"].items()
+    }
+    status, outputs, summary = run_action(slower_head, **inputs)
     assert (status, outputs["verdict"]) == (1, "regression"), summary
     assert "Step time rose by 2.00 ms" in summary  # Two more products of 1 ms.
     assert (slower_head / "gate.xml").is_file()
@@ -117,7 +120,7 @@ def test_a_job_that_fails_is_an_error_and_no_verdict(slower_head):
 
 def test_the_gitlab_example_finds_a_slower_commit(slower_head):
     job = yaml.safe_load((ROOT / "examples/ci/gitlab-ci.yml").read_text())["overlap-gate"]
-    script = "".join(job["script"]).replace("--repeats 5", "--repeats 1")  # To be quick.
+    script = "".join(job["script"]).replace("--repeats 5", "--repeats 1")
     base = git(slower_head, "rev-parse", "HEAD^")
     env = os.environ | {"PATH": PATH, "CI_MERGE_REQUEST_DIFF_BASE_SHA": base}
     assert subprocess.call([*SHELL, script], env=env, cwd=slower_head) == 1

@@ -17,7 +17,7 @@ from overlaptrace.model.settings import Settings
 from overlaptrace.parsers.chrome import file, segments
 from overlaptrace.tables import job as route
 from overlaptrace.tables.parallel import ProcessPool
-from tests.traces import GEMM, cli, codes, simple
+from tests.traces import GEMM, cli, cli_process, codes, simple
 
 pytestmark = pytest.mark.slow
 
@@ -103,7 +103,7 @@ def test_dask_by_client_and_by_address(job, client):
     expected = overlaptrace.explain(job, settings=ALONE)
     assert overlaptrace.explain(job, settings=uncached, client=client) == expected
     arguments = ("analyze", job.name, "--format", "json", "--no-cache")
-    remote = cli(*arguments, "--scheduler", client.scheduler.address, cwd=job.parent)
+    remote = cli_process(*arguments, "--scheduler", client.scheduler.address, cwd=job.parent)
     assert remote.stdout == cli(*arguments, cwd=job.parent).stdout != ""
 
 

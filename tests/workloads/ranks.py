@@ -1,6 +1,7 @@
 """Run a function on real ranks. The processes stay alive for the next test that needs as many."""
 
 import atexit
+import gc
 import multiprocessing
 import os
 import pickle
@@ -145,6 +146,8 @@ class _Pool:
 
 
 def _serve(pipe, kind, rank, ranks, folder, environment):
+    gc.freeze()  # A collection would copy every page that is shared with the fork server.
+    gc.set_threshold(200_000)
     os.environ.update(environment)
     device = join_ranks(kind, rank, ranks, Path(folder, "rendezvous").as_uri())
     while True:
