@@ -24,11 +24,12 @@ class Report:
     """A pytest plugin. It writes the file after every test, so a run that is killed leaves one."""
 
     def __init__(self, out, *, rehearse, earlier):
-        self._path, self._rows = out / "report.md", {}
+        self._path, self._rows, self._seconds = out / "report.md", {}, Counter()
         self._head = _describe_machine(rehearse, earlier)
         out.mkdir(parents=True, exist_ok=True)
 
     def pytest_runtest_logreport(self, report):
+        self._seconds[report.nodeid] += report.duration
         if report.passed and report.when != "call":
             return
         details = [text for _, text in report.user_properties]
@@ -38,7 +39,7 @@ class Report:
             errors = [line[1:] for line in report.longreprtext.splitlines() if line[:2] == "E "]
             details.append(" ".join(errors))
         outcome = "FAILED" if report.failed else report.outcome
-        self._rows[report.nodeid] = outcome, report.duration, "; ".join(details)
+        self._rows[report.nodeid] = outcome, self._seconds[report.nodeid], "; ".join(details)
         self._path.write_text(self._markdown())
 
     def pytest_terminal_summary(self, terminalreporter):
