@@ -5,6 +5,7 @@ import io
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 
@@ -30,6 +31,19 @@ def job(tmp_path):
 def hostile(tmp_path):
     builder = Builder().range(HOSTILE, -9, 0).kernel(ALL_REDUCE, 0, 500, launch=-5)
     return builder.kernel(HOSTILE, 500, 600, launch=-4).write(tmp_path / "t.json")
+
+
+def test_a_long_capture_shows_its_most_exposed_steps_and_the_share_of_mere_waiting(tmp_path):
+    builder, barrier = Builder(), "void deep_ep::intranode::barrier<8>(int**, int)"
+    for step in range(20):  # Step n has a transfer of 100 + n µs, and a barrier as long.
+        at = 1000 * step
+        builder.step(step, at, at + 1000).kernel(GEMM, at + 10, at + 100, launch=at + 1)
+        builder.kernel(ALL_REDUCE, at + 100, at + 200 + step, launch=at + 2)
+        builder.kernel(barrier, at + 300, at + 400 + step, launch=at + 3)
+    shown = cli("analyze", builder.write(tmp_path / "t.json")).stdout
+    assert "Kernels that only wait or signal: 50 % of communication" in shown
+    steps = re.findall(r"^(\d+) ", shown, re.MULTILINE)
+    assert sorted(map(int, steps)) == list(range(4, 20))
 
 
 def test_every_format_gives_the_same_figures(job):

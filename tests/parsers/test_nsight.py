@@ -217,11 +217,11 @@ def test_a_mutated_export_gives_figures_or_a_refusal(tmp_path, sound_export, dat
 
 @pytest.mark.slow
 def test_a_real_report_is_exported_elsewhere_and_only_once(nsys, tmp_path):
-    script = "import nvtx, time\nwith nvtx.annotate('comm:all_reduce'): time.sleep(0.05)"
+    script = "import nvtx\nwith nvtx.annotate('comm:send bytes=64'): pass"
     options = ["--trace=nvtx", "--sample=none", "--cpuctxsw=none", f"--output={tmp_path}/job"]
     subprocess.run([nsys, "profile", *options, sys.executable, "-c", script], check=True)
     analysis = overlaptrace.analyze(tmp_path, settings=Settings(nsys=nsys))
-    assert analysis.summary.comm_ns >= 50_000_000
+    assert analysis.summary.comm_bytes == 64
     assert [path.name for path in tmp_path.iterdir()] == ["job.nsys-rep"]
     assert overlaptrace.analyze(tmp_path, settings=Settings(nsys="/no/such/nsys")) == analysis
     with pytest.raises(InputError, match=r"job\.nsys-rep.*needs Nsight Systems"):

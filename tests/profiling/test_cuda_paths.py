@@ -82,6 +82,14 @@ def test_a_rocm_build_is_asked_itself(install, monkeypatch, count, kind):
     assert choose_device("auto", OneNode(2)).kind == kind
 
 
+def test_a_task_whose_node_has_too_few_gpus_is_named(install):
+    install(Driver(2))
+    cluster = OneNode(3)
+    cluster.rank_variables = {"LOCAL_RANK": "2"}
+    cluster.gather = lambda key, own: [[None, "a"], [None, "b"], own]
+    assert "on rank 2 PyTorch can use only 2 GPUs" in choose_device("auto", cluster).reason
+
+
 def test_cuda_that_does_not_start_is_refused(install):
     install(Driver(8, version=12_090))
     with pytest.raises(InputError, match="driver is too old"):

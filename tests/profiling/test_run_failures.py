@@ -1,4 +1,5 @@
 import signal
+import sys
 import tempfile
 from types import SimpleNamespace
 
@@ -32,6 +33,7 @@ def assert_all_end(pids):
             ["rank 1 was ended by SIGSEGV (warm-up step 1 of 1)", "in misbehave"],
             marks=pytest.mark.real_torch,
         ),
+        ("breaks the profiler", ["rank 1 failed (saving the trace)", "wrote no trace"]),
         ("exit", ["rank 1 exited with code 0"]),
         pytest.param(
             "profiles",
@@ -49,6 +51,28 @@ def test_the_rank_that_died_is_named_and_not_its_peer(cli, tmp_path, fault, expe
     assert "by peer" not in err
     assert not out.exists()
     assert_all_end(logged_pids(log))
+
+
+def test_a_rank_that_ignores_sigterm_is_killed_once_its_peer_has_failed(tmp_path):
+    rank = """
+import os, pathlib, signal, time
+if os.environ["RANK"] == "0":
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    pathlib.Path("deaf").touch()
+    time.sleep(600)
+while not pathlib.Path("deaf").exists():
+    time.sleep(0.01)
+raise SystemExit(7)
+"""
+    script = (
+        "import sys; from overlaptrace.profiling.workloads import node\n"
+        "node.RANK_COMMAND, node._GRACE_S = [sys.executable, '-c', sys.argv[1]], 1\n"
+        "sys.exit(node.run_ranks(2))"
+    )
+    with started(sys.executable, "-c", script, rank, cwd=tmp_path) as node:
+        done = finish(node)
+    assert done.returncode == 1
+    assert [line.split()[-1] for line in done.stdout.splitlines()] == ["7", "-9"]
 
 
 def test_nsys_reports_a_death_late_and_the_peer_is_still_not_blamed(cli, tmp_path, nsys):

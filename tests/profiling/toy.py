@@ -37,6 +37,10 @@ def misbehave(fault, log):
 
         with torch.profiler.profile():
             torch.ones(1)
+    if fault == "breaks the profiler":
+        import torch
+
+        torch.profiler.profile.export_chrome_trace = lambda profile, path: None
     if fault == "hang":
         fall_asleep(log)
 

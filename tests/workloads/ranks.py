@@ -166,4 +166,10 @@ def _serve(pipe, kind, rank, ranks, folder, environment):
 @atexit.register
 def _close_pools():
     while _pools:
-        _pools.popitem()[1].close()
+        _, pool = _pools.popitem()
+        # Idle ranks end by themselves at this, and so get to save what coverage has measured.
+        for pipe in pool.pipes:
+            pipe.close()
+        for process in pool.processes:
+            process.join(10)
+        pool.close()

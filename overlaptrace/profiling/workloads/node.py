@@ -32,6 +32,8 @@ def run_ranks(count: int) -> int:
     failed = False
     while running:
         pid, status = os.wait()
+        if pid not in running:  # A profiler may have started a helper from this process.
+            continue
         code = running.pop(pid).returncode = os.waitstatus_to_exitcode(status)
         if code:
             print(EXIT_LINE.format(pid=pid, code=code), flush=True)

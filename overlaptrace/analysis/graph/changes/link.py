@@ -38,9 +38,9 @@ class Link:
 
     def apply(self, draft: Draft) -> None:
         graph = draft.graph
-        moving = graph.where(_MOVES & ~_QUEUED_BEFORE_THE_CAPTURE)
-        if not moving.any():
+        if not graph.where(_MOVES).any():
             raise InputError("the trace has no communication, so a link changes nothing.")
+        moving = graph.where(_MOVES & ~_QUEUED_BEFORE_THE_CAPTURE)
         if self.bytes_per_s is None:
             assert self.speed is not None
             _scale_wire(draft, moving, 1 / self.speed)
