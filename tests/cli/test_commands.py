@@ -42,7 +42,7 @@ def test_a_long_capture_shows_its_most_exposed_steps_and_the_share_of_mere_waiti
         builder.kernel(barrier, at + 300, at + 400 + step, launch=at + 3)
     shown = cli("analyze", builder.write(tmp_path / "t.json")).stdout
     assert "Kernels that only wait or signal: 50 % of communication" in shown
-    steps = re.findall(r"^(\d+) ", shown, re.MULTILINE)
+    steps = re.findall(r"^(\d+) ", shown.rpartition("─")[2], re.MULTILINE)
     assert sorted(map(int, steps)) == list(range(4, 20))
 
 
