@@ -5,6 +5,7 @@ import os
 import shutil
 from contextlib import suppress
 from functools import cache
+from itertools import permutations
 from pathlib import Path
 
 import pytest
@@ -47,9 +48,9 @@ def missing(reason):
 
 def pytest_ignore_collect(collection_path, config):
     """`-m gpu` imports no other test, since those need more than torch."""
-    if config.getoption("markexpr") == "gpu" and collection_path.name.startswith("test_"):
-        return not collection_path.is_relative_to(ROOT / "tests/gpu")
-    return None
+    folders = collection_path, ROOT / "tests/gpu"
+    is_apart = not any(one.is_relative_to(other) for one, other in permutations(folders))
+    return True if is_apart and config.getoption("markexpr") == "gpu" else None
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -25,12 +25,13 @@ from tests.workloads.outcomes import largest_error
 pytestmark = pytest.mark.slow
 
 MS = 1_000_000
+_PLAIN_PYTEST = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
 NOT_NEEDED = ("polars", "msgspec", "nvtx", "click", "psutil", "rich", "hypothesis", "scipy")
 
 
 def gpu_check(options, **variables):
     command = ["make", "gpu-check", f"GPU_PYTHON={sys.executable}", f"OPTIONS={options}"]
-    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
+    environment = os.environ | _PLAIN_PYTEST
     return subprocess.run(
         command, cwd=ROOT, env=environment | variables, capture_output=True, text=True
     )
@@ -40,11 +41,26 @@ def outcomes(folder):
     return re.findall(r"::(\w+).* \| (\w+) \| \d+ \|", (folder / "report.md").read_text())
 
 
-def test_a_capture_with_torch_alone_is_analysed_elsewhere(tmp_path):
-    there, here, hidden = tmp_path / "there", tmp_path / "here", tmp_path / "hidden"
+@pytest.fixture
+def hidden(tmp_path):
+    """A folder for PYTHONPATH, with which only torch and pytest can be imported."""
+    hidden = tmp_path / "hidden"
     hidden.mkdir()
     for name in NOT_NEEDED:
         (hidden / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
+    return hidden
+
+
+def test_selecting_the_mark_needs_only_torch(hidden):
+    command = [sys.executable, "-m", "pytest", "-m", "gpu", "--collect-only", "--quiet"]
+    variables = os.environ | _PLAIN_PYTEST | {"PYTHONPATH": str(hidden)}
+    done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    assert "tests/gpu/test_workloads.py::test_values" in done.stdout
+
+
+def test_a_capture_with_torch_alone_is_analysed_elsewhere(tmp_path, hidden):
+    there, here = tmp_path / "there", tmp_path / "here"
     done = gpu_check(f"--rehearse --out {there} -k recorder", PYTHONPATH=str(hidden))
     assert done.returncode == 0, done.stdout + done.stderr
     captured, read = "test_every_rank_is_captured", "test_the_commands_read_the_capture"
