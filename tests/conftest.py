@@ -64,6 +64,10 @@ def pytest_collection_modifyitems(config, items):
         item.add_marker(pytest.mark.xdist_group(groups[0] if groups else file))
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton's bindings report what was frozen as leaked.
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
