@@ -9,10 +9,10 @@ import shutil
 
 import pytest
 
-from overlaptrace.cli.main import main
 from tests.conftest import ROOT
 from tests.recordings.catalogue import EXAMPLES, FROZEN
 from tests.test_docs import blocks
+from tests.traces import cli
 
 
 def words(text):
@@ -34,8 +34,7 @@ def copy_recording(arguments, folder):
 
 
 @pytest.mark.slow
-def test_the_tutorial(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_the_tutorial(tmp_path):
     text = "".join(blocks(ROOT / "docs/tutorial.md", "console")).replace("\\\n", " ")
     statuses = []
     for entry in re.split(r"^\$ overlaptrace ", text, flags=re.MULTILINE)[1:]:
@@ -44,11 +43,9 @@ def test_the_tutorial(tmp_path, monkeypatch, capsys):
         if arguments[0] == "record":
             copy_recording(arguments, tmp_path)
             continue
-        with pytest.raises(SystemExit) as stopped:
-            main(arguments)
-        printed = capsys.readouterr().out
-        assert first_missing(shown, printed) is None, f"{command}\n{printed}"
-        statuses.append((arguments[0], stopped.value.code))
+        done = cli(*arguments, cwd=tmp_path)
+        assert first_missing(shown, done.stdout) is None, f"{command}\n{done.stdout}"
+        statuses.append((arguments[0], done.returncode))
     assert statuses == [
         ("analyze", 0),
         ("explain", 0),

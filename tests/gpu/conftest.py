@@ -97,7 +97,7 @@ def capture_once(pytestconfig, tmp_path_factory):
     return folder_of
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def installed():
     """Skips where overlaptrace's own dependencies are missing."""
     for name in ("polars", "msgspec", "click"):

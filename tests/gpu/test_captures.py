@@ -51,7 +51,7 @@ def with_the_recorder(request, folder):
 
 def with_record(profiler, request, folder):
     device = request.getfixturevalue("device")
-    pytest.importorskip("polars", reason="needs overlaptrace's dependencies")
+    request.getfixturevalue("installed")
     if profiler == "nsight":
         request.getfixturevalue("nsys")
     options = [f"--out={folder}", f"--profiler={profiler}", f"--skip={SKIP}", f"--steps={STEPS}"]

@@ -38,8 +38,7 @@ def real(real_trace):
     return cache(lambda name: overlaptrace.load_graph(real_trace(name)))
 
 
-def gains_with_and_without_waits(trace, change):
-    found = overlaptrace.load_graph(trace)
+def gains_with_and_without_waits(found, trace, change):
     with scoring.blind_to_waits():
         blind = overlaptrace.load_graph(trace)
     return found.outcome([change]).gain_ns, blind.outcome([change]).gain_ns
@@ -54,12 +53,12 @@ def gains_with_and_without_waits(trace, change):
         "nsight/sendrecv_on_compute_stream.sqlite",
     ],
 )
-def test_faster_kernels_gain_at_least_where_the_host_waited_for_them(real_trace, name):
+def test_faster_kernels_gain_at_least_where_the_host_waited_for_them(real, real_trace, name):
     """Kernels 1 % faster gain 1 % of their time on the critical path."""
     trace = real_trace(name)
     least = min(map(timeline_evidence.compute_under_a_blocked_host, split_ranks(trace)))
     most = max(map(timeline_evidence.busy_per_step, split_ranks(trace)))
-    ours, blind = gains_with_and_without_waits(trace, Scale("kernel:*", 0.99))
+    ours, blind = gains_with_and_without_waits(real(name), trace, Scale("kernel:*", 0.99))
     assert 100 * blind < 0.9 * least <= 100 * ours <= 1.05 * most
 
 
@@ -71,10 +70,10 @@ def test_faster_kernels_gain_at_least_where_the_host_waited_for_them(real_trace,
         "kineto/rocm_resnet_ddp.json.gz",
     ],
 )
-def test_a_gpu_bound_job_gains_most_of_its_stalls_if_transfers_take_none(real_trace, name):
+def test_a_gpu_bound_job_gains_most_of_its_stalls_if_transfers_take_none(real, real_trace, name):
     trace = real_trace(name)
     stalls = timeline_evidence.stalls_under_communication(trace)
-    ours, blind = gains_with_and_without_waits(trace, Scale("kernel:nccl*", 0))
+    ours, blind = gains_with_and_without_waits(real(name), trace, Scale("kernel:nccl*", 0))
     assert blind < 0.75 * stalls <= ours <= 1.05 * stalls  # Some stalls have another cause too.
 
 

@@ -20,9 +20,9 @@ PATIENCE_S = 240
 _LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 
 
-def job_path(*folders, real_torch=False):
+def job_path(*, real_torch=False):
     """A value for PYTHONPATH under which a job finds the tests, and one torch or the other."""
-    return os.pathsep.join(map(str, [*folders, *([] if real_torch else [STAND_IN]), ROOT]))
+    return os.pathsep.join(map(str, [ROOT] if real_torch else [STAND_IN, ROOT]))
 
 
 def torchrun(port, *, nodes=1, node=0, per_node=1):

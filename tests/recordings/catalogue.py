@@ -1,15 +1,15 @@
 """The frozen recordings: each variant of each workload, and each example, over gloo on a CPU."""
 
 from dataclasses import dataclass
-from importlib.metadata import entry_points
-from pathlib import Path
 from pkgutil import resolve_name
 
-ROOT = Path(__file__).parent.parent.parent
+from overlaptrace.profiling.workloads.workload import installed_workloads
+from tests.conftest import ROOT
+
 FROZEN = ROOT / "tests/fixtures/recordings"
 STEPS = 3
 
-_INSTALLED = {point.name: point.value for point in entry_points(group="overlaptrace.workloads")}
+_INSTALLED = installed_workloads()
 WORKLOADS = {name: name for name in _INSTALLED} | {"own-workload": "examples.own_workload:WORKLOAD"}
 """Each one's folder, which holds a run for each variant, and what `run` calls it."""
 

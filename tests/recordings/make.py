@@ -9,7 +9,6 @@ import gzip
 import json
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -18,7 +17,10 @@ import click
 import polars as pl
 
 import overlaptrace
-from tests.recordings.catalogue import EXAMPLES, FROZEN, ROOT, STEPS, WORKLOADS, variants_of
+from overlaptrace.model.trace import DURATION
+from tests.conftest import ROOT
+from tests.recordings.catalogue import EXAMPLES, FROZEN, STEPS, WORKLOADS, variants_of
+from tests.traces import cli_process
 
 NAMES = [*WORKLOADS, *EXAMPLES]
 _TAKES = 8
@@ -43,13 +45,7 @@ def record(name, variant, out):
         words = ["run", WORKLOADS[name], "--variant", variant, "--device", "cpu", "--no-report"]
         words += ["--steps", str(STEPS), "--out", out]
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    done = subprocess.run(
-        [sys.executable, "-m", "overlaptrace", *words],
-        cwd=ROOT,
-        env=os.environ | {"PATH": path},
-        capture_output=True,
-        text=True,
-    )
+    done = cli_process(*words, cwd=ROOT, env=os.environ | {"PATH": path})
     if done.returncode:
         raise click.ClickException(f"{name} could not be recorded:\n{done.stderr}")
     return out / (variant or "")
@@ -58,11 +54,10 @@ def record(name, variant, out):
 def unevenness(run):
     """The gap between the most and the least compute of any rank, as a share of the step."""
     trace = overlaptrace.load(run, settings={"cache": False})
-    duration = pl.col("end_ns") - pl.col("start_ns")
     compute = trace.intervals.filter(kind="compute").drop_nulls("step")
-    by_rank = compute.group_by("launch", "step", "rank").agg(time=duration.sum())
+    by_rank = compute.group_by("launch", "step", "rank").agg(time=DURATION.sum())
     gaps = by_rank.group_by("launch", "step").agg(pl.max("time") - pl.min("time"))
-    return gaps["time"].mean() / trace.steps.select(duration.mean()).item()
+    return gaps["time"].mean() / trace.steps.select(DURATION.mean()).item()
 
 
 def most_even_take(name, variant, scratch):

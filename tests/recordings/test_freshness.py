@@ -18,21 +18,21 @@ import torch.distributed as dist
 
 from overlaptrace.profiling.in_job.plan import CapturePlan
 from overlaptrace.profiling.in_job.step_hooks import StepHooks
+from tests.conftest import ROOT
 from tests.recordings.catalogue import (
     EXAMPLES,
     FROZEN,
-    ROOT,
     WORKLOADS,
     variants_of,
     workload_named,
 )
-from tests.workloads.dependencies import fields_of
+from tests.recordings.make import without_inner_operators
+from tests.workloads.dependencies import ENTRIES, fields_of
 from tests.workloads.ranks import profiler, run_on_ranks
 
 pytestmark = pytest.mark.slow
 
 VARIANTS = [(name, variant) for name in WORKLOADS for variant in variants_of(name)]
-_ENTRIES = ("comm:", "compute:", "stream:wait")
 _PRODUCTS = ("aten::mm", "aten::addmm", "aten::linear", "aten::matmul")
 
 
@@ -52,7 +52,7 @@ def calls_in(trace):
 
 
 def _stream_entries(host, events):
-    queued = (event["name"] for event in events if event["name"].startswith(_ENTRIES))
+    queued = (event["name"] for event in events if event["name"].startswith(ENTRIES))
     names = {fields_of(name)["id"]: name for name in queued}
     places, entries = {}, []
     for call in (event["name"] for event in host if event["name"].startswith("stream:")):
@@ -69,15 +69,11 @@ def _stream_entries(host, events):
 
 
 def _operators(host):
-    operators, busy_until = [], 0
-    for event in host:
-        name = event["name"]
-        is_outermost = name.startswith("aten::") and event["ts"] >= busy_until
-        if is_outermost:
-            busy_until = event["ts"] + event["dur"]
-        if name.startswith("c10d::") or (is_outermost and name in _PRODUCTS):
-            operators.append((name, event["args"]["Input Dims"]))
-    return operators
+    return [
+        (event["name"], event["args"]["Input Dims"])
+        for event in without_inner_operators(host)
+        if event["name"].startswith("c10d::") or event["name"] in _PRODUCTS
+    ]
 
 
 def assert_same_calls(frozen, live):

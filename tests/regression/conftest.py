@@ -1,9 +1,9 @@
 import pytest
 
-from overlaptrace.cli.main import main
 from overlaptrace.model.results import Link
 from overlaptrace.output.data import to_json
 from tests.regression.results import overlaps
+from tests.traces import cli
 
 
 @pytest.fixture
@@ -25,12 +25,11 @@ def saved(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def run(capsys):
+def run():
     """Runs the command line, and returns its exit code, output and errors."""
 
     def run(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main(list(map(str, arguments)))
-        return stop.value.code, *capsys.readouterr()
+        done = cli(*arguments)
+        return done.returncode, done.stdout, done.stderr
 
     return run

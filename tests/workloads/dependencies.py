@@ -11,6 +11,9 @@ import polars as pl
 import overlaptrace
 from tests.workloads.cuda.races import Timeline
 
+ENTRIES = ("comm:", "compute:", "stream:wait")
+"""How the ranges of what a stream holds begin: its tasks and its waits."""
+
 
 def side_by_side(folder):
     """Each transfer, joined with each compute row (`*_compute`) that nothing orders it against."""
@@ -37,7 +40,7 @@ def fields_of(name):
 
 def vector_clocks(ranges):
     """For each task and wait, by id: its stream, and that stream's clock once it has finished."""
-    queued = [name for name in ranges if name.startswith(("comm:", "compute:", "stream:wait"))]
+    queued = [name for name in ranges if name.startswith(ENTRIES)]
     entries = {int(fields["id"]): fields for fields in map(fields_of, queued)}
     host, streams, finished = Timeline("host"), defaultdict(lambda: Timeline("stream")), {}
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from reference_workloads.runtime import Runtime
+from tests.workloads.dependencies import fields_of
 from tests.workloads.outcomes import build
 from tests.workloads.ranks import profiler, run_on_ranks
 from tests.workloads.variants import VARIANTS
@@ -27,7 +28,7 @@ def named(events, *prefixes):
 
 
 def fields(event):
-    return dict(word.split("=") for word in event["name"].split()[1:])
+    return fields_of(event["name"])
 
 
 def end(event):
