@@ -1,7 +1,7 @@
 import msgspec
 import polars as pl
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import overlaptrace
@@ -60,18 +60,7 @@ def test_figures_match_a_count_of_microseconds(tmp_path, rows):
     assert (rank.comm_ns, rank.compute_ns) == (1000 * len(held[ALL_REDUCE]), 1000 * len(held[GEMM]))
     assert rank.exposed_ns == exposed
     assert sum(operation.exposed_ns for operation in rank.operations) == exposed
-
-
-@pytest.mark.slow
-@settings(max_examples=20)
-@given(work)
-def test_explain_shares_out_exactly_the_exposed_time(tmp_path, rows):
-    builder = Builder()
-    for name, stream, start, length in sorted(rows, key=lambda row: row[2]):
-        builder.kernel(name, start, start + length, stream=stream, launch=start - 3)
-    path = builder.write(tmp_path / "t.json")
-    shares = [row.exposed_ns for row in overlaptrace.explain(path).exposed]
-    assert sum(shares) == overlaptrace.analyze(path).summary.exposed_ns
+    assert sum(row.exposed_ns for row in overlaptrace.explain(path).exposed) == exposed
 
 
 def test_work_belongs_to_the_step_that_launched_it(tmp_path):

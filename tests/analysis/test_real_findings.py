@@ -82,6 +82,22 @@ def test_a_busy_gpu_can_still_have_a_finding(explained, name, code):
     assert [finding.code for finding in explained(name)[1].findings] == [code]
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "kineto/nanogpt_before.json.gz",
+        "kineto/nanogpt_hooks.json.gz",
+        "kineto/vllm_graph_no_comm.json.gz",
+        "nsight/ddp_h100_before.sqlite",
+        "nsight/ddp_h100_small_buckets.sqlite",
+        "nsight/no_memcpy_table.sqlite",
+        "nsight/opaque_cuda_graphs.sqlite",
+    ],
+)
+def test_no_finding_where_the_gpu_is_busy_or_its_kernels_are_missing(explained, name):
+    assert explained(name)[1].findings == []
+
+
 def test_a_finding_that_gains_nothing_comes_last_and_names_the_limit(explained):
     # Rank 4's host takes the whole step, so the job ends no sooner if rank 7 is on time.
     findings = explained("kineto/dlrm_8_ranks")[1].findings

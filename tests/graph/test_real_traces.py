@@ -1,7 +1,7 @@
 """Predictions on real traces, against what their timelines show without a graph.
 
-A replay of an unchanged trace proves little, so each test also shows that a graph with no waits
-would miss its figure.
+A replay of an unchanged trace proves little, so the tests of a gain's size also show that a graph
+with no waits would miss it.
 """
 
 from functools import cache
@@ -83,8 +83,10 @@ def test_a_faster_link_never_loses_and_a_slower_one_never_gains(real, name):
 
 
 @pytest.mark.parametrize("name", WITH_COMMUNICATION)
-def test_the_critical_path_is_as_long_as_the_step(real, name):
+def test_the_replay_and_its_critical_path_are_as_long_as_the_step(real, name):
     result = overlaptrace.predict(real(name))
+    limit_pct = 2 if name == "kineto/rocm_resnet_ddp.json.gz" else 0.5
+    assert result.replayed_step_ns == pytest.approx(result.measured_step_ns, rel=limit_pct / 100)
     path_ns = sum(item.time_ns for item in result.critical_path)
     # Its one step begins at a different time on each rank.
     is_skewed = name == "kineto/dlrm_8_ranks"

@@ -92,14 +92,14 @@ def test_nsight_records_the_same_steps_and_ranges(cli, tmp_path, nsys):
 def test_two_torchrun_nodes_write_one_run(tmp_path):
     port = free_port()
     arguments = (*OVERLAPTRACE[1:], "run", TOY, *SHORT, "--no-report", "--format", "json")
-    arguments += ("--variant", "twice", "--out", tmp_path)
+    arguments += ("--out", tmp_path)
     with (
         started(*torchrun(port, nodes=2, node=0), *arguments) as first,
         started(*torchrun(port, nodes=2, node=1), *arguments) as second,
     ):
         leader, other = finish(first), finish(second)
     assert (leader.returncode, other.returncode) == (0, 0), leader.stderr + other.stderr
-    assert json.loads(leader.stdout)["summary"]["ranks"] == 2
+    assert len(json.loads(leader.stdout)["candidates"]) == 1
     assert other.stdout == ""
     assert [each.rank for each in overlaptrace.analyze(tmp_path / "twice").ranks] == [0, 1]
     assert named(tmp_path / "twice/launch-0/rank-1.json", "gloo:") == ["gloo:all_reduce"] * 6

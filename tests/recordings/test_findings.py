@@ -44,7 +44,7 @@ def test_the_healthy_twin_has_no_straggler_and_no_planted_finding(fault):
 
 
 def time_without_compute(name):
-    """Of a step. The cores' speed drifts between launches by more than any of the gains."""
+    """Of a step. The cores' speed drifts between launches by as much as a gain."""
     budget = explained(name).summary.budget
     return budget.step_ns - budget.compute_ns
 
