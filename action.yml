@@ -55,6 +55,8 @@ runs:
         if ! program=$(command -v overlaptrace); then
           venv="$RUNNER_TEMP/overlaptrace-venv"
           python3 -m venv "$venv"
+          # A container's pins, as in NGC's images, are for its own packages and not for this venv.
+          export PIP_CONSTRAINT=/dev/null
           # Judging needs no torch, which is gigabytes, and recording uses the job's own.
           "$venv/bin/python" - "$GITHUB_ACTION_PATH/pyproject.toml" > "$venv/needs.txt" <<'PYTHON'
         import pathlib, sys, tomllib

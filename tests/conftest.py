@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import overlaptrace
+from overlaptrace.profiling.redaction import seem_to_hold_a_secret
 
 ROOT = Path(__file__).parent.parent
 
@@ -73,6 +74,10 @@ def private_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("COLUMNS", raising=False)
         patch.setenv("OVERLAPTRACE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        # With a secret at hand, Nsight's reports would be moved to the user's own data folder.
+        for name, value in list(os.environ.items()):
+            if seem_to_hold_a_secret([], {name: value}):
+                patch.delenv(name)
         yield
 
 

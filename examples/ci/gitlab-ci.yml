@@ -5,12 +5,15 @@ overlap-gate:
   variables:
     GIT_DEPTH: 0 # The base commit must be in the clone.
   script:
+    # In a merged-results pipeline HEAD is a merge with the target's tip, so that is the base.
+    - |
+      base="${CI_MERGE_REQUEST_TARGET_BRANCH_SHA:-$CI_MERGE_REQUEST_DIFF_BASE_SHA}"
     - >
-      overlaptrace record --ref "$CI_MERGE_REQUEST_DIFF_BASE_SHA" --ref HEAD
+      overlaptrace record --ref "$base" --ref HEAD
       --repeats 5 --stop --out runs/overlap
       -- torchrun --standalone --nproc-per-node 2 examples/ddp_train.py --steps 1000
     - >
-      overlaptrace gate "runs/overlap/$CI_MERGE_REQUEST_DIFF_BASE_SHA" runs/overlap/HEAD
+      overlaptrace gate "runs/overlap/$base" runs/overlap/HEAD
       --junit gate.xml --html gate.html
   allow_failure:
     exit_codes: 3 # Inconclusive shows as a warning. A regression or unusable input fails.

@@ -116,15 +116,17 @@ def command(
     if html is not None:
         refuse_to_overwrite(html, paths)
     result = compare(base, *candidates, settings=settings, **options)
-    print_result(
-        output_format,
-        result,
-        result.warnings,
-        document=lambda: comparison_document(result),
-        csv=lambda: comparison_csv(result),
-    )
-    if html is not None:
-        from dashboards import write_report
+    try:  # The page comes first, since a reader such as `head` may end this command.
+        if html is not None:
+            from dashboards import write_report
 
-        sides = [[side] for side in (base, *candidates)]
-        write_report(sides, html, settings=with_gate_options(settings, options))
+            sides = [[side] for side in (base, *candidates)]
+            write_report(sides, html, settings=with_gate_options(settings, options))
+    finally:
+        print_result(
+            output_format,
+            result,
+            result.warnings,
+            document=lambda: comparison_document(result),
+            csv=lambda: comparison_csv(result),
+        )

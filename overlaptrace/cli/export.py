@@ -43,11 +43,11 @@ def command(paths: tuple[Path, ...], out: Path, output_format: str, settings: "S
         for path in written:
             refuse_to_overwrite(path, job.files)
         analysis = analyze_job(job)
-        print_warnings(analysis.warnings)
         if output_format == "perfetto":
             perfetto.write_perfetto(job.ranks(), analysis, job.launch_starts, written[0])
         else:
             write = export.write_parquet if output_format == "parquet" else export.write_csv
             write(job.ranks(host=True), analysis.source, out)
+    print_warnings(analysis.warnings)
     for path in written:
         click.echo(printable(str(path)))

@@ -1,7 +1,6 @@
 """`overlaptrace gate`."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,45 +17,7 @@ if TYPE_CHECKING:
 _OUTPUT_FLAGS = ("--markdown", "--json", "--junit", "--html")
 
 
-class _GateCommand(click.Command):
-    """Sees to it that no output file goes on showing the verdict of an earlier call."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        # Click stops at the first mistake, so the output files are found before it starts.
-        if not set(args) & set(ctx.help_option_names):
-            _remove_earlier_outputs(args)
-        return super().parse_args(ctx, args)
-
-
-def _remove_earlier_outputs(words: Sequence[str]) -> None:
-    outputs = dict(_output_paths(words))
-    if not outputs:
-        return
-    from overlaptrace.output.files import refuse_to_overwrite
-
-    others = [word.rpartition("=")[2] if word.startswith("--") else word for word in words]
-    inputs = [Path(word) for at, word in enumerate(others) if at not in outputs]
-    for path in outputs.values():
-        # What may not be written over is refused later, with the reason.
-        with suppress(InputError):
-            refuse_to_overwrite(path, inputs)
-            # /dev/stdout leads to a regular file when the output is redirected.
-            if path.is_file() and not path.absolute().is_relative_to("/dev"):
-                path.resolve().unlink()
-
-
-def _output_paths(words: Sequence[str]) -> Iterator[tuple[int, Path]]:
-    """The position of each word that names an output file, and that file."""
-    options = words[: words.index("--")] if "--" in words else words
-    for at, word in enumerate(options):
-        flag, equals, value = word.partition("=")
-        if flag in _OUTPUT_FLAGS and equals:
-            yield at, Path(value)
-        elif flag in _OUTPUT_FLAGS and at + 1 < len(words):
-            yield at + 1, Path(words[at + 1])
-
-
-@click.command("gate", cls=_GateCommand)
+@click.command("gate")
 @click.argument("base", type=PATH)
 @click.argument("candidate", type=PATH)
 @format_option("junit")
@@ -80,24 +41,29 @@ def command(
     Exit codes: 0 pass, 1 regression, 2 cannot be judged, 3 inconclusive.
     """
     from overlaptrace.api import gate
-    from overlaptrace.output.files import refuse_to_overwrite
+    from overlaptrace.output.files import refuse_to_overwrite, remove_earlier_verdict
 
     outputs = {flag: path for flag in _OUTPUT_FLAGS if (path := options.pop(flag.lstrip("-")))}
+    # Every mistake in the command is found before any file is touched.
+    settings = with_gate_options(settings, options)
+    config = click.get_current_context().params["config"]
     for path in outputs.values():
-        refuse_to_overwrite(path, [base, candidate])
+        refuse_to_overwrite(path, filter(None, [base, candidate, config]))
+    for path in outputs.values():
+        remove_earlier_verdict(path)
     try:
-        result = gate(base, candidate, settings=settings, **options)
+        result = gate(base, candidate, settings=settings)
     except InputError as error:
         _write_refusal(outputs, str(error))
         raise
-    _print(result, output_format)
-    _write_verdict(outputs, result)
-    if html := outputs.get("--html"):
-        from dashboards import write_report
+    try:  # The files come first, since a reader such as `head` may end this command.
+        _write_verdict(outputs, result)
+        if html := outputs.get("--html"):
+            from dashboards import write_report
 
-        write_report(
-            [[base], [candidate]], html, settings=with_gate_options(settings, options), gate=result
-        )
+            write_report([[base], [candidate]], html, settings=settings, gate=result)
+    finally:
+        _print(result, output_format)
     click.get_current_context().exit(result.exit_code)
 
 

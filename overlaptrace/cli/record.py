@@ -3,7 +3,7 @@
 import io
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -194,12 +194,19 @@ def _show(
     from overlaptrace.output.files import write_text
 
     runs = [each.folder.path for each in recorded.variants if each.name not in recorded.failures]
-    kept = io.StringIO()
-    with redirect_stdout({None: sys.stderr, _STANDARD_OUTPUT: sys.stdout}.get(figures, kept)):
+
+    def show() -> None:
         if len(design) > 1:
             print_experiment(recorded, settings, output_format, judges=not design.is_sweep)
         else:
             print_figures(runs, settings, output_format)
-    if figures is not None and figures != _STANDARD_OUTPUT:
+
+    if figures is None or figures == _STANDARD_OUTPUT:
+        with redirect_stdout(sys.stdout if figures else sys.stderr):
+            show()
+    else:  # The file comes first, since a reader such as `head` may end this command.
+        with redirect_stdout(io.StringIO()) as kept, redirect_stderr(io.StringIO()) as warnings:
+            show()
         write_text(figures, kept.getvalue())
+        click.echo(warnings.getvalue(), nl=False, err=True)
     suggest(runs[-1], f"Saved in {recorded.folder}.", to_stderr=True)

@@ -135,10 +135,10 @@ def command(
 def _show(runs: list[Path], settings: "Settings", output_format: str, no_report: bool) -> None:
     from overlaptrace.cli.figures import print_figures, suggest
 
-    print_figures(runs, settings, output_format)
     facts = [f"Saved in {runs[0].parent}."]
     if not no_report and (report := _write_report(runs, settings)):
         facts.append(f"Report: {report}")
+    print_figures(runs, settings, output_format)
     suggest(runs[-1], *facts, to_stderr=output_format != "table")
 
 

@@ -196,6 +196,9 @@ class Overhead(Struct, frozen=True, kw_only=True):
 
     profiled_step_ns: int | None = None
     unprofiled_step_ns: int | None = None
+    """Taken from the next two: on CUDA the shorter, since CUPTI stays attached after a capture."""
+    step_before_capture_ns: int | None = None
+    step_after_capture_ns: int | None = None
 
 
 class Source(Struct, frozen=True, kw_only=True):

@@ -11,6 +11,7 @@ from overlaptrace.analysis.overlap.typical import typical_of, typical_of_ranks, 
 from overlaptrace.model.results import (
     Analysis,
     Figures,
+    Overhead,
     Source,
     Summary,
     TypicalStep,
@@ -114,6 +115,22 @@ def _details(analysis: Analysis, typical: TypicalStep) -> Iterator[str]:
             f"{duration(overhead.unprofiled_step_ns)} without "
             f"({percent(change, signed=True, decimals=0)})"
         )
+        if analysis.source.device != "cpu":
+            yield _unprofiled_source(overhead)
+
+
+def _unprofiled_source(overhead: Overhead) -> str:
+    """On a GPU it matters from which steps the time without the profiler was taken."""
+    before, after = overhead.step_before_capture_ns, overhead.step_after_capture_ns
+    attached = "with CUPTI still attached"
+    if before is None:
+        return f"That was timed after the capture, {attached}, so it may be too long"
+    if after is None:
+        return "That was timed before the capture, when the job may have been warming up"
+    return (
+        f"That is the shorter of {duration(before)} before the capture, and {duration(after)} "
+        f"after it {attached}"
+    )
 
 
 def _cells(figures: Figures, divisor: int = 1) -> list[str]:

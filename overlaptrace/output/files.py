@@ -1,8 +1,9 @@
 """Writes the files that a user asked for, and never over a trace."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from overlaptrace.parsers import formats
@@ -12,6 +13,13 @@ from overlaptrace.runs.saved_result import holds_an_analysis
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.files import replacing
 
+# How the gate's Markdown, JSON, JUnit XML and page begin.
+_VERDICT = re.compile(
+    rb"### Gate(: .*)?\n\n\*\*[A-Z]"
+    rb'|\{\s*"schema_version": \d+,\s*"verdict":'
+    rb'|<\?xml[^>]*>\s*<testsuites[^>]*>\s*<testsuite name="overlaptrace'
+    rb"|<!doctype html>(\n<.*){0,8}\n<title>(overlaptrace: |.* \xc2\xb7 overlaptrace</title>)"
+)
 _NAMES: dict[object, str] = {
     formats.ARCHIVE: "an archive",
     formats.OTHER_DATABASE: "a database",
@@ -40,6 +48,15 @@ def writing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with writing(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
+
+
+def remove_earlier_verdict(path: Path) -> None:
+    """So that a crash leaves no stale pass. Any other file stays until there is a new one."""
+    # /dev/stdout leads to a regular file when the output is redirected.
+    if path.is_file() and not path.absolute().is_relative_to("/dev"):
+        with suppress(OSError):  # Writing it will fail too, and say why.
+            if _VERDICT.match(Head(path).text):
+                path.resolve().unlink()
 
 
 def refuse_to_overwrite(output: Path, inputs: Iterable[Path] = ()) -> None:

@@ -21,6 +21,7 @@ from overlaptrace.profiling.launch.reports import absent_ranks, why_too_short
 from overlaptrace.profiling.launch.writer import LaunchWriter
 from overlaptrace.profiling.options import capture_plan, manifest_settings
 from overlaptrace.profiling.provenance import git_commit
+from overlaptrace.profiling.redaction import seem_to_hold_a_secret
 from overlaptrace.runs.folder import Manifest, RunFolder
 from overlaptrace.support.errors import InputError
 
@@ -118,7 +119,8 @@ def _own_recorder(folder: Path, plan: CapturePlan, cleanup: ExitStack) -> "Recor
         elif nsys is not None and writer.files and not had_files:
             # The job's peers must not wait for it. Python does, before it exits.
             warn = partial(_log.warning, "overlaptrace: %s")
-            threading.Thread(target=writer.export_reports, args=(warn,)).start()
+            has_secrets = seem_to_hold_a_secret(sys.orig_argv, {})
+            threading.Thread(target=writer.export_reports, args=(warn, has_secrets)).start()
 
     def clean_up() -> None:
         if os.getpid() == recorder.report.pid:  # Not in a forked child that leaves the block.

@@ -1,7 +1,7 @@
 """Unpacks tar and zip archives, which are read as the folders that they hold.
 
-Only plain files are written, and only below the given folder. No link is ever made, so no later
-member can be led outside it.
+Only plain files are written, and only below the given folder. No symbolic link is ever made, so
+no later member can be led outside it.
 """
 
 import io
@@ -13,7 +13,7 @@ import tarfile
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -73,6 +73,8 @@ class _Member(NamedTuple):
     size: int
     open: Callable[[], IO[bytes] | None] | None
     """None for a link or a device."""
+    same_as: str | None = None
+    """For a hard link: the earlier member that has the content."""
 
 
 @dataclass
@@ -91,6 +93,7 @@ class Unpacker:
         is_zip = Head(archive).raw.startswith(ZIP_MAGIC)
         members = _zip_members(archive) if is_zip else _tar_members(archive, self.limits)
         links, whole = [], 0
+        hard_links: dict[Path | None, list[Path]] = {}
         try:
             for member in members:
                 self._count(archive, member)
@@ -101,6 +104,8 @@ class Unpacker:
                 elif member.open is not None:
                     _write(archive, member, root / name, wanted(name))
                     whole += 1
+                elif wanted(name) and member.same_as is not None:
+                    hard_links.setdefault(_safe_name(member.same_as), []).append(name)
                 elif wanted(name):
                     links.append(str(name))
         except _ARCHIVE_ERRORS as error:
@@ -111,10 +116,27 @@ class Unpacker:
                 raise InputError(f"{archive}: {cause}. Copy it again.") from None
             message = f"{cause}. The figures cover only the whole files before that; copy it again."
             self._warn(Code.CUT_OFF, archive, message)
+        links += map(str, self._link(archive, root, hard_links))
         if links:
             message = f"passed over {shorten(', '.join(links), 200)}: links and devices."
             self._warn(Code.FILE_PASSED_OVER, archive, message)
         return root
+
+    def _link(self, archive: Path, root: Path, names: dict[Path | None, list[Path]]) -> list[Path]:
+        """Makes the hard links, and returns those to something that the archive does not hold."""
+        sources = {each: root / each for each in names if each and (root / each).is_file()}
+        if names.keys() - sources.keys():  # Their content came under a name that was not wanted.
+            with suppress(*_ARCHIVE_ERRORS):  # The first reading has reported the damage.
+                for member in _tar_members(archive, self.limits):
+                    name = _safe_name(member.name)
+                    if name and member.open and name in names and name not in sources:
+                        _write(archive, member, root / names[name][0], is_wanted=True)
+                        sources[name] = root / names[name][0]
+        for name, source in sources.items():
+            for link in (root / each for each in names[name] if not (root / each).exists()):
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.hardlink_to(source)
+        return [link for name, links in names.items() if name not in sources for link in links]
 
     def _count(self, archive: Path, member: _Member) -> None:
         self._bytes += max(member.size, 0)
@@ -192,7 +214,8 @@ def _tar_members(path: Path, limits: Limits) -> Iterator[_Member]:
         for entry in archive:
             content.allowance = entry.size + _LONGEST_TAR_HEADER
             opener = partial(archive.extractfile, entry) if entry.isfile() else None
-            yield _Member(entry.name + "/" * entry.isdir(), entry.size, opener)
+            same_as = entry.linkname if entry.islnk() else None
+            yield _Member(entry.name + "/" * entry.isdir(), entry.size, opener, same_as)
         # tarfile takes a missing or spoilt header for the end, where there should be only zeros.
         rest = archive.fileobj
         is_closed = rest.tell() == archive.offset + tarfile.BLOCKSIZE

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -15,8 +16,17 @@ from overlaptrace.parsers.content import named_as, unreadable
 from overlaptrace.parsers.foreign import EXPECTED, FOREIGN, LFS_POINTER, Unread
 from overlaptrace.parsers.formats import TraceFile, identify
 from overlaptrace.parsers.head import Head
+from overlaptrace.parsers.identity import rank_in_name
 from overlaptrace.runs.archives import ARCHIVE_NAME, Location, Unpacker, locate, peeking
-from overlaptrace.runs.folder import MANIFEST_NAME, UNFINISHED_MARKER, Manifest, read_manifest
+from overlaptrace.runs.fingerprint import DEVICE_VARIABLES
+from overlaptrace.runs.folder import (
+    JOB_FILES_PREFIX,
+    MANIFEST_NAME,
+    UNFINISHED_MARKER,
+    Manifest,
+    job_difference,
+    read_manifest,
+)
 from overlaptrace.runs.saved_result import is_saved_result as is_saved_result
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.grouping import grouped
@@ -25,6 +35,7 @@ from overlaptrace.support.text import count_of, shorten
 _DEEPEST = 6
 # A CI artifact is often a zip around a tar.
 _DEEPEST_ARCHIVE = 2
+_SAME_RUN = ("workload", "variant", "swept", "settings", "link", "device", "profiler")
 _LAUNCH_FOLDER = re.compile(r"launch-\d+")
 _TRACE_LIKE_NAME = re.compile(
     r"((trace|rank\W?_?\d|worker\W?_?\d).*\.json|\.nsys-rep|\.qdrep|\.sqlite|gpu_?trace\.csv)"
@@ -200,6 +211,8 @@ class _Search:
         if files:
             yield Folder(_without_copies(files), launch)
         for entry in filter(Path.is_dir, entries):
+            if entry.name.startswith(JOB_FILES_PREFIX):
+                continue
             found = list(self._walk(entry, depth + 1, launch))
             if not found and is_run and _LAUNCH_FOLDER.fullmatch(entry.name):
                 raise InputError(f"{entry}: this launch has lost its traces. Restore or remove it.")
@@ -300,10 +313,24 @@ def _without_second_names(entries: list[Path]) -> list[Path]:
 
 
 def _without_copies(files: list[TraceFile]) -> list[TraceFile]:
+    files = _without_hard_links(files)
     kept: set[Path] = set()
     for reader in formats.READERS:
         kept.update(reader.without_copies([file.path for file in files if file.reader == reader]))
     return [file for file in files if file.path in kept]
+
+
+def _without_hard_links(files: list[TraceFile]) -> list[TraceFile]:
+    """Of one file's several names, such as `latest.json`, keeps those with a rank or the first."""
+    kept: set[TraceFile] = set()
+    for names in grouped(files, lambda file: _inode(file.path)).values():
+        kept.update([each for each in names if rank_in_name(each.shown) is not None] or names[:1])
+    return [file for file in files if file in kept]
+
+
+def _inode(path: Path) -> object:
+    state = path.stat()
+    return (state.st_dev, state.st_ino) if state.st_nlink > 1 else path
 
 
 def _refuse_unfinished(folder: Path) -> None:
@@ -323,13 +350,15 @@ def _refuse_repeats(inputs: Inputs) -> None:
 def _check_pooling(inputs: Inputs) -> None:
     """Refuses runs of different things. Those of several commits can be one baseline, so warns."""
     runs = list(inputs.manifests.items())
-    for folder, manifest in runs[1:]:
-        for key in ("workload", "variant", "settings", "link", "device", "profiler"):
-            if getattr(manifest, key) != getattr(runs[0][1], key):
-                raise InputError(
-                    f"{runs[0][0]} and {folder} differ in {key}, and different runs are never "
-                    "pooled. Give one of them, or use `overlaptrace compare`."
-                )
+    for (one, first), (other, second) in pairwise(runs):
+        keys = [key for key in _SAME_RUN if getattr(first, key) != getattr(second, key)]
+        difference = job_difference(first, second, DEVICE_VARIABLES)
+        if keys or difference:
+            how = f"differ in {keys[0]}" if keys else f"are unlike: the second has {difference}"
+            raise InputError(
+                f"{one} and {other} {how}. Different runs are never pooled. Give one of them, or "
+                "use `overlaptrace compare`."
+            )
     if len(inputs.commits) > 1:
         which = ", ".join(
             f"{folder.name} is of {run.git_commit[:10]}" for folder, run in runs if run.git_commit

@@ -10,7 +10,7 @@ import os
 import re
 import shutil
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -22,24 +22,21 @@ from msgspec.structs import replace
 
 from overlaptrace.model.results import Link, Overhead
 from overlaptrace.parsers.content import read_text
+from overlaptrace.runs.fingerprint import Fingerprint, command_difference, surroundings_difference
 from overlaptrace.runs.stored import check_version, decode_stored
 from overlaptrace.support.errors import InputError
-from overlaptrace.support.files import replacing
+from overlaptrace.support.files import TEMPORARY_NAME, replacing
 from overlaptrace.support.text import size
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
 UNFINISHED_MARKER = "UNFINISHED"
 LAUNCH_PREFIX = "launch-"
+JOB_FILES_PREFIX = "written-by-launch-"
+_OWN_TRACE = re.compile(
+    rf"(rank-\d+|ranks-\d+-to-\d+)\.(json|nsys-rep|sqlite)|{TEMPORARY_NAME.pattern}"
+)
 _MARKER_TEXT = "overlaptrace is still writing this run, or was stopped before it had finished.\n"
-# The fields of a manifest that must agree for an experiment to be carried on.
-_SAME_EXPERIMENT = {
-    "command": "another command",
-    "swept": "other swept values",
-    "git_commit": "another commit",
-    "profiler": "another profiler",
-    "settings": "other options",
-}
 
 
 class LaunchRecord(Struct, frozen=True, kw_only=True):
@@ -52,7 +49,7 @@ class LaunchRecord(Struct, frozen=True, kw_only=True):
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
-    """How a run was made. Of the environment it holds only the variables that were swept."""
+    """How a run was made. It gets published, so it holds no value that could be a secret."""
 
     format_version: int = FORMAT_VERSION
     workload: str | None = None
@@ -60,9 +57,10 @@ class Manifest(Struct, frozen=True, kw_only=True):
     baseline: str | None = None
     """The variant that the workload's others are compared with."""
     command: list[str] | None = None
-    """The recorded command, with anything that looks like a secret left out."""
+    """The recorded command, with `***` for every value but a script or a plain number."""
     ref: str | None = None
     swept: dict[str, str] = {}
+    fingerprint: Fingerprint | None = None
     settings: dict[str, Any] = {}
     link: Link | None = None
     device: str | None = None
@@ -75,9 +73,24 @@ class Manifest(Struct, frozen=True, kw_only=True):
     notes: list[str] = []
     """Shown as warnings with every result of this run."""
     versions: dict[str, str] = {}
+    frameworks: dict[str, str | None] = {}
+    """The modules of those that the job had imported, each with its version if that is known."""
     git_commit: str | None = None
     created: str | None = None
     """ISO 8601, in UTC."""
+
+
+def job_difference(one: Manifest, other: Manifest, ignored: Collection[str] = ()) -> str | None:
+    """In what the second job differs from the first, but for the `ignored` variables."""
+    prints = one.fingerprint, other.fingerprint
+    if prints[0] is None or prints[1] is None:
+        # Commands that were stored without a fingerprint hide less, so compare only like with like.
+        are_alike = prints[0] is prints[1] and one.command and other.command
+        return command_difference(one.command or [], other.command or []) if are_alike else None
+    digests = list(zip(prints[0].command, prints[1].command, strict=False))
+    return command_difference(
+        one.command or [], other.command or [], digests
+    ) or surroundings_difference(prints[0], prints[1], ignored)
 
 
 class _Envelope(Struct):
@@ -180,6 +193,14 @@ class RunFolder:
     def traces(self, launch: int) -> Path:
         return self.path / f"{LAUNCH_PREFIX}{launch}"
 
+    def job_files(self, launch: int) -> Path:
+        """For what a job wrote in a temporary worktree. It is never read as traces, or deleted."""
+        return self.path / f"{JOB_FILES_PREFIX}{launch}"
+
+    def meeting_place(self, launch: int) -> Path:
+        """Where the nodes of a job that is being stopped wait for each other."""
+        return self.path / f".nodes-{launch}"
+
     def holds_a_run(self) -> bool:
         return (self.path / MANIFEST_NAME).exists() or any(self.path.glob(f"{LAUNCH_PREFIX}*/*"))
 
@@ -201,9 +222,8 @@ class RunFolder:
     def resume(self, manifest: Manifest) -> int:
         """Clears what an interrupted launch left, and returns the number of finished launches."""
         earlier = self._earlier_manifest()
-        for key, words in _SAME_EXPERIMENT.items() if earlier else ():
-            if getattr(earlier, key) != getattr(manifest, key):
-                raise occupied(self.path, f"it was recorded with {words}, and ")
+        if earlier and (difference := _experiment_difference(earlier, manifest)):
+            raise occupied(self.path, f"it was recorded with {difference}, and ")
         listed = {each.launch for each in earlier.launches} if earlier else set()
         finished = 0
         while finished in listed and all(each.published for each in self.claims(finished).values()):
@@ -211,8 +231,11 @@ class RunFolder:
                 raise occupied(self.path, f"launch {finished} has lost its traces, and ")
             finished += 1
         if self._claims(finished).is_dir():
-            for leftover in (self.traces(finished), self._claims(finished)):
-                shutil.rmtree(leftover, ignore_errors=True)
+            for file in self.traces(finished).glob("*"):
+                if _OWN_TRACE.fullmatch(file.name):
+                    file.unlink(missing_ok=True)
+            remove_if_empty(self.traces(finished))
+            self.forget_claims(finished)
             if finished in listed and earlier is not None:
                 self._write_manifest(earlier, earlier.launches[:finished])
         if self.traces(finished).exists():
@@ -222,9 +245,8 @@ class RunFolder:
     def claim(self, launch: int, rank: int, claim: Claim, manifest: Manifest) -> None:
         # A peer may have finished already, but would have described the same job.
         earlier = self._earlier_manifest()
-        fields = ("profiler", "world_size", "profiled_ranks", "settings")
-        if earlier and any(getattr(earlier, name) != getattr(manifest, name) for name in fields):
-            raise occupied(self.path)
+        if earlier and (difference := _launch_difference(earlier, manifest, is_first=not launch)):
+            raise occupied(self.path, f"it was recorded with {difference}, and ")
         if self.traces(launch).exists() and not self._claims(launch).is_dir():
             raise occupied(self.path)
         make_folder(self._claims(launch))
@@ -314,14 +336,42 @@ class RunFolder:
         return _create_once(self.path / UNFINISHED_MARKER, _MARKER_TEXT.encode())
 
 
+def _experiment_difference(earlier: Manifest, later: Manifest) -> str | None:
+    """What is known before a job starts."""
+    for key, words in (
+        ("git_commit", "another commit"),
+        ("profiler", "another profiler"),
+        ("settings", "other options"),
+    ):
+        if getattr(earlier, key) != getattr(later, key):
+            return words
+    if earlier.fingerprint is None:
+        return "`run`, `capture` or an earlier release, which store too little to tell jobs apart"
+    return job_difference(earlier, later)
+
+
+def _launch_difference(earlier: Manifest, later: Manifest, *, is_first: bool) -> str | None:
+    """What only the job knows. Within the first launch, `earlier` is another node's."""
+    for key in ("profiler", "world_size", "profiled_ranks", "settings"):
+        if getattr(earlier, key) != getattr(later, key):
+            return f"another value of {key}"
+    before, now = ({"device": m.device, **m.versions, **m.frameworks} for m in (earlier, later))
+    for name in () if is_first else sorted(before.keys() & now.keys() - {"overlaptrace"}):
+        if before[name] != now[name]:
+            return f"{name} {before[name]} in place of {now[name]}"
+    return None
+
+
 def _median_overhead(parts: Sequence[Overhead]) -> Overhead | None:
     def median(values: Iterable[int | None]) -> int | None:
         known = [value for value in values if value is not None]
         return round(statistics.median(known)) if known else None
 
     overhead = Overhead(
-        profiled_step_ns=median(each.profiled_step_ns for each in parts),
-        unprofiled_step_ns=median(each.unprofiled_step_ns for each in parts),
+        **{
+            name: median(getattr(each, name) for each in parts)
+            for name in Overhead.__struct_fields__
+        }
     )
     return None if overhead == Overhead() else overhead
 

@@ -1,10 +1,14 @@
 """Writes a file so that a failure leaves the old one, or none, and never half of the new."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+# What a killed process may have left, in a folder that also holds other people's files.
+TEMPORARY_NAME = re.compile(r"\.overlaptrace-\w+\.tmp")
 
 
 @contextmanager
@@ -13,7 +17,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
     The block may make a file or a folder there. Processes on several nodes may do so at once.
     """
-    temporary = path.with_name(f".{os.urandom(8).hex()}.tmp")
+    temporary = path.with_name(f".overlaptrace-{os.urandom(8).hex()}.tmp")
     try:
         yield temporary
         temporary.replace(path)

@@ -14,11 +14,13 @@ from platformdirs import user_cache_path
 from overlaptrace.model.settings import Limits
 from overlaptrace.parsers.content import unreadable
 from overlaptrace.parsers.formats import TraceFile
+from overlaptrace.support.files import TEMPORARY_NAME
 
 _SAMPLE_BYTES = 64 << 10
-# The first release kept an entry as one file.
-_ENTRY = re.compile(r"[0-9a-f]{40}(\.parquet)?")
-_LEFTOVER = re.compile(r"(\.[0-9a-f]{16}|([0-9a-f]{40}|export)-\w+)\.tmp")
+INDEX_NAME = "index.json"
+_ENTRY_NAME = re.compile(r"[0-9a-f]{40}")
+_TABLE_NAME = re.compile(r"\d+-[a-z]+\.parquet")
+_INDEX_START = re.compile(rb'\[\d+,\[\{"identity":')
 _ABANDONED_SECONDS = 6 * 3600
 
 
@@ -58,21 +60,34 @@ def _reader_version() -> bytes:
 
 
 def trim(folder: Path, max_bytes: int) -> None:
-    """Removes the least recently used entries past the bound, and what killed writers left."""
+    """Removes the least recently used entries past the bound, and what killed writers left.
+
+    The folder may be shared with other programs, whose files are neither counted nor touched.
+    """
     entries = []
     for path in folder.iterdir():
-        with suppress(FileNotFoundError):  # Another command may be trimming too.
-            used = path.stat().st_mtime
-            if _ENTRY.fullmatch(path.name):
-                files = os.scandir(path) if path.is_dir() else [path]
-                entries.append((used, sum(file.stat().st_size for file in files), path))
-            elif _LEFTOVER.fullmatch(path.name) and time.time() - used > _ABANDONED_SECONDS:
+        with suppress(OSError):  # Another command may be trimming too, or it may not be ours.
+            used = path.lstat().st_mtime
+            if (size := _entry_size(path)) is not None:
+                entries.append((used, size, path))
+            elif TEMPORARY_NAME.fullmatch(path.name) and time.time() - used > _ABANDONED_SECONDS:
                 _remove(path)
     held = 0
     for _, size, path in sorted(entries, reverse=True):
         held += size
         if held > max_bytes:
             _remove(path)
+
+
+def _entry_size(path: Path) -> int | None:
+    """None unless all that it holds is as the store writes it: model caches have such names too."""
+    if not _ENTRY_NAME.fullmatch(path.name) or path.is_symlink():
+        return None
+    with (path / INDEX_NAME).open("rb") as index:
+        has_index = _INDEX_START.match(index.read(64))
+    files = list(os.scandir(path))
+    is_ours = all(f.name == INDEX_NAME or _TABLE_NAME.fullmatch(f.name) for f in files)
+    return sum(file.stat().st_size for file in files) if has_index and is_ours else None
 
 
 def _remove(path: Path) -> None:

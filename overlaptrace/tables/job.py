@@ -19,6 +19,7 @@ from overlaptrace.model.settings import Settings
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.parsers.formats import TraceFile
 from overlaptrace.runs.discovery import Inputs, discover
+from overlaptrace.runs.likeness import pairs_to_compare, refuse_unlike
 from overlaptrace.runs.placement import Capture, Launch, place_files
 from overlaptrace.runs.source import CaptureFacts, describe
 from overlaptrace.support.progress import listener
@@ -92,6 +93,16 @@ class StoredJob:
         trace = concat_traces(reduced.results)
         return replace(trace, source=reduced.source, warnings=reduced.warnings)
 
+    def refuse_unlike_launches(self) -> None:
+        from overlaptrace.tables.step_work import step_work
+
+        pairs = list(pairs_to_compare(self.inputs, self.launches))
+        captures = list(dict.fromkeys(capture for pair in pairs for capture in pair))
+        counted = self._each([[each] for each in captures], step_work, False) if pairs else []
+        work = {capture: own for capture, (_, own) in zip(captures, counted, strict=True)}
+        for pair in pairs:
+            refuse_unlike(pair, [work[capture] for capture in pair])
+
     def _each(
         self, ranks: list[list[Capture]], function: Callable[[Trace], R], host: bool
     ) -> Iterable[tuple[list[CaptureFacts], R]]:
@@ -157,7 +168,9 @@ def open_job(
             warnings.append(TraceWarning(Code.CACHE_UNAVAILABLE, message))
         if mapping is map and len(files) == 1 and jobs > 1:
             mapping = partial(map_in_threads, jobs)
-        yield StoredJob(inputs, launches, warnings, store, settings, mapping)
+        job = StoredJob(inputs, launches, warnings, store, settings, mapping)
+        job.refuse_unlike_launches()
+        yield job
 
 
 def _choose_store(settings: Settings, temporary: Path | None) -> tuple[Store, str | None]:

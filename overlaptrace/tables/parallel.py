@@ -15,7 +15,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import import_module
 from typing import Self, TypeVar
 
-from loky import BrokenProcessPool, ProcessPoolExecutor
+from loky import BrokenProcessPool, ProcessPoolExecutor, cpu_count
 
 from overlaptrace.support.errors import InputError
 
@@ -37,7 +37,8 @@ _ENVIRONMENT = {
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Within this process's affinity, and its container's CPU quota."""
+    return int(cpu_count())
 
 
 def map_in_threads(jobs: int, function: Callable[[_I], _R], items: Sequence[_I]) -> Iterator[_R]:

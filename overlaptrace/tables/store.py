@@ -30,7 +30,7 @@ from overlaptrace.parsers.raw import RawProcess
 from overlaptrace.parsers.reader import ReadOptions
 from overlaptrace.parsers.reading import read_file
 from overlaptrace.support.files import replacing
-from overlaptrace.tables.cache import entry_name
+from overlaptrace.tables.cache import INDEX_NAME, entry_name
 from overlaptrace.tables.extent import with_extent
 
 TABLES = {
@@ -41,7 +41,6 @@ TABLES = {
     "messages": raw.MESSAGES,
     "ops": raw.OPS,
 }
-_INDEX = "index.json"
 
 
 class _Process(msgspec.Struct):
@@ -107,7 +106,7 @@ def _write(entry: Path, processes: list[RawProcess]) -> None:
             each = threads.map if len(processes) > 1 else map
             index = list(each(partial(_write_process, folder), count(), processes))
         text = msgspec.json.encode(index)
-        (folder / _INDEX).write_bytes(b"[%d,%b]" % (zlib.crc32(text), text))
+        (folder / INDEX_NAME).write_bytes(b"[%d,%b]" % (zlib.crc32(text), text))
 
 
 def _write_process(folder: Path, position: int, process: RawProcess) -> _Process:
@@ -128,8 +127,8 @@ def _write_process(folder: Path, position: int, process: RawProcess) -> _Process
 
 def _read_index(entry: Path, host: bool) -> list[_Process] | None:
     """None for an entry that is missing or damaged, or lacks host events that are needed."""
-    with suppress(OSError, ValueError):
-        content = (entry / _INDEX).read_bytes()
+    with suppress(OSError, ValueError, msgspec.DecodeError):
+        content = (entry / INDEX_NAME).read_bytes()
         checksum, text = msgspec.json.decode(content, type=tuple[int, msgspec.Raw])
         if checksum == zlib.crc32(text):
             index = msgspec.json.decode(text, type=list[_Process])

@@ -44,7 +44,12 @@ def test_overhead_compares_captured_steps_with_those_after(tmp_path, monkeypatch
         for nanoseconds in (900, 800, 700, 13, 12, 14, 5000, 10, 9, 11):
             now[0] += nanoseconds
             capture.step()
-    assert manifest(tmp_path)["overhead"] == {"profiled_step_ns": 13, "unprofiled_step_ns": 10}
+    assert manifest(tmp_path)["overhead"] == {
+        "profiled_step_ns": 13,
+        "unprofiled_step_ns": 10,
+        "step_before_capture_ns": 800,
+        "step_after_capture_ns": 10,
+    }
 
 
 def test_the_run_can_be_analysed_while_the_job_goes_on(tmp_path):

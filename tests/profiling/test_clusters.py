@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 import overlaptrace
+from overlaptrace.profiling.in_job.slurm import is_srun_task
 from overlaptrace.profiling.workloads.cluster import first_host
 from tests.conftest import ROOT
 from tests.profiling import commands
@@ -68,7 +69,7 @@ def test_the_job_gets_a_signal_once(tmp_path, request, profiler, to_everyone):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shell", [{"SLURM_PTY_PORT": "40000"}, {}])
+@pytest.mark.parametrize("shell", [{"SLURM_PTY_PORT": "40000", "SLURM_STEP_NUM_TASKS": "1"}, {}])
 def test_each_command_of_one_slurm_step_gets_a_folder(cli, tmp_path, monkeypatch, shell):
     for name, value in (STEP | shell).items():
         monkeypatch.setenv(name, value)
@@ -86,6 +87,7 @@ def test_each_command_of_one_slurm_step_gets_a_folder(cli, tmp_path, monkeypatch
 @pytest.mark.real_torch
 def test_plain_srun_starts_one_run(tmp_path):
     step = STEP | {"SLURM_STEP_NODELIST": "localhost", "MASTER_PORT": str(free_port())}
+    step |= {"SLURM_PTY_PORT": "40000"}  # As when the srun is started from an interactive shell.
     command = (*OVERLAPTRACE, "run", TOY, "--variant", "once", "--device", "cpu", "--no-report")
     with (
         started(*command, "--format", "json", env=step, cwd=tmp_path) as first,
@@ -96,6 +98,23 @@ def test_plain_srun_starts_one_run(tmp_path):
     assert json.loads(leader.stdout)["summary"]["ranks"] == 2
     [run] = tmp_path.glob("runs/*/*")
     assert trace_names(run) == ["rank-0.json", "rank-1.json"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "on_a_terminal", "is_task"),
+    [
+        ({}, True, True),
+        ({"SLURM_PTY_PORT": "40000"}, False, True),
+        ({"SLURM_PTY_PORT": "40000"}, True, False),
+        ({"SLURM_PTY_PORT": "40000", "SLURM_STEP_NUM_TASKS": "1"}, False, False),
+        ({"SLURM_STEP_ID": "4294967290"}, False, False),
+    ],
+)
+def test_a_task_is_told_from_an_interactive_shell(monkeypatch, variables, on_a_terminal, is_task):
+    for name, value in (STEP | variables).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("os.isatty", lambda descriptor: on_a_terminal)
+    assert is_srun_task() == is_task
 
 
 @pytest.mark.parametrize(

@@ -157,7 +157,7 @@ def test_sync_events_can_be_turned_off(cuda_profiler, wanted):
 @pytest.mark.parametrize("flags", [(), ("--sync-events",)])
 def test_nsight_traces_cuda_events_only_when_asked(cli, tmp_path, monkeypatch, flags):
     nsys = tmp_path / "nsys"
-    nsys.write_text('#!/bin/sh\necho "$@" > "$0.arguments"\n')
+    nsys.write_text('#!/bin/sh\necho "$@" > "$0.arguments"\necho --cuda-event-trace=\n')
     nsys.chmod(0o755)
     monkeypatch.setenv("OVERLAPTRACE_NSYS", str(nsys))
     code, _, err = cli("record", "--profiler", "nsight", *flags, "--", "true")

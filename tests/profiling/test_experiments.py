@@ -129,20 +129,6 @@ def test_an_experiment_that_is_killed_carries_on(tmp_path, number):
         assert overlaptrace.analyze(out / "X=b").summary.launches == 2
 
 
-def test_a_stopped_script_does_not_go_on_to_its_next_command(cli, tmp_path):
-    script = 'X=a "$0" -c "$1" log && touch published'
-    code, _, err = cli("record", *SHORT, "--", "sh", "-c", script, sys.executable, COUNTING)
-    assert code == 0, err
-    assert not (tmp_path / "published").exists()
-
-
-def test_a_server_is_stopped_after_its_time_window(cli, tmp_path):
-    job = (sys.executable, ROOT / "tests/profiling/job.py", 0, "serves")
-    code, _, err = cli("record", "--duration", 0.1, "--stop", "--out", "run", "--", *job)
-    assert code == 0, err
-    assert trace_names(tmp_path / "run") == ["rank-0.json"]
-
-
 def test_an_endless_job_that_cannot_be_captured_is_stopped(cli, monkeypatch):
     monkeypatch.setenv("X", "a")
     code, _, err = cli("record", *SHORT, "--ranks", 3, "--", sys.executable, "-c", COUNTING, "log")

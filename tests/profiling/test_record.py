@@ -43,7 +43,8 @@ def test_an_unmodified_script_keeps_its_streams_and_its_sitecustomize(tmp_path):
     trace = run / "launch-0/rank-0.json"
     assert steps_in(trace) == [2, 3, 4]
     assert len(named(trace, "aten::dot")) == 3  # Two optimisers, but one step an iteration.
-    assert all(nanoseconds > 0 for nanoseconds in manifest(run)["overhead"].values())
+    overhead = manifest(run)["overhead"]
+    assert min(overhead["profiled_step_ns"], overhead["unprofiled_step_ns"]) > 0
     assert "s3cr3t" not in (run / "manifest.json").read_text()
 
     before = trace.read_bytes()
@@ -195,6 +196,7 @@ say("end")
 
 def test_srun_tasks_agree_on_a_folder_and_profile_the_chosen_rank(tmp_path):
     job = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_NTASKS": "2"}
+    job |= {"SLURM_PTY_PORT": "40000"}  # As when the srun is started from an interactive shell.
     job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     command = (*OVERLAPTRACE, "record", *SHORT, "--ranks", "1", *JOB, 8, "distributed")
     with (

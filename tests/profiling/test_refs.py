@@ -100,7 +100,8 @@ def test_code_that_is_not_the_commits_is_refused(cli, tmp_path, project, environ
     if source == "copy":
         shutil.copytree(project / "src/acme", packages / "acme")
     else:
-        job = ["-c", f"import sys; sys.path.insert(0, {str(project / 'src')!r}); import train"]
+        folder = "os.environ['OVERLAPTRACE_CHECKOUT'] + '/src'"
+        job = ["-c", f"import os, sys; sys.path.insert(0, {folder}); import train"]
         message = "from your checkout and not from main"
     refs = ("--ref", "main", "--ref", "HEAD", "--out", tmp_path / "out")
     code, _, err = cli("record", *SHORT, *refs, "--", python, *job)

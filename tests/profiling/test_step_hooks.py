@@ -3,6 +3,7 @@
 import gc
 from contextlib import contextmanager
 
+import nvtx
 import pytest
 import torch
 from hypothesis import given
@@ -55,6 +56,26 @@ def test_iterations_with_changing_numbers_of_calls_are_all_counted():
             for _ in range(calls):
                 optimizer.step()
     assert log.count("end") == 7
+
+
+def test_backward_passes_that_call_the_engine_itself_as_megatrons_do():
+    """One ordinary pass comes first, as when torch.compile traces a function."""
+    weight, optimizer = weight_and_optimizer()
+    with watched() as log:
+        weight.sum().backward()
+        for _ in range(50):
+            torch.autograd.Variable._execution_engine.run_backward(
+                tensors=(weight.sum(),),
+                grad_tensors=(torch.ones(()),),
+                keep_graph=False,
+                create_graph=False,
+                inputs=(),
+                allow_unreachable=True,
+                accumulate_grad=True,
+            )
+            optimizer.step()
+    assert log.count("end") == 50
+    assert weight.grad.tolist() == [51, 51]
 
 
 def test_an_optimiser_that_needs_no_backward_pass_ends_a_step_each_time():
@@ -158,6 +179,41 @@ def test_an_nvtx_range_ends_a_step(monkeypatch):
                     pass
                 log.append("inside")
     assert log == ["inside", "end"] * 2
+
+
+def _pushed(name):
+    nvtx.push_range(message=name, domain="DeepSpeed")
+    nvtx.push_range("inner")
+    nvtx.pop_range()
+    nvtx.pop_range(domain="DeepSpeed")
+
+
+def _annotated(name):
+    with nvtx.annotate(name), nvtx.annotate("inner"):
+        pass
+
+
+def _in_a_domain(name):
+    nvtx.get_domain("acme").push_range(message=name)
+    nvtx.get_domain("acme").pop_range()
+
+
+def _overlapping(name):
+    first, second = nvtx.start_range(name), nvtx.start_range("another")
+    nvtx.end_range(first)
+    nvtx.end_range(range_id=second)
+
+
+@pytest.mark.parametrize(
+    "make", [_pushed, _annotated, _in_a_domain, _overlapping, lambda n: nvtx.annotate(n)(int)()]
+)
+def test_a_range_of_the_nvtx_package_ends_a_step(make):
+    with watched(step_range="decode") as log:
+        for name in ("decode", "prefill", "decode"):
+            make(name)
+            log.append(name)
+    make("decode")
+    assert log == ["end", "decode", "prefill", "end", "decode"]
 
 
 class Block(nn.Sequential):

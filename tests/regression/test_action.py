@@ -118,13 +118,44 @@ def test_a_job_that_fails_is_an_error_and_no_verdict(slower_head):
     assert (status, outputs["verdict"]) == (4, "error")
 
 
-def test_the_gitlab_example_finds_a_slower_commit(slower_head):
+def run_gitlab_job(folder, **variables):
     job = yaml.safe_load((ROOT / "examples/ci/gitlab-ci.yml").read_text())["overlap-gate"]
     script = "".join(job["script"]).replace("--repeats 5", "--repeats 1")
+    prefixed = {f"CI_MERGE_REQUEST_{name}": value for name, value in variables.items()}
+    return subprocess.call([*SHELL, script], env=os.environ | prefixed | {"PATH": PATH}, cwd=folder)
+
+
+def test_the_gitlab_example_finds_a_slower_commit(slower_head):
     base = git(slower_head, "rev-parse", "HEAD^")
-    env = os.environ | {"PATH": PATH, "CI_MERGE_REQUEST_DIFF_BASE_SHA": base}
-    assert subprocess.call([*SHELL, script], env=env, cwd=slower_head) == 1
+    assert run_gitlab_job(slower_head, DIFF_BASE_SHA=base, TARGET_BRANCH_SHA="") == 1
     assert "<failure" in (slower_head / "gate.xml").read_text()
+
+
+def test_a_merge_request_is_not_blamed_for_a_slower_target(slower_head):
+    base, target = (git(slower_head, "rev-parse", ref) for ref in ("HEAD^", "HEAD"))
+    git(slower_head, "switch", "--create", "request", base)
+    commit(slower_head, {"README": ""})
+    git(slower_head, "merge", "--no-edit", target)
+    assert run_gitlab_job(slower_head, DIFF_BASE_SHA=base, TARGET_BRANCH_SHA=target) == 0
+
+
+def test_the_actions_own_installation_ignores_the_containers_pins(tmp_path):
+    """`python3 -m venv` is played by a script, whose pip notes the constraints that it is under."""
+    programs = {
+        "python3": 'mkdir -p "$3/bin"; cp "${0%/*}/pip" "${0%/*}/python" "$3/bin"',
+        "python": "cat >/dev/null",
+        "pip": 'echo "pins: $(cat "$PIP_CONSTRAINT")" >> installs',
+    }
+    for name, text in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "pins").write_text("numpy==1.26.4")
+    variables = {"PATH": f"{tmp_path}:{os.defpath}", "PIP_CONSTRAINT": "pins"}
+    variables |= {"RUNNER_TEMP": str(tmp_path), "GITHUB_OUTPUT": "output"}
+    subprocess.run(
+        [*SHELL, ACTION["runs"]["steps"][0]["run"]], env=variables, cwd=tmp_path, check=True
+    )
+    assert (tmp_path / "installs").read_text() == "pins: \n" * 2
 
 
 def test_the_example_uses_no_action_that_runs_on_node_20():

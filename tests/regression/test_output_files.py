@@ -1,6 +1,9 @@
-"""Once `gate` starts, an output file holds this call's outcome or is gone."""
+"""A usage error touches no file. Past that, no output file shows an earlier verdict."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -23,19 +26,49 @@ NAMES = ("v.json", "v.md", "v.xml", "v.html")
         f"base.json {FILES}",
         f"base.json pass.json {FILES} --config absent.toml",
         f"base.json pass.json {FILES} --step-marker (",
+        f"base.json pass.json {FILES} --max-exposed soon",
+        f"base.json pass.json {FILES} --json base.json",
     ],
 )
-def test_a_mistake_leaves_no_earlier_verdict(run, arguments):
-    assert run("gate", "base.json", "pass.json", *FILES.split())[0] == 0
+def test_a_usage_error_touches_no_file(run, arguments):
+    for name in NAMES:
+        Path(name).write_text("mine")
     assert run("gate", *arguments.split())[0] == 2
+    assert [Path(name).read_text() for name in NAMES] == ["mine"] * 4
+
+
+@pytest.mark.parametrize(("candidate", "code"), [("pass.json", 0), ("other-link.json", 2)])
+def test_a_crash_leaves_no_earlier_verdict(run, monkeypatch, candidate, code):
+    assert run("gate", "base.json", candidate, *FILES.split())[0] == code
+    monkeypatch.setattr("overlaptrace.api.gate", None)
+    assert run("gate", "base.json", "pass.json", *FILES.split())[0] == 2
     assert [name for name in NAMES if Path(name).exists()] == []
 
 
-def test_a_crash_leaves_no_earlier_verdict(run, monkeypatch):
-    run("gate", "base.json", "pass.json", "--json", "v.json")
-    monkeypatch.setattr("overlaptrace.regression.gate.judge", None)
-    assert run("gate", "base.json", "pass.json", "--json", "v.json")[0] == 2
-    assert not Path("v.json").exists()
+def test_a_crash_removes_nothing_but_a_verdict(run, monkeypatch):
+    Path("notes.md").write_text("### Gate\n\nMy notes on it")
+    monkeypatch.setattr("overlaptrace.api.gate", None)
+    assert run("gate", "base.json", "pass.json", "--markdown", "notes.md")[0] == 2
+    assert Path("notes.md").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arguments", "names"),
+    [
+        (f"gate base.json pass.json {FILES}", NAMES),
+        ("compare base.json pass.json --html v.html", ["v.html"]),
+        ("export trace.json -o . --format perfetto", ["perfetto.json"]),
+    ],
+)
+def test_files_are_written_though_nobody_reads_the_output(saved, arguments, names):
+    simple(0, 2).write(saved / "trace.json")  # A missing rank gives a warning to print.
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "overlaptrace", *arguments.split()]
+    code = subprocess.call(command, stdout=writing, stderr=writing)
+    os.close(writing)
+    assert (code, [name for name in names if not Path(name).exists()]) == (141, [])
 
 
 def test_help_removes_nothing(run):
@@ -60,12 +93,6 @@ def test_traces_and_inputs_are_never_removed(run, saved, arguments):
     before = {path: path.read_bytes() for path in saved.glob("*.*") if path.is_file()}
     assert run("gate", *arguments.split())[0] == 2
     assert {path: path.read_bytes() for path in before} == before
-
-
-def test_one_refused_output_does_not_leave_the_others_stale(run):
-    run("gate", "base.json", "pass.json", "--junit", "v.xml")
-    assert run("gate", "base.json", "pass.json", "--json", "base.json", "--junit", "v.xml")[0] == 2
-    assert not Path("v.xml").exists()
 
 
 def test_an_output_inside_an_input_folder_is_written_again(run, saved):

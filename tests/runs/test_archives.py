@@ -237,3 +237,18 @@ def test_a_mutated_archive_gives_files_or_a_refusal(tmp_path, scratch, make, cha
         assert str(tmp_path / "x") in str(error)  # noqa: PT017 - one of two right outcomes
     else:
         assert all(file.path.is_relative_to(scratch) for file in files)
+
+
+def hard_link(to):
+    return {"type": tarfile.LNKTYPE, "linkname": to}
+
+
+def test_traces_that_are_hard_links(tmp_path):
+    members = {f"a/{name}": content for name, content in RANKS.items()}
+    members |= {"b/rank0.json": hard_link("a/rank0.json"), "b/rank1.json": RANKS["rank1.json"]}
+    members |= {"b/latest.json": hard_link("b/rank1.json"), "b/lost.json": hard_link("absent")}
+    path = tar(tmp_path / "runs.tar.gz", members, "w:gz")
+    assert hidden(path / "b") == [10, 11]
+    assert hidden(path) == [10, 11, 10, 11]
+    [warning] = overlaptrace.analyze(path / "b").warnings
+    assert "passed over b/lost.json: " in warning.message

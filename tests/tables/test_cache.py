@@ -114,7 +114,7 @@ def test_the_least_recently_used_entries_go_first(tmp_path, folder, reads):
         os.utime(entry, (age, age))
     bound = int(2.5 * sum(file.stat().st_size for file in entries[0].iterdir()))
     (folder / "notes.txt").write_text("not ours")
-    abandoned = folder / f".{'0' * 16}.tmp"
+    abandoned = folder / f".overlaptrace-{'0' * 16}.tmp"
     abandoned.mkdir()
     os.utime(abandoned, (0, 0))
     for path in (paths[0], paths[2]):
@@ -122,6 +122,41 @@ def test_the_least_recently_used_entries_go_first(tmp_path, folder, reads):
     (newest,) = set(folder.iterdir()) - {*entries, folder / "notes.txt"}
     assert set(folder.iterdir()) == {entries[0], newest, folder / "notes.txt"}
     assert newest != abandoned
+
+
+def test_nothing_of_anyone_elses_is_trimmed(tmp_path, folder):
+    theirs = [
+        f"{'a' * 40}/model.safetensors",
+        f"{'b' * 40}/index.json",
+        f"{'b' * 40}/0-work.parquet",
+        f"{'c' * 40}.parquet",
+        "d" * 40,
+        f".{'e' * 16}.tmp",
+        "export-model.tmp/weights",
+    ]
+    for name in theirs:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("[1,[]]")
+    for path in folder.iterdir():
+        os.utime(path, (0, 0))
+    overlaptrace.analyze(simple().write(tmp_path / "t.json"), settings=Settings(max_cache_bytes=1))
+    left = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+    assert sorted(left) == sorted(theirs)
+
+
+def test_damage_is_survived_where_msgspecs_error_is_no_value_error(tmp_path, monkeypatch):
+    """As in msgspec 0.19 and 0.20."""
+
+    class DecodeError(Exception):
+        pass
+
+    def decode(*arguments, **options):
+        raise DecodeError
+
+    monkeypatch.setattr(store.msgspec, "DecodeError", DecodeError)
+    monkeypatch.setattr(store.msgspec.json, "decode", decode)
+    (tmp_path / "index.json").write_text("[")
+    assert store._read_index(tmp_path, host=False) is None
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ import overlaptrace
 from overlaptrace.model.settings import Settings
 from overlaptrace.parsers.chrome import file, segments
 from overlaptrace.tables import job as route
-from overlaptrace.tables.parallel import ProcessPool
+from overlaptrace.tables.parallel import ProcessPool, usable_cores
 from tests.traces import GEMM, cli, cli_process, codes, simple
 
 pytestmark = pytest.mark.slow
@@ -126,3 +126,10 @@ def test_dask_with_a_worker_killed_midway(job, client, tmp_path):
     result = overlaptrace.explain(job, settings=Settings(cache=False), client=client)
     assert (tmp_path / "died").exists()
     assert result == overlaptrace.explain(job, settings=ALONE)
+
+
+def test_a_containers_cpu_quota_bounds_the_processes(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 128)
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(128)), raising=False)
+    monkeypatch.setattr("loky.backend.context._cpu_count_cgroup", lambda cores: 2)
+    assert usable_cores() == 2

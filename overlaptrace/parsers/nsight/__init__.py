@@ -54,7 +54,7 @@ class NsightReader(Reader):
         if form is _Form.SQLITE and not head.compressed:
             return read_sqlite(path, options)
         # An export holds the job's whole environment, so only the tables made from it are kept.
-        with tempfile.TemporaryDirectory(".tmp", "export-", options.scratch) as folder:
+        with tempfile.TemporaryDirectory(".tmp", ".overlaptrace-", options.scratch) as folder:
             export = Path(folder, "export.sqlite")
             if form is _Form.SQLITE:
                 _decompress(path, export, options)

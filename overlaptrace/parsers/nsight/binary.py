@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from functools import cache
 from pathlib import Path
 
 from overlaptrace.support.errors import InputError
@@ -24,10 +25,20 @@ def find_nsys(configured: str | None, needed_for: str) -> str:
     return str(Path(found).absolute())
 
 
+@cache
+def has_option(nsys: str, verb: str, option: str) -> bool:
+    """Whether this release's help lists the option. It refuses any that it does not know."""
+    shown = subprocess.run(
+        [nsys, verb, "--help"], stdin=subprocess.DEVNULL, capture_output=True, check=False
+    )
+    return option.encode() in shown.stdout + shown.stderr
+
+
 def export_sqlite(nsys: str, report: Path, target: Path) -> None:
     """Writes `report` as the SQLite file `target`."""
     command = [nsys, "export", "--type=sqlite", "--force-overwrite=true", "--quiet=true"]
-    command.append("--include-json=true")  # NCCL's sizes and communicators are lost without it.
+    if has_option(nsys, "export", "--include-json"):
+        command.append("--include-json=true")  # NCCL's sizes and communicators are lost without it.
     with replacing(target) as temporary:
         # nsys expands % in an output name, so it gets a plain one inside the target's folder.
         done = subprocess.run(

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from overlaptrace.profiling.experiments.loop import MIN_FREE_BYTES, Experiment, Progress
@@ -46,6 +46,7 @@ def record(
     say: Callable[[str], None],
 ) -> Recorded:
     """Without `repeats` this is one launch, never carried on. Raises if nothing is kept."""
+    plan = replace(plan, stoppable=plan.stop or repeats is not None)
     launcher = CommandLauncher(plan, say)
     with handling_signals(raise_interrupt), ExitStack() as stack:
         folder = out or _default_folder()
@@ -53,7 +54,7 @@ def record(
             stack.callback(folders.remove_if_empty, folder)
         folders.make_folder(folder)
         folders.check_writable(folder)
-        temporary = stack.enter_context(workspace(owns_jobs=plan.stop or repeats is not None))
+        temporary = stack.enter_context(workspace(say, owns_jobs=plan.stoppable))
         for place in (folder, temporary):
             folders.check_space(place, MIN_FREE_BYTES)
         if (repeats is None or design.has_variants) and not RunFolder(folder).is_free_for(

@@ -13,12 +13,12 @@ from overlaptrace.support.errors import InputError
 
 MAX_VARIANTS = 1000
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_UNSAFE = re.compile(r"[^A-Za-z0-9_.,+=@^~-]|^[.~-]|^(?=launch-\d)|\.$")
+_UNSAFE = re.compile(r"[^A-Za-z0-9_.,+=@^~-]|^[.~-]|^(?=(written-by-)?launch-\d)|\.$")
 _LONGEST_NAME = 100
 
 
-def read_sweeps(texts: Sequence[str]) -> list[dict[str, str]]:
-    """Every combination of the values of `NAME=A,B,...`, the last name changing fastest."""
+def read_sweeps(texts: Sequence[str]) -> dict[str, list[str]]:
+    """The values of each `NAME=A,B,...`."""
     sweeps: dict[str, list[str]] = {}
     for text in texts:
         name, equals, listed = text.partition("=")
@@ -36,9 +36,15 @@ def read_sweeps(texts: Sequence[str]) -> list[dict[str, str]]:
         else:
             sweeps[name] = values
             continue
-        raise InputError(f"--sweep {text}: {fault}.")
+        # The values may be secrets, and this message may go to a public log.
+        raise InputError(f"--sweep{f' {name}=…' if equals else ''}: {fault}.")
     if (count := math.prod(map(len, sweeps.values()))) > MAX_VARIANTS:
         raise InputError(f"the sweeps make {count:,} variants; the limit is {MAX_VARIANTS:,}.")
+    return sweeps
+
+
+def combinations(sweeps: Mapping[str, Sequence[str]]) -> list[dict[str, str]]:
+    """Every combination of the values, the last name changing fastest."""
     return [dict(zip(sweeps, each, strict=True)) for each in itertools.product(*sweeps.values())]
 
 

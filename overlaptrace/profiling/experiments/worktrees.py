@@ -1,11 +1,12 @@
 """`--ref`: each commit in a temporary git worktree, beside the user's checkout and never in it."""
 
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from overlaptrace.profiling.in_job.checkout import Checkout
-from overlaptrace.profiling.provenance import git
+from overlaptrace.profiling.launch.worktree import Worktree, keep_job_files
+from overlaptrace.profiling.provenance import git, git_paths
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import count_of, shorten
 
@@ -27,6 +28,7 @@ class Repository:
                 f"{_reason(found.stderr)}. Run it from a checkout of your project."
             )
         self.root = Path(found.stdout.removesuffix("\n")).resolve()
+        self._changed: dict[str, list[str]] = {}
 
     def resolve(self, ref: str) -> str:
         found = git("rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
@@ -55,41 +57,21 @@ class Repository:
 
     def check_out(
         self, ref: str, commit: str, workspace: Path, say: Callable[[str], None]
-    ) -> Checkout:
-        worktree = (workspace / _FOLDER / commit[:12] / self.root.name).resolve()
-        if not worktree.exists():
-            _add_worktree(self.root, commit, worktree, workspace, say)
-        if not self.working_folder(worktree).is_dir():
-            raise InputError(
-                f"--ref {ref}: that commit has no folder {self.working_folder(Path())}. "
-                f"Run the command from {self.root}."
-            )
-        return Checkout(ref, str(self.root), str(worktree), _packages(worktree))
+    ) -> Worktree:
+        top = (workspace / _FOLDER / commit[:12]).resolve()
+        # Under the checkout's whole path, a job's `../out` stays inside `top`.
+        worktree = top / self.root.relative_to(self.root.anchor)
+        if commit not in self._changed:
+            changed = _add_worktree(self.root, commit, worktree, workspace, say)
+            self._changed[commit] = [str(path.relative_to(self.root)) for path in changed]
+        packages, differing = _packages(worktree), self._changed[commit]
+        return Worktree(Checkout(ref, str(self.root), str(worktree), packages, differing), top)
 
-    def working_folder(self, worktree: Path) -> Path:
-        return worktree / Path.cwd().resolve().relative_to(self.root)
 
-    def translate(
-        self, command: Sequence[str], checkout: Checkout, say: Callable[[str], None]
-    ) -> list[str]:
-        """The command for a worktree: the commit's own files, and the user's own program."""
-        folder = self.working_folder(Path(checkout.worktree))
-        words = []
-        for position, word in enumerate(command):
-            option, equals, path = word.rpartition("=") if word.startswith("-") else ("", "", word)
-            if Path(path).is_absolute():
-                moved = checkout.counterpart(path)
-                word = f"{option}{equals}{moved}" if moved and moved.is_file() else word
-            elif position == 0:
-                is_committed = "/" in word and (folder / word).exists()
-                word = word if is_committed else str(Path(shutil.which(word) or word).absolute())
-            elif _exists(Path(path)) and not _exists(folder / path):
-                missing = f"{checkout.ref} has no {path}"
-                if path.endswith((".py", ".sh")):
-                    raise InputError(f"--ref {missing}. Commit it, or give its absolute path.")
-                say(f"{missing}. If the job reads it, give its absolute path.")
-            words.append(word)
-        return words
+def keep_all_job_files(workspace: Path, say: Callable[[str], None]) -> None:
+    """For a launch that could not do so itself. Raises if some cannot be kept."""
+    for top in (workspace / _FOLDER).glob("*/"):
+        keep_job_files(top, say)
 
 
 def remove_worktrees(workspace: Path) -> None:
@@ -102,7 +84,8 @@ def remove_worktrees(workspace: Path) -> None:
 
 def _add_worktree(
     repository: Path, commit: str, worktree: Path, workspace: Path, say: Callable[[str], None]
-) -> None:
+) -> list[Path]:
+    """Returns the files of `repository` that differ from the commit's."""
     with (workspace / f"{_FOLDER}.list").open("a", errors="surrogateescape") as listing:
         listing.write(f"{repository}\0{worktree}\0")
     added = git("worktree", "add", "--quiet", "--detach", worktree, commit, folder=repository)
@@ -111,15 +94,18 @@ def _add_worktree(
             f"{repository}: git could not check out {commit[:12]} in {worktree}: "
             f"{_reason(added.stderr)}."
         )
-    for entry in git("ls-tree", "-r", "-z", commit, folder=worktree).stdout.split("\0"):
+    modified = ("diff", "--name-only", "--no-renames", "--diff-filter=MT", commit, "--")
+    changed = [repository / path for path in git_paths(*modified, folder=repository)]
+    for entry in git_paths("ls-tree", "-r", commit, folder=worktree):
         if entry.startswith(_SUBMODULE_MODE):
             details, _, path = entry.partition("\t")
             if (repository / path / ".git").exists():
-                _add_worktree(
+                changed += _add_worktree(
                     repository / path, details.split()[2], worktree / path, workspace, say
                 )
             else:
                 say(f"The submodule {path} is not checked out here, so the job will find it empty.")
+    return changed
 
 
 def _packages(worktree: Path) -> dict[str, str]:
@@ -131,13 +117,6 @@ def _packages(worktree: Path) -> dict[str, str]:
             if not any(folder.is_relative_to(outer) for outer in found.values()):
                 found.setdefault(folder.name, str(folder))
     return found
-
-
-def _exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except OSError:  # A word too long to be a file's name.
-        return False
 
 
 def _reason(stderr: str) -> str:

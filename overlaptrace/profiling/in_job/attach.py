@@ -3,7 +3,6 @@
 import atexit
 import multiprocessing.util
 import sys
-import time
 import traceback
 from functools import partial
 from pathlib import Path
@@ -11,9 +10,10 @@ from pathlib import Path
 import torch.distributed as dist
 
 from .checkout import Checkout
+from .departure import Departure
 from .election import is_elected
 from .identity import in_process_group
-from .plan import STOP_FILE, CaptureError, CapturePlan
+from .plan import CaptureError, CapturePlan
 from .recorder import Recorder
 from .report import append_report
 from .step_hooks import StepHooks
@@ -26,8 +26,6 @@ _FORKED = (
     "nsys does not follow a process that was forked without an exec. Start the ranks with "
     "torchrun or the spawn method, or use the torch profiler."
 )
-# Longer than `record` waits for other nodes, so it runs out only if `record` has gone.
-_MAX_PAUSE_S = 300
 
 
 class _Attachment:
@@ -46,8 +44,11 @@ class _Attachment:
             self._scratch,
             partial(append_report, self._scratch),
             check=self._check,
-            after_last_step=self._exit,
+            after_step=lambda steps_seen: self.departure.after_step(steps_seen),
         )
+        self.departure = Departure(self._scratch, recorder)
+        if self._plan.stoppable:
+            self.departure.watch()
         recorder.open(at_step_start=False, is_elected=lambda: is_elected(self._scratch))
         return recorder
 
@@ -55,25 +56,15 @@ class _Attachment:
         if self._forked and self._plan.profiler == "nsight":
             raise CaptureError(_FORKED)
         checkout = Checkout.read(self._scratch)
-        if checkout is not None and (problem := checkout.wrong_import()):
+        if checkout is not None and (problem := checkout.wrong_file(self._scratch)):
             raise CaptureError(problem)
 
-    def _exit(self) -> None:
-        """Ends the script as sys.exit would, once no peer still needs this rank."""
-        self.recorder.close()
-        self.recorder.update(paused=True)
-        deadline = time.monotonic() + _MAX_PAUSE_S
-        while self._scratch.exists() and time.monotonic() < deadline:
-            if (self._scratch / STOP_FILE).exists():
-                break
-            time.sleep(0.05)
-        raise SystemExit(0)
-
     def _close(self) -> None:
+        self.recorder.update(progress="leaving")
         self.recorder.close()
         if (error := getattr(sys, "last_value", None)) is not None:
             self.recorder.update(error="".join(traceback.format_exception_only(error)).strip())
-        if self.recorder.report.paused and in_process_group():
+        if self.departure.is_asked and in_process_group():
             dist.destroy_process_group()  # The script never came to its own call.
 
     def _after_fork(self) -> None:
@@ -91,6 +82,11 @@ _attachments: list[_Attachment] = []
 
 def attach(scratch: str) -> None:
     _attachments.append(_Attachment(Path(scratch)))
+
+
+def wait_for_peers() -> None:
+    for attachment in _attachments:
+        attachment.departure.wait_for_peers()
 
 
 def hand_over() -> Recorder | None:

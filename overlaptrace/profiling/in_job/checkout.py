@@ -1,14 +1,18 @@
-"""Makes a job that runs in a worktree import that commit's code, and checks that it did."""
+"""Makes a job that runs in a worktree use that commit's code, and checks that it did."""
 
 import json
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+from typing import Any
 
 CHECKOUT_FILE = "checkout.json"
+# Names a file that a process of the job has read from the user's checkout.
+_WRONG_READ_FILE = "wrong-read"
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,8 @@ class Checkout:
     worktree: str
     packages: dict[str, str]
     """The commit's top-level Python packages, each with its folder relative to the root."""
+    changed: list[str]
+    """The files that the commit and the user's checkout both have, with other content."""
 
     def write(self, scratch: Path) -> None:
         (scratch / CHECKOUT_FILE).write_text(json.dumps(asdict(self)))
@@ -34,7 +40,7 @@ class Checkout:
         if not real.is_relative_to(self.original) or real.is_relative_to(self.worktree):
             return None
         moved = Path(self.worktree, real.relative_to(self.original))
-        return moved if moved.exists() else None
+        return moved if os.path.exists(moved) else None  # noqa: PTH110 - never raises
 
     def redirect_imports(self) -> None:
         """Points editable installs and PYTHONPATH at the worktree."""
@@ -55,8 +61,38 @@ class Checkout:
                 return PathFinder.find_spec(name, [str(moved.parents[depth])]) if moved else None
         return None
 
-    def wrong_import(self) -> str | None:
-        """A message if the process has loaded the project's code from outside the worktree."""
+    def watch_reads(self, scratch: Path) -> None:
+        """Notes it if this process reads the checkout's version of a file that the commit changes.
+
+        A path can come from anywhere, such as a configuration file, so not all are redirected.
+        """
+        paths = {str(Path(self.original, each)) for each in self.changed}
+        names = {path.rpartition(os.sep)[2] for path in paths}
+
+        def audit(event: str, arguments: tuple[Any, ...]) -> None:
+            if event != "open" or not isinstance(arguments[0], str | bytes | os.PathLike):
+                return
+            path = os.fsdecode(arguments[0])
+            if path.rpartition(os.sep)[2] in names and not arguments[2] & os.O_WRONLY:
+                with suppress(OSError, ValueError):
+                    if (real := os.path.realpath(path)) in paths:
+                        (scratch / _WRONG_READ_FILE).write_bytes(os.fsencode(real))
+
+        sys.addaudithook(audit)
+
+    def wrong_file(self, scratch: Path) -> str | None:
+        """A message if the job has used one of the project's files from outside the worktree."""
+        if problem := self._wrong_import():
+            return problem
+        if not (scratch / _WRONG_READ_FILE).exists():
+            return None
+        return (
+            f"the job reads {os.fsdecode((scratch / _WRONG_READ_FILE).read_bytes())}, from your "
+            f"checkout and not from {self.ref}, where it differs. So a commit would be compared "
+            "with itself. Reach that file by a relative path."
+        )
+
+    def _wrong_import(self) -> str | None:
         files = {
             name: file
             for name, module in list(sys.modules.items())

@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from .slurm import is_srun_task
+
 # A variable that shows the launcher to be in charge, then its rank and its world size.
 # Slurm also sets the last two in a batch script, which is no task of an srun.
 _LAUNCHERS = (
@@ -34,8 +36,8 @@ def in_process_group() -> bool:
 def launcher_rank() -> tuple[int, int] | None:
     """The rank and world size that a launcher gave this process."""
     for sign, *names in _LAUNCHERS:
-        if sign == "SLURM_STEP_ID" and "SLURM_PTY_PORT" in os.environ:
-            continue  # A command typed in `srun --pty bash` is no task of that step.
+        if sign == "SLURM_STEP_ID" and not is_srun_task():
+            continue
         rank, size = (os.environ.get(name, "") for name in names)
         if sign in os.environ and rank.isdecimal():
             return int(rank), max(int(size) if size.isdecimal() else 0, int(rank) + 1)

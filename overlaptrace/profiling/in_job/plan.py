@@ -13,10 +13,11 @@ SCRATCH_VARIABLE = "OVERLAPTRACE_RECORD"
 PROFILER_VARIABLE = "OVERLAPTRACE_PROFILER"
 # The nsys session's folder, which also gives the session its name.
 NSYS_SESSION_VARIABLE = "OVERLAPTRACE_NSYS_SESSION"
-# Appears in the scratch folder when the ranks of a job that is to be stopped may exit.
+# Two files in the scratch folder: the ranks are to leave their scripts, and then may exit.
 STOP_FILE = "stop"
+EXIT_FILE = "exit"
 MAX_TIMED_STEPS = 20
-_PLAN_FILE = "plan.json"
+PLAN_FILE = "plan.json"
 
 
 class CaptureError(Exception):
@@ -43,6 +44,8 @@ class CapturePlan:
     step_range: str | None = None
     step_module: str | None = None
     stop: bool = False
+    stoppable: bool = False
+    """Whether the ranks watch for STOP_FILE, as a user's do if they may not outlive `record`."""
 
     @property
     def last_step(self) -> int | None:
@@ -55,8 +58,8 @@ class CapturePlan:
         return [rank for rank in self.ranks or range(world_size) if rank < world_size]
 
     def write(self, scratch: Path) -> None:
-        (scratch / _PLAN_FILE).write_text(json.dumps(asdict(self)))
+        (scratch / PLAN_FILE).write_text(json.dumps(asdict(self)))
 
     @classmethod
     def read(cls, scratch: Path) -> "CapturePlan":
-        return cls(**json.loads((scratch / _PLAN_FILE).read_text()))
+        return cls(**json.loads((scratch / PLAN_FILE).read_text()))

@@ -14,6 +14,7 @@ from typing import IO, Any
 
 import torch
 
+from .frameworks import imported_frameworks
 from .identity import identify, in_graph_capture, peak_memory_bytes, select_the_jobs_device
 from .other_profiler import OtherProfiler
 from .plan import CaptureError, CapturePlan
@@ -58,6 +59,7 @@ class Recorder:
 
     Traces go to `scratch`, and every change to `on_report`. `check` may refuse the capture as it
     begins. `barrier` is called just before the profiler starts and just after it has stopped.
+    `after_step` gets the number of steps so far, and may end the script.
     """
 
     def __init__(
@@ -68,14 +70,14 @@ class Recorder:
         *,
         check: Callable[[], None] = _nothing,
         barrier: Callable[[], None] = _nothing,
-        after_last_step: Callable[[], None] = _nothing,
+        after_step: Callable[[int], None] = lambda steps_seen: None,
     ) -> None:
         self.plan = plan
         self.report = Report(
             versions={"python": platform.python_version(), "torch": str(torch.__version__)}
         )
         self._scratch, self._on_report = scratch, on_report
-        self._check, self._barrier, self._after_last_step = check, barrier, after_last_step
+        self._check, self._barrier, self._after_step = check, barrier, after_step
         self._changed = threading.Condition()
         self._state = _State.WAITING
         self._other = OtherProfiler(lambda: self._safely(self._give_way))
@@ -106,8 +108,7 @@ class Recorder:
         self._steps_seen += 1
         if self._state is not _State.OVER:
             self._safely(self._step)
-        if self._steps_seen == self.plan.last_step:
-            self._after_last_step()
+        self._after_step(self._steps_seen)
 
     def close(self) -> None:
         self._safely(self._close)
@@ -202,7 +203,7 @@ class Recorder:
             self.notice(f"Several processes are rank {info.rank}; only the first is captured.")
             self._stand_down()
             return
-        self._say(outcome="capturing")
+        self._say(outcome="capturing", frameworks=imported_frameworks())
         self._profiler = make_profiler(plan, info, self._scratch)
         self._profiler.prepare()
         self._state = _State.PREPARED
@@ -263,12 +264,9 @@ class Recorder:
 
     def _measurements(self) -> dict[str, int | None]:
         peak = self.report.peak_memory_bytes or 0
-        is_timed = self.plan.timed_steps > 0
-        return {
-            "profiled_step_ns": self._timer.profiled_ns() if is_timed else None,
-            "unprofiled_step_ns": self._timer.unprofiled_ns() if is_timed else None,
-            "peak_memory_bytes": max(peak, peak_memory_bytes()) if self.report.cuda else peak,
-        }
+        cuda = self.report.cuda
+        times = self._timer.medians(cuda=cuda) if self.plan.timed_steps else {}
+        return times | {"peak_memory_bytes": max(peak, peak_memory_bytes()) if cuda else peak}
 
     def _note(self, text: str) -> None:
         self._say(notes=(*self.report.notes, text))

@@ -23,17 +23,27 @@ class Report:
     world_size: int | None = None
     cuda: bool = False
     versions: dict[str, str] = field(default_factory=dict)
+    frameworks: dict[str, str | None] = field(default_factory=dict)
     steps_seen: int = 0
 
     files: tuple[str, ...] = ()
     """The traces that this process has saved in the scratch folder."""
     profiled_step_ns: int | None = None
     unprofiled_step_ns: int | None = None
+    step_before_capture_ns: int | None = None
+    step_after_capture_ns: int | None = None
     peak_memory_bytes: int | None = None
     timed: bool = False
-    """Whether the three figures above are final."""
+    """Whether the figures above are final."""
     paused: bool = False
-    """Whether the process has done its last step, and waits to be told to exit."""
+    """Whether the process has done its last step, and waits to be told to stop."""
+
+    progress: Literal["working", "leaving", "left"] = "working"
+    """`leaving` in its `finally` blocks and exit handlers, and `left` after the last of them."""
+    stop_signal: int | None = None
+    """What to send to a process that has been asked to stop, if no step of it ends."""
+    blocked_s: int = 0
+    """For how long such a process has been in one collective."""
 
     problem: str | None = None
     """Why the capture was given up."""
@@ -45,6 +55,11 @@ class Report:
     """The exception that ended the process."""
     phase: str | None = None
     """What a workload's rank is doing."""
+
+    @property
+    def is_rank(self) -> bool:
+        """False for a launcher or a helper that only imports torch."""
+        return self.steps_seen > 0 or self.rank is not None
 
 
 def append_report(scratch: Path, report: Report) -> None:

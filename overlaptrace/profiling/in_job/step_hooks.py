@@ -2,7 +2,6 @@
 
 import functools
 import re
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -17,8 +16,10 @@ from torch.optim.optimizer import (
 
 from .identity import in_graph_capture
 from .iterations import IterationEnds
+from .nvtx_ranges import watch_nvtx
 from .plan import CapturePlan
 
+_OWN_RANGES = ("ProfilerStep#", "overlaptrace:", "python:gc")
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", None) or getattr(
     torch._utils, "is_compiling", lambda: False
 )
@@ -57,15 +58,19 @@ class StepHooks:
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs)
 
-        setattr(owner, name, wrapped)
-        self._undo.callback(setattr, owner, name, original)
+        self._replace(owner, name, wrapped)
+
+    def _replace(self, owner: object, name: str, value: object) -> None:
+        self._undo.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
 
     def _watch_optimizers(self) -> None:
-        iterations = self._iterations
+        iterations, engine = self._iterations, torch.autograd.Variable._execution_engine
 
-        def backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            iterations.backward_ran = True
-            return original(*args, **kwargs)
+        class Engine(torch._C._ImperativeEngine):  # Megatron calls it, past torch.autograd.
+            def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+                iterations.backward_ran = True
+                return engine.run_backward(*args, **kwargs)
 
         def scaler_step(
             original: Callable[..., Any], scaler: object, optimizer: object, *args: Any, **kw: Any
@@ -82,9 +87,7 @@ class StepHooks:
         post = register_optimizer_step_post_hook(_uncompiled(iterations.after_step))
         self._undo.callback(pre.remove)
         self._undo.callback(post.remove)
-        has_engine_call = hasattr(torch.autograd, "_engine_run_backward")
-        for name in ["_engine_run_backward"] if has_engine_call else ["backward", "grad"]:
-            self._wrap(torch.autograd, name, backward)
+        self._replace(torch.autograd.Variable, "_execution_engine", Engine())
         scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
         self._wrap(scaler, "step", scaler_step)
 
@@ -108,11 +111,9 @@ class StepHooks:
         self._wrap(torch.cuda.CUDAGraph, "replay", replay)
 
     def _watch_ranges(self, pattern: re.Pattern[str]) -> None:
-        pushed = threading.local()
-
         @_uncompiled
         def range_ended(name: str) -> None:
-            if pattern.search(name) and not name.startswith("ProfilerStep#"):
+            if pattern.search(name) and not name.startswith(_OWN_RANGES):
                 self._step_ended()
 
         def leave(original: Callable[..., Any], record: Any, *args: Any) -> Any:
@@ -120,19 +121,8 @@ class StepHooks:
             range_ended(record.name)
             return result
 
-        def push(original: Callable[..., Any], msg: str) -> Any:
-            vars(pushed).setdefault("names", []).append(msg)
-            return original(msg)
-
-        def pop(original: Callable[..., Any]) -> Any:
-            result = original()
-            if names := vars(pushed).get("names"):
-                range_ended(names.pop())
-            return result
-
         self._wrap(torch.profiler.record_function, "__exit__", leave)
-        self._wrap(torch.cuda.nvtx, "range_push", push)
-        self._wrap(torch.cuda.nvtx, "range_pop", pop)
+        watch_nvtx(range_ended, self._replace)
 
     def _watch_module(self, class_name: str) -> None:
         """The first module of that class to be called, or the DDP or compile wrapper around it."""

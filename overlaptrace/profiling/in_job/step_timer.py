@@ -31,12 +31,22 @@ class StepTimer:
             if into is not None:
                 into.append(self.last_ns)
 
-    def profiled_ns(self) -> int | None:
-        return _median(self.during)
-
-    def unprofiled_ns(self) -> int | None:
-        """The median of the steps after the capture; those before it may be warming up."""
-        return _median(self.after if len(self.after) >= _ENOUGH else [*self.before, *self.after])
+    def medians(self, *, cuda: bool) -> dict[str, int | None]:
+        """The step with the profiler and without, under the names that a report gives them."""
+        before, after = _median(self.before), _median(self.after)
+        if cuda:
+            # Each can only be too long: by warming up, or because CUPTI stays attached.
+            unprofiled = min(filter(None, (before, after)), default=None)
+        elif len(self.after) >= _ENOUGH:
+            unprofiled = after
+        else:
+            unprofiled = _median([*self.before, *self.after])
+        return {
+            "profiled_step_ns": _median(self.during),
+            "unprofiled_step_ns": unprofiled,
+            "step_before_capture_ns": before,
+            "step_after_capture_ns": after,
+        }
 
 
 def _median(values: Sequence[int]) -> int | None:

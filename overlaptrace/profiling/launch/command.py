@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from overlaptrace.profiling import in_job
-from overlaptrace.profiling.in_job.plan import CapturePlan
+from overlaptrace.profiling.in_job.plan import EXIT_FILE, STOP_FILE, CapturePlan
 from overlaptrace.profiling.in_job.report import Report
 from overlaptrace.profiling.launch.job import Job
 from overlaptrace.profiling.launch.reports import (
@@ -20,6 +20,7 @@ from overlaptrace.profiling.launch.reports import (
 )
 from overlaptrace.profiling.launch.signals import BroadcastDetector
 from overlaptrace.profiling.launch.supervisor import JobResult, Variant
+from overlaptrace.profiling.launch.worktree import keep_job_files
 from overlaptrace.support.errors import InputError, JobError
 from overlaptrace.support.text import shorten
 
@@ -57,8 +58,11 @@ class CommandLauncher:
         environment = {**os.environ, **variant.environment}
         search_path = [str(_STARTUP), environment.get("PYTHONPATH")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
-        if variant.checkout is not None:
-            variant.checkout.write(scratch)
+        if (worktree := variant.worktree) is not None:
+            worktree.checkout.write(scratch)
+            worktree.prepare(variant.folder.job_files(launch), self._say)
+            cleanup.callback(keep_job_files, worktree.top, self._say)
+        self._passed_on: set[int] = set()
         self._broadcasts = BroadcastDetector(job_has_own_session=plan.nsys is not None)
         cleanup.callback(self._broadcasts.close)
         return Job(variant.command, environment, plan, scratch, folder=variant.working_folder)
@@ -67,6 +71,10 @@ class CommandLauncher:
         for number in signals:
             if not self._broadcasts.was_broadcast(number):
                 job.send_signal(number)
+                self._passed_on.add(number)
+        if self._plan.stoppable and (code := job.poll()) and -code in self._passed_on:
+            self._passed_on.remove(-code)
+            job.send_signal(-code)  # A shell dies of it without passing it on.
         for report in reports:
             problem = report.problem and f"Gave up the capture: {report.problem}"
             for line in filter(None, [*report.notices, problem, absent_ranks(self._plan, report)]):
@@ -79,6 +87,11 @@ class CommandLauncher:
                 f"No step has been seen in {_NO_STEP_YET_S} s. If the job has no torch.optim "
                 "optimiser, start again with --step-range, --step-module or --duration."
             )
+
+    def abandon(self, job: Job) -> None:
+        """Our own fault is no reason to kill a job. One that was to be stopped leaves unaided."""
+        for name in (STOP_FILE, EXIT_FILE) if self._plan.stop else ():
+            (job.scratch / name).touch()
 
     def say(self, line: str) -> None:
         if line not in self._said:
@@ -118,7 +131,7 @@ class CommandLauncher:
         if too_short := why_too_short(plan, max(report.steps_seen for report in reports)):
             return too_short
         if plan.step_range is not None:
-            return f"no record_function or torch.cuda.nvtx range matched {plan.step_range!r}."
+            return f"no record_function or NVTX range matched {plan.step_range!r}."
         if plan.step_module is not None:
             return f"no module of the class {plan.step_module} was called outside torch.compile."
         return _NEVER_STEPPED

@@ -4,27 +4,18 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from overlaptrace.profiling.in_job.plan import (
-    PROFILER_VARIABLE,
-    SCRATCH_VARIABLE,
-    STOP_FILE,
-    CapturePlan,
-)
+from overlaptrace.profiling.in_job.plan import PROFILER_VARIABLE, SCRATCH_VARIABLE, CapturePlan
 from overlaptrace.profiling.launch.nsight_session import NsysSession
-from overlaptrace.profiling.launch.processes import end_processes, wait_for_exit
+from overlaptrace.profiling.launch.processes import PID_FILE, JobProcesses, outermost, send
 from overlaptrace.support.errors import InputError
 
-_SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 _NSYS_START_S = 10
-# For a script's `finally` blocks and exit handlers, and then for its answer to SIGTERM.
-_EXIT_S = 30
-TERMINATE_S = 10
 
 
 class Job:
@@ -41,7 +32,7 @@ class Job:
         log: Path | None = None,
     ) -> None:
         self.scratch = scratch
-        self._since = psutil.Process().create_time()
+        self.processes = JobProcesses(scratch, psutil.Process().create_time())
         environment = {**environment, PROFILER_VARIABLE: plan.profiler}
         streams = [0, 1, 2]
         if log is not None:
@@ -62,6 +53,8 @@ class Job:
                     close_fds=False,  # MPI launchers talk to a job through inherited descriptors.
                     start_new_session=log is not None,
                 )
+                self.processes.add(self._process.pid)
+                (scratch / PID_FILE).write_text(str(self._process.pid))
         except OSError as error:
             raise InputError(f"{command[0]}: it cannot be started: {error.strerror}.") from None
         finally:
@@ -73,29 +66,21 @@ class Job:
         return self._process.poll()
 
     def send_signal(self, number: int) -> None:
-        if (pid := self._pid()) is not None and self.poll() is None:
+        """To the job's first process, or once that has ended to those that it left running."""
+        if self.poll() is not None:
+            send(outermost(self.processes.running()), number)
+        elif (pid := self._pid()) is not None:
             # Under nsys the job is out of the terminal's reach, which signals a whole group.
             from_keyboard = number in (signal.SIGINT, signal.SIGQUIT)
             to_group = from_keyboard and isinstance(self._process, NsysSession)
             with suppress(ProcessLookupError):
                 (os.killpg if to_group else os.kill)(pid, number)
 
-    def release(self, paused: Iterable[int]) -> None:
-        """Lets the paused ranks exit, waits for them and their launchers, and ends the rest."""
-        members = self._members()
-        leaving = {each for each in members if each.pid in set(paused)}
-        with suppress(psutil.Error):
-            leaving |= {parent for each in leaving for parent in each.parents()} & members
-            # A script would take the exit for success, and go on to its next command.
-            for shell in self._outer_shells(leaving):
-                shell.terminate()
-        (self.scratch / STOP_FILE).touch()
-        wait_for_exit(leaving, _EXIT_S)
-        end_processes(self.scratch, self._since, TERMINATE_S, members)
-
     def end(self, grace_s: float = 0) -> None:
         """Ends whatever is left of the job."""
-        end_processes(self.scratch, self._since, grace_s, self._members())
+        if (pid := self._pid()) is not None and self.poll() is None:
+            self.processes.add(pid)
+        self.processes.end(grace_s)
 
     def wait(self) -> None:
         self._process.wait()
@@ -108,18 +93,3 @@ class Job:
                     break
                 time.sleep(0.05)
         return self._process.pid
-
-    def _members(self) -> set[psutil.Process]:
-        with suppress(psutil.Error):
-            if (pid := self._pid()) is not None and self.poll() is None:
-                root = psutil.Process(pid)
-                return {root, *root.children(recursive=True)}
-        return set()
-
-    def _outer_shells(self, leaving: set[psutil.Process]) -> list[psutil.Process]:
-        """The shells that started the launcher, not any that a launcher started."""
-        shells, level = [], [each for each in leaving if each.pid == self._process.pid]
-        while level := [each for each in level if Path(each.exe()).name in _SHELLS]:
-            shells += level
-            level = [child for shell in level for child in shell.children() if child in leaving]
-        return shells

@@ -4,13 +4,15 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from overlaptrace.parsers.nsight.binary import has_option
 from overlaptrace.profiling import in_job
 from overlaptrace.profiling.in_job.plan import NSYS_SESSION_VARIABLE, SCRATCH_VARIABLE, CapturePlan
-from overlaptrace.profiling.launch.processes import is_running
+from overlaptrace.profiling.launch.processes import PID_FILE, is_running
 from overlaptrace.support.errors import InputError
 
 _WRAPPER = Path(in_job.__file__).parent / "startup" / "under_nsys.py"
@@ -35,7 +37,8 @@ class NsysSession:
         self._looks_without_job = 0
         # Without `node`, a CUDA graph is one opaque span in which overlap cannot be seen.
         options = ["--trace=cuda,nvtx", "--cuda-graph-trace=node", "--wait=primary"]
-        options += ["--cuda-event-trace=true"] if plan.sync_events else []
+        if plan.sync_events and has_option(str(plan.nsys), "launch", "--cuda-event-trace"):
+            options.append("--cuda-event-trace=true")
         # Whatever has this variable is ended with the job, and nsys must end by itself.
         wrapper = [sys.executable, "-I", "-S", _WRAPPER, self._folder]
         wrapper.append(f"{SCRATCH_VARIABLE}={scratch}")
@@ -64,7 +67,7 @@ class NsysSession:
     @property
     def pid(self) -> int | None:
         """The command's process and process group; None until nsys has started it."""
-        return self._number("pid")
+        return self._number(PID_FILE)
 
     def poll(self) -> int | None:
         """As `Popen.poll`, for the command. Raises if nsys could not start it."""
@@ -81,7 +84,10 @@ class NsysSession:
         return -signal.SIGKILL if self._looks_without_job > 20 else None
 
     def wait(self) -> None:
-        """Lets nsys end, once the command has."""
+        """Waits for the command, and then lets nsys end."""
+        with suppress(InputError):
+            while self.poll() is None:
+                time.sleep(0.05)
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_GRACE_S)
         with suppress(ProcessLookupError, PermissionError):  # macOS refuses for zombies.

@@ -10,9 +10,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from overlaptrace.model.results import Overhead
-from overlaptrace.parsers.nsight.binary import export_sqlite
 from overlaptrace.profiling.in_job.plan import CapturePlan
 from overlaptrace.profiling.in_job.report import Report
+from overlaptrace.profiling.launch.nsight_reports import export_report
 from overlaptrace.profiling.launch.reports import by_rank
 from overlaptrace.profiling.provenance import launcher_task
 from overlaptrace.runs.folder import Claim, Manifest, RunFolder
@@ -33,6 +33,7 @@ class LaunchWriter:
         """This node's traces in the run folder."""
         self.problem: str | None = None
         """Why the folder could not be written."""
+        self.meeting_place = folder.meeting_place(launch)
         self._folder, self._launch, self._plan = folder, launch, plan
         self._manifest = replace(manifest, created=datetime.now(UTC).isoformat(timespec="seconds"))
         self._claims: dict[int, Claim] = {}
@@ -72,14 +73,11 @@ class LaunchWriter:
         if lost := self._seen_elsewhere - set(self._read_claims()):
             raise LostPeerError(f"rank {min(lost)} failed on another node. See its output.")
 
-    def export_reports(self, warn: Callable[[str], None]) -> None:
+    def export_reports(self, say: Callable[[str], None], has_secrets: bool = False) -> None:
         """Writes an SQLite file beside each Nsight report."""
         for report in self.files:
             if report.suffix == ".nsys-rep" and self._plan.nsys is not None:
-                try:
-                    export_sqlite(self._plan.nsys, report, report.with_suffix(".sqlite"))
-                except InputError as error:
-                    warn(str(error))
+                export_report(self._plan.nsys, report, say, has_secrets=has_secrets)
 
     def release(self) -> None:
         """Gives up the claims that came to nothing."""
@@ -106,10 +104,7 @@ class LaunchWriter:
                 stage="succeeded" if succeeded else stage,
                 # Under Nsight a rank's part lies in the file of the last rank to finish.
                 published=report.outcome == "saved" and bool(self.files),
-                overhead=Overhead(
-                    profiled_step_ns=report.profiled_step_ns,
-                    unprofiled_step_ns=report.unprofiled_step_ns,
-                ),
+                overhead=Overhead(**{n: getattr(report, n) for n in Overhead.__struct_fields__}),
                 peak_memory_bytes=report.peak_memory_bytes,
                 notes=list(report.notes),
             )
@@ -138,4 +133,5 @@ class LaunchWriter:
             world_size=report.world_size,
             profiled_ranks=self._plan.ranks and self._plan.chosen_ranks(report.world_size or 0),
             versions=versions,
+            frameworks=self._manifest.frameworks | report.frameworks,
         )

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
+from overlaptrace.profiling.in_job.slurm import is_srun_task, task_count
 from overlaptrace.profiling.launch.writer import LostPeerError
-from overlaptrace.profiling.provenance import is_srun_task
 from overlaptrace.profiling.workloads.plan import StoreAddress
 from overlaptrace.support.errors import InputError, JobError, OverlaptraceError
 
@@ -141,7 +141,7 @@ def _talking() -> Iterator[None]:
 def find_cluster(ranks: int | None, timeout_s: float) -> OneNode:
     if all(name in os.environ for name in _TORCHRUN_VARIABLES):
         launcher, variables = "torchrun", {name: os.environ[name] for name in _TORCHRUN_VARIABLES}
-    elif is_srun_task() and _srun_tasks() != "1":
+    elif is_srun_task() and task_count() != "1":
         launcher, variables = "srun", _srun_variables()
     else:
         return OneNode(ranks or DEFAULT_RANKS)
@@ -154,10 +154,6 @@ def find_cluster(ranks: int | None, timeout_s: float) -> OneNode:
     return Launched(variables | {"LOCAL_RANK": local_rank}, timeout_s)
 
 
-def _srun_tasks() -> str:
-    return os.environ.get("SLURM_STEP_NUM_TASKS") or os.environ.get("SLURM_NTASKS", "1")
-
-
 def _srun_variables() -> dict[str, str]:
     """What torchrun would have set: the tasks meet on the step's first node."""
     step = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ['SLURM_STEP_ID']}"
@@ -167,7 +163,7 @@ def _srun_variables() -> dict[str, str]:
         nodes = "localhost"
     return {
         "RANK": os.environ.get("SLURM_PROCID", "0"),
-        "WORLD_SIZE": _srun_tasks(),
+        "WORLD_SIZE": task_count(),
         "MASTER_ADDR": os.environ.get("MASTER_ADDR") or first_host(nodes),
         "MASTER_PORT": os.environ.get("MASTER_PORT") or str(port),
     }

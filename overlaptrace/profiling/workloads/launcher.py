@@ -73,6 +73,9 @@ class WorkloadLauncher:
         if not any(report.error for report in reports):
             self._cluster.check()
 
+    def abandon(self, job: Job) -> None:
+        job.end()  # A workload saves nothing.
+
     def check(self, job: Job, result: JobResult) -> None:
         ranks = result.reports
         if result.exit_code == 0 and ranks and all(each.phase == failures.DONE for each in ranks):

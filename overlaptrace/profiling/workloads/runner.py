@@ -63,7 +63,7 @@ def run(
             max_repeats=repeats,
             on_progress=display.launching,
             after_launch=after_launch,
-        ).run(stack.enter_context(workspace(owns_jobs=True)), dict.fromkeys(names, 0))
+        ).run(stack.enter_context(workspace(display.say, owns_jobs=True)), dict.fromkeys(names, 0))
     return folder
 
 

@@ -147,7 +147,22 @@ def _nvtx_functions() -> tuple[Callable[[str], object], Callable[[Any], None]]:
             f"job's environment. Run `{sys.executable} -m pip install nvtx`, or use the torch "
             "profiler."
         ) from None
+    _enable_domains(nvtx)
     return nvtx.start_range, nvtx.end_range
+
+
+def _enable_domains(nvtx: Any) -> None:
+    """The package drops every range unless nsys says that it listens, which 2024.3 cannot say."""
+
+    def enabled(kind: type, name: str | None = None) -> object:
+        domain: Any = object.__new__(kind)
+        domain.handle = nvtx._lib.lib.DomainHandle(name)
+        return domain
+
+    with suppress(AttributeError):  # Earlier releases of the package do not ask.
+        if nvtx.get_domain() is nvtx._lib.dummy_domain:
+            nvtx.nvtx._get_domain_cached.cache_clear()
+            nvtx.Domain.__new__ = enabled
 
 
 def _is_another_process(pid: int) -> bool:

@@ -5,6 +5,7 @@ It attaches the recorder once the process has imported torch, and costs the othe
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 
@@ -33,7 +34,14 @@ def _redirect_imports(scratch: str) -> None:
     if sys.version_info >= (3, 10) and os.access(f"{scratch}{os.sep}checkout.json", os.R_OK):
         import pathlib
 
-        _load("checkout").Checkout.read(pathlib.Path(scratch)).redirect_imports()
+        checkout = _load("checkout").Checkout.read(pathlib.Path(scratch))
+        checkout.redirect_imports()
+        checkout.watch_reads(pathlib.Path(scratch))
+
+
+def _wait_for_peers() -> None:
+    if wait := getattr(sys.modules.get(f"{_PACKAGE}.attach"), "wait_for_peers", None):
+        wait()
 
 
 def _attach(scratch: str) -> None:
@@ -88,6 +96,7 @@ def _run_the_jobs_own() -> None:
 
 if __name__ == "sitecustomize":
     if "OVERLAPTRACE_RECORD" in os.environ:
+        atexit.register(_wait_for_peers)  # Before any of the job's own, so as to run after them.
         _redirect_imports(os.environ["OVERLAPTRACE_RECORD"])
         sys.meta_path.insert(0, _AfterTorch(os.environ["OVERLAPTRACE_RECORD"]))
     _run_the_jobs_own()

@@ -28,7 +28,7 @@ class Tensor:
         return self
 
     def backward(self):
-        autograd._engine_run_backward()
+        autograd.Variable._execution_engine.run_backward()
 
 
 ones = zeros = Tensor
@@ -63,7 +63,12 @@ def device(kind):
     return SimpleNamespace(type=kind)
 
 
+class _Engine:
+    run_backward = _nothing
+
+
 _C = SimpleNamespace(
+    _ImperativeEngine=_Engine,
     _profiler=SimpleNamespace(_ExperimentalConfig=dict),
     _autograd=SimpleNamespace(
         _record_function_with_args_enter=profiler.begin_range,
@@ -72,7 +77,9 @@ _C = SimpleNamespace(
     ),
 )
 amp = SimpleNamespace(GradScaler=SimpleNamespace(step=_nothing))
-autograd = SimpleNamespace(_engine_run_backward=_nothing, profiler=profiler.state)
+autograd = SimpleNamespace(
+    Variable=SimpleNamespace(_execution_engine=_Engine()), profiler=profiler.state
+)
 compiler = SimpleNamespace(is_compiling=_nothing)
 cuda = SimpleNamespace(
     is_initialized=lambda: False, CUDAGraph=SimpleNamespace(capture_end=_nothing, replay=_nothing)

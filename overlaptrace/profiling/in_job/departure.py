@@ -1,0 +1,154 @@
+"""How a rank leaves a job that `record` stops.
+
+It raises SystemExit at the end of a step, so that the script's `finally` blocks and exit handlers
+run. It then waits for the other ranks: a launcher that saw it fail would kill those still saving.
+"""
+
+import dis
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType, TracebackType
+from typing import NoReturn
+
+from .identity import in_process_group
+from .plan import EXIT_FILE, STOP_FILE
+from .recorder import Recorder
+
+INTERRUPTED = 128 + signal.SIGINT
+_POLL_S = 0.05
+_WATCH_S = 0.1
+_COLLECTIVES = "torch.distributed.distributed_c10d"
+# Native calls in which the host waits for a collective that it has started before.
+_WAITING_CALLS = {"wait", "synchronize", "run_backward", "item", "tolist", "cpu"}
+
+
+class Departure:
+    def __init__(self, scratch: Path, recorder: Recorder) -> None:
+        self.is_asked = False
+        """Whether this process has seen that the job is being stopped."""
+        self._scratch, self._recorder = scratch, recorder
+        self._hooks_lock = threading.Lock()
+
+    def watch(self) -> None:
+        threading.Thread(target=self._watch, name="overlaptrace", daemon=True).start()
+
+    def after_step(self, steps_seen: int) -> None:
+        is_last = steps_seen == self._recorder.plan.last_step
+        if not (is_last or self.is_asked) or _is_exiting():
+            return
+        self._recorder.close()
+        if is_last:  # A peer may still need this rank.
+            self._recorder.update(paused=True)
+            self._wait_for(STOP_FILE, _POLL_S)
+            self._note_request()
+        if threading.current_thread() is threading.main_thread():
+            self._recorder.update(progress="leaving")
+        raise SystemExit(INTERRUPTED)
+
+    def wait_for_peers(self) -> None:
+        """The last thing that a process does."""
+        report = self._recorder.report
+        if report.pid == os.getpid() and report.is_rank and (self._scratch / STOP_FILE).exists():
+            for stream in (sys.stdout, sys.stderr):
+                with suppress(OSError, ValueError, AttributeError):  # The script has closed it.
+                    stream.flush()
+            self._recorder.update(progress="left")
+            self._wait_for(EXIT_FILE, _POLL_S)
+
+    def _wait_for(self, name: str, poll_s: float) -> bool:
+        """False if the job has outlived `record`."""
+        while not (self._scratch / name).exists():
+            if not self._scratch.exists():
+                return False
+            time.sleep(poll_s)
+        return True
+
+    def _note_request(self) -> None:
+        with self._hooks_lock:
+            if not self.is_asked:
+                self.is_asked = True
+                sys.excepthook = self._quietly(sys.excepthook)
+                # multiprocessing's forked children end so, as do some scripts.
+                os._exit = self._after_peers(os._exit)  # type: ignore[assignment]
+
+    def _quietly(self, show: Callable[..., object]) -> Callable[..., None]:
+        """An interruption that `record` itself has caused needs no traceback."""
+
+        def hook(kind: type, error: BaseException, trace: TracebackType | None) -> None:
+            if not (kind is KeyboardInterrupt or (self._scratch / EXIT_FILE).exists()):
+                show(kind, error, trace)
+
+        return hook
+
+    def _after_peers(self, exit_now: Callable[[int], NoReturn]) -> Callable[[int], NoReturn]:
+        own = os.getpid()
+
+        def exit_later(status: int) -> NoReturn:
+            self.wait_for_peers()
+            exit_now(status or (INTERRUPTED if os.getpid() == own else 0))
+
+        return exit_later
+
+    def _watch(self) -> None:
+        """Tells `record` whether a rank that is slow to leave is busy, or waits for its peers."""
+        if not self._wait_for(STOP_FILE, _WATCH_S):
+            return
+        self._note_request()
+        recorder, main = self._recorder, threading.main_thread().ident or 0
+        has_handler = callable(signal.getsignal(signal.SIGTERM))
+        hears_ctrl_c = signal.getsignal(signal.SIGINT) is not signal.SIG_IGN
+        number = signal.SIGINT if hears_ctrl_c and not has_handler else signal.SIGTERM
+        place, since = None, 0.0
+        while recorder.report.is_rank and recorder.report.progress != "left":
+            now = _collective_at(sys._current_frames().get(main))
+            if now is None or now != place:
+                place, since = now, time.monotonic()
+            changes = {
+                "blocked_s": int(time.monotonic() - since),
+                "stop_signal": None if _is_unwinding(main, recorder.report.steps_seen) else number,
+            }
+            if any(getattr(recorder.report, name) != value for name, value in changes.items()):
+                recorder.update(**changes)
+            time.sleep(_WATCH_S)
+
+
+def _is_exiting() -> bool:
+    """Whether a step that has just ended is part of the script's own clean-up."""
+    error = sys.exc_info()[1]
+    while error is not None and not isinstance(error, SystemExit | KeyboardInterrupt):
+        error = error.__context__
+    return error is not None or not threading.main_thread().is_alive()
+
+
+def _is_unwinding(main: int, steps_seen: int) -> bool:
+    """Whether the main thread is in a `finally` block, as after losing a peer in mid-step."""
+    error: object = sys._current_exceptions().get(main)
+    error = error[1] if isinstance(error, tuple) else error  # A tuple before Python 3.12.
+    # Servers often start their event loop in an `except` block, and stay there.
+    return isinstance(error, BaseException if steps_seen else SystemExit | KeyboardInterrupt)
+
+
+def _collective_at(frame: FrameType | None) -> tuple[FrameType, int] | None:
+    """The call in which a thread seems to wait for other ranks. Each new call is a new frame."""
+    if frame is None:
+        return None
+    if in_process_group() and _WAITING_CALLS & (names := _names_on_line(frame)):
+        return None if "os" in names else (frame, frame.f_lasti)
+    while frame is not None and frame.f_globals.get("__name__") != _COLLECTIVES:
+        frame = frame.f_back
+    return frame and (frame, frame.f_lasti)
+
+
+def _names_on_line(frame: FrameType) -> set[str]:
+    spans = [(a, b) for a, b, line in frame.f_code.co_lines() if line == frame.f_lineno]
+    return {
+        each.argval
+        for each in dis.get_instructions(frame.f_code)
+        if each.opcode in dis.hasname and any(a <= each.offset < b for a, b in spans)
+    }

@@ -1,0 +1,197 @@
+"""Ends a user's job without cutting off what it is saving.
+
+Nothing is killed for taking long. Only ranks that wait for ever in a collective are, and a job
+that has done nothing at all for minutes. The rest is left to the user's Ctrl-C.
+"""
+
+import signal
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+
+import psutil
+
+from overlaptrace.profiling.in_job.plan import EXIT_FILE, STOP_FILE
+from overlaptrace.profiling.in_job.report import Report
+from overlaptrace.profiling.launch.activity import Activity, file_being_saved
+from overlaptrace.profiling.launch.peers import Peers
+from overlaptrace.profiling.launch.processes import (
+    JobProcesses,
+    is_running,
+    outermost,
+    program_of,
+    send,
+)
+from overlaptrace.support.text import shorten
+
+TERMINATE_S = 10
+_HANG_S = 30
+_IDLE_S = 300
+_NOTICE_S = 3
+# How long a rank gets to come to the end of a step, beyond three steps' time.
+_NEXT_STEP_S = 10
+# How long a rank that has been let go may seem to do nothing, as when its output is not read.
+_EXIT_S = 5
+_STALE_NS = 3 * 10**9
+# A shell that gets SIGINT goes on with its script if its child has handled that signal.
+_SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "ash", "fish", "csh", "tcsh"}
+# This ends with its child, and would pass a signal on to all that the job left running.
+_WRAPPERS = {"timeout"}
+# These run until they are ended, and have nothing to save.
+_MONITORS = {"sleep", "watch", "top", "vmstat", "iostat", "tensorboard"}
+_MONITORS |= {"nvidia-smi", "dcgmi", "rocm-smi", "amd-smi"}
+
+_Ranks = Mapping[psutil.Process, Report]
+
+
+class Ending:
+    """`look` waits a moment, and returns the job's latest reports. It may raise to give up."""
+
+    def __init__(
+        self, processes: JobProcesses, look: Callable[[], list[Report]], say: Callable[[str], None]
+    ) -> None:
+        self.has_offered_ctrl_c = False
+        self._processes, self._look, self._say = processes, look, say
+        self._activity = Activity()
+        self._waiting_since: float | None = None
+        self._said = ""
+
+    def stop(self, peers: Peers) -> None:
+        """Has the ranks leave their scripts, and then interrupts whatever started them."""
+        (self._processes.scratch / STOP_FILE).touch()
+        try:
+            hung = self._let_ranks_leave(peers)
+            while True:
+                peers.tell(leaving=False, busy=False)
+                if not peers.are_leaving():
+                    break
+                self._waiting_for("the ranks on other nodes")
+                self._look()
+            self._interrupt_launchers(hung)
+        finally:
+            peers.close()
+            self._waiting_since = None
+
+    def is_over(self) -> bool:
+        """Whether nothing is left of the job. To be asked again and again until it is."""
+        left = self._processes.running()
+        monitors = {each for each in outermost(left) if program_of(each) in _MONITORS}
+        send(monitors, signal.SIGTERM)
+        if names := ", ".join(map(self._describe, outermost(left - monitors))):
+            self._waiting_for(f"what the job left running: {names}")
+        if left and self._is_idle(left):
+            self._processes.end(TERMINATE_S)
+        return not left
+
+    def _let_ranks_leave(self, peers: Peers) -> set[psutil.Process]:
+        """Returns those that never will."""
+        began = progress_at = time.monotonic()
+        signalled: set[psutil.Process] = set()
+        ranks_activity = Activity()
+        while True:
+            reports = self._look()
+            running = self._processes.running()
+            ranks = _ranks(running, reports)
+            leaving = {each: report for each, report in ranks.items() if report.progress != "left"}
+            if not leaving:
+                return set()
+            for process, report in leaving.items():
+                if process not in signalled and self._needs_a_signal(process, report, began):
+                    signalled.add(process)
+                    send([process], report.stop_signal or 0)
+            is_busy = not all(map(_is_blocked, leaving.values())) or self._are_saving(leaving)
+            peers.tell(leaving=True, busy=is_busy)
+            peers_are_busy = peers.are_busy()
+            if is_busy or peers_are_busy:
+                progress_at = time.monotonic()
+            pids = {each.pid for each in ranks}
+            stuck_s = min(time.monotonic() - progress_at, *(r.blocked_s for r in leaving.values()))
+            # Ranks that are all there and all computing may be gathering a large checkpoint.
+            is_hopeless = ranks_activity.idle_s(leaving, pids) > _HANG_S
+            is_hopeless |= len(leaving) < len(ranks) or peers.some_have_left()
+            names = ", ".join(self._describe(each, leaving[each]) for each in _by_rank(leaving))
+            if stuck_s >= _HANG_S and is_hopeless:
+                self._say(f"Ending what has hung in a collective for {_HANG_S} s: {names}.")
+                return set(leaving)
+            if not peers_are_busy and self._is_idle(running, pids):
+                return set(leaving)
+            self._waiting_for(names)
+
+    def _needs_a_signal(self, process: psutil.Process, report: Report, asked_at: float) -> bool:
+        """A rank leaves by itself at the end of a step, but a server may have none."""
+        if report.progress != "working" or report.stop_signal is None or report.blocked_s:
+            return False
+        patience_s = _NEXT_STEP_S + 3 * (report.profiled_step_ns or 0) / 1e9
+        is_late = not report.steps_seen or time.monotonic() - asked_at > patience_s
+        return is_late and not self._are_saving([process])
+
+    def _interrupt_launchers(self, hung: set[psutil.Process]) -> None:
+        """They stand still while the ranks exit, so that none can kill, restart or go on."""
+        reports, running = self._look(), self._processes.running()
+        ranks = set(_ranks(running, reports))
+        launchers = self._processes.first()
+        for rank in ranks:
+            with suppress(psutil.Error):
+                launchers |= set(rank.parents()) & running
+        launchers -= ranks
+        send(launchers, signal.SIGSTOP)
+        try:
+            send(hung, signal.SIGKILL)
+            (self._processes.scratch / EXIT_FILE).touch()
+            activity = Activity()
+            while (ranks := set(filter(is_running, ranks))) and activity.idle_s(ranks) < _EXIT_S:
+                self._waiting_for("the ranks to exit")
+                self._look()
+            for launcher in (each for each in launchers if program_of(each) not in _WRAPPERS):
+                send([launcher], signal.SIGTERM if _is_a_shell(launcher) else signal.SIGINT)
+        finally:
+            send(launchers, signal.SIGCONT)
+
+    def _are_saving(self, processes: Iterable[psutil.Process]) -> bool:
+        return any(file_being_saved(each, self._processes.scratch) for each in processes)
+
+    def _is_idle(self, processes: set[psutil.Process], reporting: Iterable[int] = ()) -> bool:
+        watched = [each for each in processes if program_of(each) not in _MONITORS]
+        if is_idle := self._activity.idle_s(watched, set(reporting)) > _IDLE_S:
+            self._say(f"Ending the job: it has not computed, read or written for {_IDLE_S} s.")
+        return is_idle
+
+    def _describe(self, process: psutil.Process, report: Report | None = None) -> str:
+        is_known = report is not None and report.rank is not None
+        name = f"rank {report.rank}" if report and is_known else program_of(process)
+        file = file_being_saved(process, self._processes.scratch)
+        return f"{name} (process {process.pid}{f', writing {file}' if file else ''})"
+
+    def _waiting_for(self, what: str) -> None:
+        """Says so once the wait has lasted a while, and again now and then if it changes."""
+        now = time.monotonic()
+        self._waiting_since = self._waiting_since or now
+        if what != self._said and now - self._waiting_since >= _NOTICE_S * (
+            10 if self._said else 1
+        ):
+            self._said, self._waiting_since, self.has_offered_ctrl_c = what, now, True
+            self._say(
+                f"Waiting for {shorten(what, 400)}. Ctrl-C ends the job at once, and cuts off "
+                "whatever it is saving."
+            )
+
+
+def _ranks(running: set[psutil.Process], reports: Iterable[Report]) -> _Ranks:
+    by_pid = {report.pid: report for report in reports if report.is_rank}
+    return {each: by_pid[each.pid] for each in running if each.pid in by_pid}
+
+
+def _by_rank(ranks: _Ranks) -> list[psutil.Process]:
+    """Those that hold up the others first."""
+    return sorted(ranks, key=lambda each: (ranks[each].blocked_s > 0, ranks[each].rank or 0))
+
+
+def _is_blocked(report: Report) -> bool:
+    """A rank that no longer reports is in a call that holds the GIL, as no collective does."""
+    return report.blocked_s > 0 and time.time_ns() - report.time_ns < _STALE_NS
+
+
+def _is_a_shell(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):  # A script's process has the script's name.
+        return bool({process.name(), process.exe().rpartition("/")[2]} & _SHELLS)
+    return False
