@@ -39,6 +39,7 @@ def command(paths: tuple[Path, ...], out: Path, output_format: str, settings: "S
         written = list(export.table_paths(out, output_format).values())
     for path in written:
         refuse_to_overwrite(path, paths)
+        export.refuse_foreign(path)
     with open_job(paths, settings) as job:
         for path in written:
             refuse_to_overwrite(path, job.files)

@@ -11,10 +11,31 @@ from overlaptrace.model.results import Source
 from overlaptrace.model.trace import TABLES, Trace, empty, tables_of
 from overlaptrace.output.data import FORMULA_START, link_cell
 from overlaptrace.output.files import writing
+from overlaptrace.parsers.formats import PERFETTO_KEY
+from overlaptrace.support.errors import InputError
 
 
 def table_paths(folder: Path, suffix: str) -> dict[str, Path]:
     return {name: folder / f"{name}.{suffix}" for name in TABLES}
+
+
+def refuse_foreign(path: Path) -> None:
+    """The user names only the folder, so a `steps.csv` that is there may well be their own."""
+    if not path.is_file() or not path.stat().st_size:
+        return
+    if path.suffix == ".parquet":
+        try:
+            is_ours = list(pl.read_parquet_schema(path))[:2] == ["launch", "rank"]
+        except pl.exceptions.PolarsError:
+            is_ours = False
+    else:
+        with path.open("rb") as file:
+            is_ours = file.read(64).startswith((b"launch,rank,", f'{{"{PERFETTO_KEY}"'.encode()))
+    if not is_ours:
+        raise InputError(
+            f"{path}: this is not an earlier export, and is never written over. Choose another "
+            "folder."
+        )
 
 
 def write_parquet(traces: Iterable[Trace], source: Source, folder: Path) -> None:

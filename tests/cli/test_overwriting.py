@@ -3,6 +3,7 @@
 import gzip
 
 import msgspec
+import polars as pl
 import pytest
 
 import overlaptrace
@@ -83,3 +84,17 @@ def test_our_own_outputs_can_be_written_again(tmp_path):
     for path in outputs:
         write_text(path, "again")
         assert path.read_text() == "again"
+
+
+@pytest.mark.parametrize(
+    ("form", "name"),
+    [("csv", "steps.csv"), ("parquet", "groups.parquet"), ("perfetto", "perfetto.json")],
+)
+def test_an_export_replaces_only_an_earlier_one(tmp_path, form, name):
+    simple().write(tmp_path / "t.json")
+    command = ("export", "t.json", "-o", "o", "--format", form)
+    assert [cli(*command, cwd=tmp_path).returncode for _ in range(2)] == [0, 0]
+    mine, path = pl.DataFrame({"step": [1], "loss": [2.5]}), tmp_path / "o" / name
+    {"csv": mine.write_csv, "parquet": mine.write_parquet, "perfetto": mine.write_json}[form](path)
+    before = path.read_bytes()
+    assert (cli(*command, cwd=tmp_path).returncode, path.read_bytes()) == (2, before)
