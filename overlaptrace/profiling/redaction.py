@@ -10,16 +10,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 HIDDEN = "***"
-# The variables that tune communication, kernels, memory and threads.
-TUNING_VARIABLE = re.compile(
-    r"(NCCL|RCCL|GLOO|NVSHMEM|UCX|FI|(PY)?TORCH|TORCHINDUCTOR|TORCHDYNAMO|CUDA|CUBLAS|CUDNN|NVTE"
-    r"|HIP|HSA|OMP|MKL|VLLM|SGLANG)_"
-)
 SCRIPT_SUFFIXES = (".py", ".sh")
 
 _SECRET_WORD = re.compile(
     r".*(token|secret|passw(or)?d|passphrase|apikey|credential)|secrets|credentials|creds?|key"
-    r"|pass|pw|pat|pin|auth|authorization|bearer|login|cookie|sig|signature|dsn|webhook"
+    r"|pass|pwd?|pat|pin|auth|authorization|bearer|login|cookie|sig|signature|dsn|webhook"
 )
 _AMOUNT_WORDS = {"max", "min", "num", "per"}
 _NAME = re.compile(r"[A-Za-z]{1,24}\d{0,4}([-_.]+[A-Za-z]{0,24}\d{0,4})*")
@@ -30,9 +25,10 @@ _WORD = re.compile(
     r"([a-z]{1,12}|[A-Z]{1,12}|([A-Z][a-z]{2,12}){1,4})(\d{1,3}|(\d[A-Za-z]){2})?"
     r"|\d{1,11}[A-Za-z]{0,3}|[A-Za-z0-9]{0,4}"
 )
+_NCCL_CHOICES = re.compile(r"[\w^=:;.-]{1,40}")  # Such as ^NVLSTree or =mlx5_0:1.
 _MOST_WORDS, _LONGEST_VALUE = 6, 40
 _SHORTEST_SECRET = 8
-_PASSWORD_IN_URL = re.compile(r"://[^/@\s]+@")
+_SECRET_IN_URL = re.compile(r"://([^/@\s]+@|\S*\?\w+=)")
 # The id of a public key, which every official Python image sets.
 _PUBLIC_VARIABLES = ("GPG_KEY",)
 
@@ -70,7 +66,9 @@ def shown_values(name: str, values: Sequence[str], command: Sequence[str]) -> li
     elif any(map(names_a_secret, places)) or set(values) & set(_secrets_in(os.environ)):
         is_plain = bool(_AMOUNT_WORDS & _words(name)) and all(map(_NUMBER.fullmatch, values))
     else:
-        is_plain = bool(TUNING_VARIABLE.match(name)) or all(map(_is_a_setting, values))
+        is_plain = all(map(_is_a_setting, values)) or (
+            name.startswith("NCCL_") and all(map(_NCCL_CHOICES.fullmatch, values))
+        )
     return [storable(v) if is_plain else f"hidden-{n}" for n, v in enumerate(values, start=1)]
 
 
@@ -85,7 +83,7 @@ def _is_a_setting(value: str) -> bool:
 def seem_to_hold_a_secret(words: Sequence[str], environment: Mapping[str, str]) -> bool:
     """A guess, for files that cannot be stripped of what is unknown."""
     texts = [word for word in words if not os.path.exists(word)]  # noqa: PTH110
-    has_password = any(map(_PASSWORD_IN_URL.search, [*texts, *environment.values()]))
+    has_password = any(map(_SECRET_IN_URL.search, [*texts, *environment.values()]))
     return has_password or any(map(names_a_secret, texts)) or bool(_secrets_in(environment))
 
 

@@ -27,7 +27,7 @@ def project(cli, tmp_path, monkeypatch):
     """A checkout with an uncommitted edit, and one launch of it in `../run`."""
     folder = tmp_path / "project"
     commit(folder, {"train.py": TRAIN, "src/model.py": "A = 1", "src/data.py": ""})
-    for name, text in {"src/model.py": "A = 2", "recipe.yaml": "a: 1", "src/new.py": ""}.items():
+    for name, text in {"src/model.py": "A = 2", "recipe.yaml": "a: 1", "src/new.yaml": ""}.items():
         (folder / name).write_text(text)
     monkeypatch.chdir(folder)
     monkeypatch.setenv("NCCL_ALGO", "Ring")
@@ -54,7 +54,7 @@ def test_each_difference_is_refused_by_name(cli, project, monkeypatch):
         ("src/model.py", "A = 1", "other uncommitted edits to"),
         ("src/data.py", "B = 1", "other uncommitted edits to"),
         ("recipe.yaml", "a: 2", "another version of"),
-        ("src/new.py", "C = 1", "another version of"),
+        ("src/new.yaml", "c: 1", "another version of"),
     ]:
         kept = (project / name).read_text()
         (project / name).write_text(text)
@@ -94,6 +94,16 @@ def test_where_a_job_runs_is_no_difference(tmp_path, monkeypatch):
     first = take("--node-rank 0 --rdzv_endpoint=a:1 --nnodes 2")
     assert first == take("--node-rank 1 --rdzv_endpoint=b:2 --nnodes 2")
     assert first != take("--node-rank 0 --rdzv_endpoint=a:1 --nnodes 4")
+
+
+def test_which_files_outside_git_belong_to_a_job(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
+    for name in ("train.py", "model.py", "a.json", "metrics.json", "other.yaml"):
+        (tmp_path / name).touch()
+    command = ["bash", "-c", "python train.py --deepspeed a.json --metrics metrics.json"]
+    found = Fingerprinter(runs_commits=False).take(command, {}).untracked
+    assert found.keys() == {"train.py", "model.py", "a.json"}
 
 
 def test_runs_of_different_commands_are_not_pooled(cli, project, monkeypatch):

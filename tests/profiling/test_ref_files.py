@@ -26,7 +26,7 @@ os.mkdir("out")
 os.remove("old")
 for name in ("out/model.pt", "out/rank-0.json", "ignored.pt", "scores.csv", "../above.pt"):
     pathlib.Path(name).write_text(recipe)
-os.symlink("model.pt", "out/latest")
+os.symlink(os.path.abspath("out/model.pt"), "out/latest")
 train(6, [])
 """
 
@@ -135,6 +135,27 @@ def test_a_folder_with_untracked_files_that_differs_is_refused(cli, project):
     code, _, err = cli(*RECORD, *BOTH, "--", "touch", project / "recipes")
     assert (code, "launch 0" in err) == (2, False)
     assert "both recipes/a.txt, which differs in that commit, and recipes/local.txt" in err
+
+
+@pytest.mark.parametrize("route", ["added", "variable", "script", "beside the runs"])
+def test_other_routes_to_the_checkout_are_refused(cli, project, monkeypatch, route):
+    job = ["touch", project / "data"]
+    if route == "added":
+        commit(project, {"data/new.yaml": "", ".gitignore": "*.bin"})
+        (project / "data/more.bin").touch()
+    elif route == "variable":
+        (project / "recipes/local.txt").touch()
+        monkeypatch.setenv("RECIPES", str(project / "recipes"))
+    elif route == "script":
+        (project.parent / "run.sh").write_text(f"cat '{project}/recipes/a.txt'")
+        job = ["sh", project.parent / "run.sh"]
+    else:
+        (project / "data/set.bin").unlink()
+        (project / "outputs").mkdir()
+        (project / "outputs/init.pt").touch()
+        job = ["touch", project]
+    code, _, err = cli(*RECORD, *BOTH, "--out", "outputs/runs", "--", *job)
+    assert (code, "launch 0" in err, "differs in that commit" in err) == (2, False, True), err
 
 
 def test_a_job_that_finds_its_own_way_to_the_checkout_is_refused(cli, project, monkeypatch):

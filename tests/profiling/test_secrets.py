@@ -103,6 +103,8 @@ def test_settings_keep_their_names(sweep):
         ("X=9f86d081-884c-7d65-9a2f-eaa0c55ad015,b", ""),
         ("X=https://host/a?sig=abc,b", ""),
         ("X=from-the-env,b", ""),
+        ("VLLM_PROXY=https://u:S3cretPw99@h,b", ""),
+        ("DB_PWD=hunter2,swordfish", ""),
     ],
 )
 def test_a_sweep_that_could_hold_a_secret_is_numbered(monkeypatch, sweep, command):
@@ -127,10 +129,10 @@ def test_a_swept_secret_reaches_the_job_and_nothing_else(cli, tmp_path):
 
 @pytest.mark.slow
 def test_nsights_copy_of_the_environment_stays_out_of_the_run(cli, tmp_path, monkeypatch, nsys):
-    monkeypatch.setenv("HF_TOKEN", "s3cr3t-value")
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "private"))
+    (tmp_path / "job.sh").write_text('export HF_TOKEN=s3cr3t-value\n"$@"\n')
     options = (*SHORT, "--profiler", "nsight", "--out", "run")
-    code, _, err = cli("record", *options, "--", *JOB, "s3cr3t-word")
+    code, _, err = cli("record", *options, "--", "sh", "job.sh", *JOB, "s3cr3t-word")
     assert code == 0, err
     assert (trace_names(tmp_path / "run"), holders(tmp_path / "run", "s3cr3t")) == (
         ["rank-0.sqlite"],

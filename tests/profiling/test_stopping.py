@@ -98,6 +98,7 @@ def impatient(monkeypatch, tmp_path):
         (("make", "-i"), "pass"),
         (("bash", "-c", "$JOB; touch published"), "sys.exit(0)"),
         ((sys.executable, "driver.py"), "os._exit(0)"),
+        ((sys.executable, "-c", "import os; os.system('$JOB'); open('published', 'w')"), "pass"),
     ],
 )
 def test_whatever_started_the_job_does_not_go_on(cli, tmp_path, monkeypatch, starter, last):
@@ -116,6 +117,66 @@ def test_whatever_started_the_job_does_not_go_on(cli, tmp_path, monkeypatch, sta
     assert "Stopping the job" in err
     assert not (tmp_path / "published").exists()
     assert (tmp_path / "tidied").exists() == ("driver.py" in starter)
+
+
+def test_make_does_not_delete_the_checkpoint_that_is_its_target(cli, tmp_path):
+    job = " ".join(script(tmp_path, "open('model.pt', 'w').write('weights')"))
+    (tmp_path / "Makefile").write_text(f"model.pt:\n\t{job}\n")
+    assert cli(*STOP, "make")[0] == 0
+    assert (tmp_path / "model.pt").read_text() == "weights"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "thread = __import__('threading').Thread(target=train); thread.start(); thread.join()",
+        "for _ in range(99):\n        try: train(1)\n        except: pass",
+    ],
+    ids=["in a thread", "under a bare except"],
+)
+def test_a_script_does_not_go_on_past_its_training(cli, tmp_path, body):
+    code, _, err = cli(*STOP, *script(tmp_path, body=f"{body}\n    open('published', 'w')"))
+    assert (code, (tmp_path / "published").exists()) == (0, False), err
+
+
+def test_a_launcher_finishes_its_own_saving_before_the_next_is_interrupted(
+    cli, tmp_path, monkeypatch
+):
+    def release(line):
+        if "Waiting for bash (process " in line:
+            (tmp_path / "go on").touch()
+
+    monkeypatch.setattr(record, "_say", release)
+    monkeypatch.setattr(ending, "_NOTICE_S", 0)
+    (tmp_path / "run.sh").write_text(f'trap "{COPY}" EXIT\n"$@"\n')
+    driver = "import subprocess, sys; subprocess.run(['bash', 'run.sh', *sys.argv[1:]])"
+    assert cli(*STOP, sys.executable, "-c", driver, *script(tmp_path))[0] == 0
+    assert is_saved(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "busy",
+    [
+        "file = open('checkpoint', 'w')",
+        "import socket; server = socket.create_server(('127.0.0.1', 0)); "
+        "client = socket.create_connection(server.getsockname())",
+    ],
+    ids=["with a file open", "with a connection open"],
+)
+def test_a_slow_save_is_not_taken_for_idleness(cli, tmp_path, monkeypatch, busy):
+    """The save goes on until `record` has found the job idle for long enough, three times."""
+    idle = []
+
+    def idle_s(*arguments):
+        idle.append((tmp_path / "began").exists())
+        if sum(idle) == 6:
+            (tmp_path / "go on").touch()
+        return 999 * (0 < sum(idle) < 6)
+
+    monkeypatch.setattr(activity.Activity, "idle_s", idle_s)
+    job = script(tmp_path, f"{busy}; open('began', 'w'); until('go on'); save()")
+    assert cli(*STOP, *job)[0] == 0
+    assert is_saved(tmp_path)
 
 
 def test_a_starter_that_ignores_signals_sees_the_exit_code_of_ctrl_c(cli, tmp_path):
@@ -176,7 +237,8 @@ def test_a_copy_in_the_background_is_waited_for(cli, tmp_path, monkeypatch, opti
 )
 def test_a_job_saves_after_a_time_window_too(cli, tmp_path, habit):
     job = script(tmp_path, **habit)
-    code, _, err = cli("record", "--duration", 0.05, "--stop", "--out", "run", "--", *job)
+    shell = ("sh", "-c", '"$@" & wait', "sh")  # Which leaves the job deaf to SIGINT.
+    code, _, err = cli("record", "--duration", 0.05, "--stop", "--out", "run", "--", *shell, *job)
     assert (code, is_saved(tmp_path)) == (0, True), err
     assert "Traceback" not in err
 

@@ -8,16 +8,24 @@ from functools import cache
 from pathlib import Path
 
 from overlaptrace.profiling.provenance import git, git_paths, launcher_task
-from overlaptrace.profiling.redaction import SCRIPT_SUFFIXES, TUNING_VARIABLE, storable
+from overlaptrace.profiling.redaction import SCRIPT_SUFFIXES, storable
 from overlaptrace.runs.fingerprint import DEVICE_VARIABLES, Fingerprint
+from overlaptrace.runs.folder import JOB_FILES_PREFIX
 
+# The variables that tune communication, kernels, memory and threads.
+_TUNING_VARIABLE = re.compile(
+    r"(NCCL|RCCL|GLOO|NVSHMEM|UCX|FI|(PY)?TORCH|TORCHINDUCTOR|TORCHDYNAMO|CUDA|CUBLAS|CUDNN|NVTE"
+    r"|HIP|HSA|OMP|MKL|VLLM|SGLANG)_"
+)
 # These say where a job runs and not what it does, so they change with the node and on a requeue.
 _PLACEMENT_OPTION = re.compile(
     r"--(node.rank|machine.rank|master.(addr|port)|main.process.(ip|port)|rdzv.(endpoint|id)"
     r"|local.addr)(=.*)?"
 )
 _PLACEMENT_VARIABLE = re.compile(r".*(_CACHE_(DIR|PATH|ROOT)|_DEBUG_FILE)|NCCL_(COMM_ID|HOSTID)")
-_INPUT_SUFFIXES = (*SCRIPT_SUFFIXES, ".yaml", ".yml", ".toml", ".json", ".gin")
+_INPUT_SUFFIXES = (*SCRIPT_SUFFIXES, ".yaml", ".yml", ".toml", ".gin")
+# Other JSON files that a command names are often the job's output.
+_CONFIG_JSON = re.compile(r"(conf|cfg|recipe|deepspeed|zero|ds_|param|setting).*\.json$")
 _MOST_FILES, _LARGEST_FILE = 200, 16 << 20
 
 
@@ -30,7 +38,12 @@ class Fingerprinter:
         root = Path(git("rev-parse", "--show-cdup").stdout.strip() if self._tracked else "")
         edited = git_paths("diff", "--name-only", "--no-renames", "HEAD", folder=root)
         self._edits = {} if runs_commits else {storable(n): _file_digest(root / n) for n in edited}
-        self._new_code = git_paths("ls-files", "--others", "--exclude-standard", "--", ":/*.py")
+        patterns = [f":/*{suffix}" for suffix in _INPUT_SUFFIXES]
+        new = git_paths("ls-files", "--others", "--exclude-standard", "--", *patterns)
+        self._new_code = sorted(
+            (each for each in new if JOB_FILES_PREFIX not in each),
+            key=lambda name: not name.endswith(SCRIPT_SUFFIXES),
+        )
         self._digests: dict[Path, str] = {}
 
     def take(self, command: Sequence[str], swept: Mapping[str, str]) -> Fingerprint:
@@ -38,7 +51,7 @@ class Fingerprinter:
         tuning = {
             name: value
             for name, value in os.environ.items()
-            if TUNING_VARIABLE.match(name)
+            if _TUNING_VARIABLE.match(name)
             and not (name in left_out or _PLACEMENT_VARIABLE.fullmatch(name))
         }
         return Fingerprint(
@@ -54,7 +67,14 @@ class Fingerprinter:
 
     def _untracked(self, words: Iterable[str]) -> list[Path]:
         """The files that the command names, the code beside its scripts, and new code."""
-        names = (word.rpartition("=")[2] for word in words if word.endswith(_INPUT_SUFFIXES))
+        # One word may be a whole command line, as for `bash -c`.
+        parts = [part for word in words for part in (word, *word.split())]
+        names = (
+            part.rpartition("=")[2]
+            for before, part in zip(["", *parts], parts, strict=False)
+            if part.endswith(_INPUT_SUFFIXES)
+            or _CONFIG_JSON.search(f"{before} {part}" if before.startswith("-") else part)
+        )
         paths = [Path(name) for name in names if os.path.isfile(name)]  # noqa: PTH113
         for script in [each for each in paths if each.suffix == ".py"]:
             paths += sorted(script.parent.glob("*.py"))

@@ -42,7 +42,10 @@ class Redirection:
             program = str(Path(shutil.which(program) or program).absolute())
         for word in arguments:
             self._check_relative(word.rpartition("=")[2] if word.startswith("-") else word)
-        return [self._redirected(word, is_named=True) for word in (program, *arguments)]
+        words = [self._redirected(word, is_named=True) for word in (program, *arguments)]
+        for script in (self.working_folder / word for word in words if word.endswith(".sh")):
+            self._check_script(script)
+        return words
 
     def environment(self, swept: Mapping[str, str]) -> dict[str, str]:
         """What is to be added to this process's variables."""
@@ -50,7 +53,7 @@ class Redirection:
             name: moved
             for name, value in os.environ.items()
             if not _KEPT_VARIABLE.fullmatch(name)
-            and (moved := self._redirected(value, is_named=False)) != value
+            and (moved := self._redirected(value, is_named=self._is_chosen(name, value))) != value
         }
         return {
             **inherited,
@@ -58,6 +61,19 @@ class Redirection:
             "PWD": str(self.working_folder),
             CHECKOUT_VARIABLE: self._checkout.original,
         }
+
+    def _is_chosen(self, name: str, value: str) -> bool:
+        """False for a search path, and for the checkout's root, which CI puts in every job."""
+        return not name.endswith("PATH") and os.path.realpath(value) != self._checkout.original
+
+    def _check_script(self, script: Path) -> None:
+        """What a shell reads is not seen as the job runs, so its script is searched."""
+        text = os.fsdecode(script.read_bytes()) if _exists(script) and script.is_file() else ""
+        if path := next((each for each in self._checkout.rival_files() if each in text), None):
+            raise InputError(
+                f"--ref {self._checkout.ref}: {script.name} names {path}, in your checkout, which "
+                "differs in that commit. Reach that file by a relative path."
+            )
 
     def _check_relative(self, path: str) -> None:
         if _exists(path) and not _exists(self.working_folder / path):
@@ -67,7 +83,7 @@ class Redirection:
             self._say(f"{missing}. If the job reads it, give its absolute path.")
 
     def _redirected(self, text: str, *, is_named: bool) -> str:
-        """`is_named` is false for a variable that the job only inherits, and may never read."""
+        """`is_named` is false for a path that nobody chose for this job, which may not read it."""
         parts, done = [], 0
         for start in (found.start() for found in _PATH_START.finditer(text)):
             if start >= done and (path := self._longest_path(text[start : start + _LONGEST_PATH])):
@@ -91,10 +107,10 @@ class Redirection:
         changed = next((c for c in checkout.changed if Path(c).is_relative_to(inside)), None)
         if changed is not None and is_named:
             raise InputError(
-                f"--ref {checkout.ref}: the command names {path}, in your checkout. It holds both "
-                f"{changed}, which differs in that commit, and {untracked}, which is untracked. "
-                "Give tracked files by a relative path, and untracked ones by their own absolute "
-                "path."
+                f"--ref {checkout.ref}: the command or a variable names {path}, in your checkout. "
+                f"It holds both {changed}, which differs in that commit, and {untracked}, which is "
+                "untracked. Give tracked files by a relative path, and untracked ones by their "
+                "own absolute path."
             )
         return path
 
@@ -103,8 +119,17 @@ class Redirection:
             "ls-files", "--others", "--directory", "--no-empty-directory", folder=folder
         )
         paths = (folder.resolve() / each for each in listed)
-        found = (p for p in paths if p.name not in _LITTER and not self._out.is_relative_to(p))
-        return next((str(path.relative_to(self._checkout.original)) for path in found), None)
+        for path in paths:
+            if path.name in _LITTER or path == self._out:
+                continue
+            if not self._out.is_relative_to(path) or _holds_more_than(path, self._out):
+                return str(path.relative_to(self._checkout.original))
+        return None
+
+
+def _holds_more_than(folder: Path, inner: Path) -> bool:
+    between = (each for each in inner.parents if each.is_relative_to(folder))
+    return any(len(list(each.iterdir())) > 1 for each in between)
 
 
 def _exists(path: str | Path) -> bool:

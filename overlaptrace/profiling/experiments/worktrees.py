@@ -94,7 +94,7 @@ def _add_worktree(
             f"{repository}: git could not check out {commit[:12]} in {worktree}: "
             f"{_reason(added.stderr)}."
         )
-    modified = ("diff", "--name-only", "--no-renames", "--diff-filter=MT", commit, "--")
+    modified = ("diff", "--name-only", "--no-renames", commit, "--")
     changed = [repository / path for path in git_paths(*modified, folder=repository)]
     for entry in git_paths("ls-tree", "-r", commit, folder=worktree):
         if entry.startswith(_SUBMODULE_MODE):

@@ -24,7 +24,7 @@ class Checkout:
     packages: dict[str, str]
     """The commit's top-level Python packages, each with its folder relative to the root."""
     changed: list[str]
-    """The files that the commit and the user's checkout both have, with other content."""
+    """The tracked files in which the user's checkout differs from the commit."""
 
     def write(self, scratch: Path) -> None:
         (scratch / CHECKOUT_FILE).write_text(json.dumps(asdict(self)))
@@ -61,12 +61,17 @@ class Checkout:
                 return PathFinder.find_spec(name, [str(moved.parents[depth])]) if moved else None
         return None
 
+    def rival_files(self) -> list[str]:
+        """The paths in the checkout of files of which the commit has another version."""
+        in_commit = (each for each in self.changed if Path(self.worktree, each).exists())
+        return [str(Path(self.original, each)) for each in in_commit]
+
     def watch_reads(self, scratch: Path) -> None:
         """Notes it if this process reads the checkout's version of a file that the commit changes.
 
         A path can come from anywhere, such as a configuration file, so not all are redirected.
         """
-        paths = {str(Path(self.original, each)) for each in self.changed}
+        paths = set(self.rival_files())
         names = {path.rpartition(os.sep)[2] for path in paths}
 
         def audit(event: str, arguments: tuple[Any, ...]) -> None:

@@ -23,6 +23,7 @@ from .recorder import Recorder
 INTERRUPTED = 128 + signal.SIGINT
 _POLL_S = 0.05
 _WATCH_S = 0.1
+_MOST_RAISED = 3
 _COLLECTIVES = "torch.distributed.distributed_c10d"
 # Native calls in which the host waits for a collective that it has started before.
 _WAITING_CALLS = {"wait", "synchronize", "run_backward", "item", "tolist", "cpu"}
@@ -34,8 +35,13 @@ class Departure:
         """Whether this process has seen that the job is being stopped."""
         self._scratch, self._recorder = scratch, recorder
         self._hooks_lock = threading.Lock()
+        self._raised = 0
+        self._stepping_thread: threading.Thread | None = None
 
     def watch(self) -> None:
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+            signal.signal(signal.SIGINT, self._interrupt_if_asked)
         threading.Thread(target=self._watch, name="overlaptrace", daemon=True).start()
 
     def after_step(self, steps_seen: int) -> None:
@@ -47,19 +53,37 @@ class Departure:
             self._recorder.update(paused=True)
             self._wait_for(STOP_FILE, _POLL_S)
             self._note_request()
-        if threading.current_thread() is threading.main_thread():
-            self._recorder.update(progress="leaving")
+        self._recorder.update(progress="leaving")
+        self._raised += 1
+        if self._raised > _MOST_RAISED:  # A bare `except:` around the step would go on training.
+            os._exit(INTERRUPTED)
+        if threading.current_thread() is not threading.main_thread() and self._raised == 1:
+            self._stepping_thread = threading.current_thread()
+            os.kill(os.getpid(), _stop_signal())  # The main thread would take this for the end.
         raise SystemExit(INTERRUPTED)
 
     def wait_for_peers(self) -> None:
         """The last thing that a process does."""
         report = self._recorder.report
         if report.pid == os.getpid() and report.is_rank and (self._scratch / STOP_FILE).exists():
+            self._wait_for_stepping_thread()
             for stream in (sys.stdout, sys.stderr):
                 with suppress(OSError, ValueError, AttributeError):  # The script has closed it.
                     stream.flush()
             self._recorder.update(progress="left")
             self._wait_for(EXIT_FILE, _POLL_S)
+
+    def _interrupt_if_asked(self, *_: object) -> None:
+        """A script's `&` makes a process ignore SIGINT, without which it could not save."""
+        if self.is_asked:
+            raise KeyboardInterrupt
+
+    def _wait_for_stepping_thread(self) -> None:
+        """Python itself forgets a thread whose `join` was interrupted, though it may be saving."""
+        thread = self._stepping_thread
+        if thread is not None and not thread.daemon and thread is not threading.current_thread():
+            while thread.ident in sys._current_frames():
+                time.sleep(_POLL_S)
 
     def _wait_for(self, name: str, poll_s: float) -> bool:
         """False if the job has outlived `record`."""
@@ -101,10 +125,7 @@ class Departure:
             return
         self._note_request()
         recorder, main = self._recorder, threading.main_thread().ident or 0
-        has_handler = callable(signal.getsignal(signal.SIGTERM))
-        hears_ctrl_c = signal.getsignal(signal.SIGINT) is not signal.SIG_IGN
-        number = signal.SIGINT if hears_ctrl_c and not has_handler else signal.SIGTERM
-        place, since = None, 0.0
+        number, place, since = _stop_signal(), None, 0.0
         while recorder.report.is_rank and recorder.report.progress != "left":
             now = _collective_at(sys._current_frames().get(main))
             if now is None or now != place:
@@ -118,12 +139,20 @@ class Departure:
             time.sleep(_WATCH_S)
 
 
+def _stop_signal() -> int:
+    """The one that lets this process save: Python runs no `finally` block on a bare SIGTERM."""
+    has_handler = callable(signal.getsignal(signal.SIGTERM))
+    hears_ctrl_c = signal.getsignal(signal.SIGINT) is not signal.SIG_IGN
+    return signal.SIGINT if hears_ctrl_c and not has_handler else signal.SIGTERM
+
+
 def _is_exiting() -> bool:
     """Whether a step that has just ended is part of the script's own clean-up."""
     error = sys.exc_info()[1]
     while error is not None and not isinstance(error, SystemExit | KeyboardInterrupt):
         error = error.__context__
-    return error is not None or not threading.main_thread().is_alive()
+    main = threading.main_thread()
+    return error is not None or (threading.current_thread() is main and not main.is_alive())
 
 
 def _is_unwinding(main: int, steps_seen: int) -> bool:

@@ -60,3 +60,10 @@ def file_being_saved(process: psutil.Process, scratch: Path) -> str | None:
                 if is_recent and not _NO_CHECKPOINT.search(file.path):
                     return file.path
     return None
+
+
+def is_connected(process: psutil.Process) -> bool:
+    """What it sends over a network is counted nowhere, so it may be uploading."""
+    with suppress(psutil.Error):
+        return any(each.status == psutil.CONN_ESTABLISHED for each in process.net_connections())
+    return False

@@ -13,7 +13,8 @@ import psutil
 
 from overlaptrace.profiling.in_job.plan import EXIT_FILE, STOP_FILE
 from overlaptrace.profiling.in_job.report import Report
-from overlaptrace.profiling.launch.activity import Activity, file_being_saved
+from overlaptrace.profiling.launch.activity import Activity, file_being_saved, is_connected
+from overlaptrace.profiling.launch.launchers import interrupting_signal
 from overlaptrace.profiling.launch.peers import Peers
 from overlaptrace.profiling.launch.processes import (
     JobProcesses,
@@ -30,13 +31,9 @@ _IDLE_S = 300
 _NOTICE_S = 3
 # How long a rank gets to come to the end of a step, beyond three steps' time.
 _NEXT_STEP_S = 10
-# How long a rank that has been let go may seem to do nothing, as when its output is not read.
-_EXIT_S = 5
+# How long what has been told to exit may do nothing, before its own launcher is told too.
+_EXIT_S = 60
 _STALE_NS = 3 * 10**9
-# A shell that gets SIGINT goes on with its script if its child has handled that signal.
-_SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "ash", "fish", "csh", "tcsh"}
-# This ends with its child, and would pass a signal on to all that the job left running.
-_WRAPPERS = {"timeout"}
 # These run until they are ended, and have nothing to save.
 _MONITORS = {"sleep", "watch", "top", "vmstat", "iostat", "tensorboard"}
 _MONITORS |= {"nvidia-smi", "dcgmi", "rocm-smi", "amd-smi"}
@@ -104,7 +101,7 @@ class Ending:
             peers_are_busy = peers.are_busy()
             if is_busy or peers_are_busy:
                 progress_at = time.monotonic()
-            pids = {each.pid for each in ranks}
+            pids = {each.pid for each, report in ranks.items() if report.blocked_s}
             stuck_s = min(time.monotonic() - progress_at, *(r.blocked_s for r in leaving.values()))
             # Ranks that are all there and all computing may be gathering a large checkpoint.
             is_hopeless = ranks_activity.idle_s(leaving, pids) > _HANG_S
@@ -125,36 +122,57 @@ class Ending:
         is_late = not report.steps_seen or time.monotonic() - asked_at > patience_s
         return is_late and not self._are_saving([process])
 
-    def _interrupt_launchers(self, hung: set[psutil.Process]) -> None:
-        """They stand still while the ranks exit, so that none can kill, restart or go on."""
+    def _launchers(self) -> list[psutil.Process]:
+        """What started the ranks, the innermost first."""
         reports, running = self._look(), self._processes.running()
-        ranks = set(_ranks(running, reports))
-        launchers = self._processes.first()
+        ranks = _ranks(running, reports).keys()
+        depths = dict.fromkeys(self._processes.first(), 0)
         for rank in ranks:
             with suppress(psutil.Error):
-                launchers |= set(rank.parents()) & running
-        launchers -= ranks
+                parents = [each for each in reversed(rank.parents()) if each in running]
+                depths |= {parent: depth for depth, parent in enumerate(parents)}
+        return sorted(depths.keys() - ranks, key=depths.__getitem__, reverse=True)
+
+    def _interrupt_launchers(self, hung: set[psutil.Process]) -> None:
+        """Each stands still until what it started has ended, so that it cannot kill or go on."""
+        launchers = self._launchers()
+        while saving := [each for each in launchers if self._are_saving([each])]:
+            self._waiting_for(", ".join(map(self._describe, saving)))
+            self._look()
+        ranks = list(_ranks(self._processes.running(), self._look()))
         send(launchers, signal.SIGSTOP)
         try:
             send(hung, signal.SIGKILL)
             (self._processes.scratch / EXIT_FILE).touch()
-            activity = Activity()
-            while (ranks := set(filter(is_running, ranks))) and activity.idle_s(ranks) < _EXIT_S:
-                self._waiting_for("the ranks to exit")
-                self._look()
-            for launcher in (each for each in launchers if program_of(each) not in _WRAPPERS):
-                send([launcher], signal.SIGTERM if _is_a_shell(launcher) else signal.SIGINT)
+            self._wait_for_exit(ranks)
+            for launcher in launchers:
+                send([launcher], interrupting_signal(launcher))
+                send([launcher], signal.SIGCONT)
+                if launcher != launchers[-1]:
+                    self._wait_for_exit([launcher])
         finally:
             send(launchers, signal.SIGCONT)
+
+    def _wait_for_exit(self, processes: list[psutil.Process]) -> None:
+        """Gives up on those that do nothing, as when a launcher that stands still must relay."""
+        activity = Activity()
+        while processes := list(filter(is_running, processes)):
+            if activity.idle_s(_without_monitors(self._processes.running())) > _EXIT_S:
+                return
+            self._waiting_for(", ".join(map(self._describe, processes)))
+            self._look()
 
     def _are_saving(self, processes: Iterable[psutil.Process]) -> bool:
         return any(file_being_saved(each, self._processes.scratch) for each in processes)
 
     def _is_idle(self, processes: set[psutil.Process], reporting: Iterable[int] = ()) -> bool:
-        watched = [each for each in processes if program_of(each) not in _MONITORS]
-        if is_idle := self._activity.idle_s(watched, set(reporting)) > _IDLE_S:
-            self._say(f"Ending the job: it has not computed, read or written for {_IDLE_S} s.")
-        return is_idle
+        watched = _without_monitors(processes)
+        if self._activity.idle_s(watched, set(reporting)) <= _IDLE_S:
+            return False
+        if self._are_saving(watched) or any(map(is_connected, watched)):
+            return False
+        self._say(f"Ending the job: it has not computed, read or written for {_IDLE_S} s.")
+        return True
 
     def _describe(self, process: psutil.Process, report: Report | None = None) -> str:
         is_known = report is not None and report.rank is not None
@@ -181,6 +199,10 @@ def _ranks(running: set[psutil.Process], reports: Iterable[Report]) -> _Ranks:
     return {each: by_pid[each.pid] for each in running if each.pid in by_pid}
 
 
+def _without_monitors(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
+    return [each for each in processes if program_of(each) not in _MONITORS]
+
+
 def _by_rank(ranks: _Ranks) -> list[psutil.Process]:
     """Those that hold up the others first."""
     return sorted(ranks, key=lambda each: (ranks[each].blocked_s > 0, ranks[each].rank or 0))
@@ -189,9 +211,3 @@ def _by_rank(ranks: _Ranks) -> list[psutil.Process]:
 def _is_blocked(report: Report) -> bool:
     """A rank that no longer reports is in a call that holds the GIL, as no collective does."""
     return report.blocked_s > 0 and time.time_ns() - report.time_ns < _STALE_NS
-
-
-def _is_a_shell(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):  # A script's process has the script's name.
-        return bool({process.name(), process.exe().rpartition("/")[2]} & _SHELLS)
-    return False

@@ -33,7 +33,8 @@ def export_report(
     try:
         with replacing(report.with_suffix(".sqlite")) as export:
             export_sqlite(nsys, report, export)
-            _erase_environment(export)
+            # A script may have set variables that this process does not have.
+            has_secrets |= seem_to_hold_a_secret([], _erase_environment(export))
     except InputError as error:
         say(str(error))
     except sqlite3.Error as error:
@@ -50,12 +51,19 @@ def export_report(
             )
 
 
-def _erase_environment(export: Path) -> None:
+def _erase_environment(export: Path) -> dict[str, str]:
+    """Returns the variables that it held."""
+    variables: dict[str, str] = {}
     with closing(sqlite3.connect(export, isolation_level=None)) as database:
         tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
         for table in tables & _ERASED.keys():
+            erased = f"SELECT CAST(value AS BLOB) FROM {table} WHERE {_ERASED[table]}"
+            for (block,) in database.execute(erased).fetchall() if table == "StringIds" else ():
+                entries = (os.fsdecode(each).partition("=") for each in block.split(b"\0"))
+                variables |= {name: value for name, _, value in entries}
             database.execute(f"UPDATE {table} SET value = '' WHERE {_ERASED[table]}")
         database.execute("VACUUM")  # Copies of the rows lie in the unused parts of pages.
+    return variables
 
 
 def _move_to_private_folder(report: Path) -> Path:

@@ -49,7 +49,10 @@ def keep_job_files(top: Path, say: Callable[[str], None]) -> None:
             destination = _new_folder(Path(wanted))
             for path, name in zip(written, names, strict=True):
                 (destination / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(path, destination / name)
+                shutil.move(path, kept := destination / name)
+                if kept.is_symlink() and (target := kept.readlink()).is_relative_to(top):
+                    kept.unlink()  # It would lead into the worktree, which is to be deleted.
+                    kept.symlink_to(destination / _kept_name(str(target), worktree))
             say(
                 f"The job wrote {count_of(len(names), 'file')}, kept in {destination}: "
                 f"{shorten(', '.join(map(str, names)), 120)}"
