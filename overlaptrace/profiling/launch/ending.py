@@ -51,7 +51,7 @@ class Ending:
         self._processes, self._look, self._say = processes, look, say
         self._activity = Activity()
         self._waiting_since: float | None = None
-        self._said = ""
+        self._named: set[object] = set()
 
     def stop(self, peers: Peers) -> None:
         """Has the ranks leave their scripts, and then interrupts whatever started them."""
@@ -74,8 +74,9 @@ class Ending:
         left = self._processes.running()
         monitors = {each for each in outermost(left) if program_of(each) in _MONITORS}
         send(monitors, signal.SIGTERM)
-        if names := ", ".join(map(self._describe, outermost(left - monitors))):
-            self._waiting_for(f"what the job left running: {names}")
+        if awaited := outermost(left - monitors):
+            names = ", ".join(map(self._describe, awaited))
+            self._waiting_for(f"what the job left running: {names}", awaited)
         if left and self._is_idle(left):
             self._processes.end(TERMINATE_S)
         return not left
@@ -112,7 +113,7 @@ class Ending:
                 return set(leaving)
             if not peers_are_busy and self._is_idle(running, pids):
                 return set(leaving)
-            self._waiting_for(names)
+            self._waiting_for(names, leaving)
 
     def _needs_a_signal(self, process: psutil.Process, report: Report, asked_at: float) -> bool:
         """A rank leaves by itself at the end of a step, but a server may have none."""
@@ -137,7 +138,7 @@ class Ending:
         """Each stands still until what it started has ended, so that it cannot kill or go on."""
         launchers = self._launchers()
         while saving := [each for each in launchers if self._are_saving([each])]:
-            self._waiting_for(", ".join(map(self._describe, saving)))
+            self._waiting_for(", ".join(map(self._describe, saving)), saving)
             self._look()
         ranks = list(_ranks(self._processes.running(), self._look()))
         send(launchers, signal.SIGSTOP)
@@ -159,7 +160,7 @@ class Ending:
         while processes := list(filter(is_running, processes)):
             if activity.idle_s(_without_monitors(self._processes.running())) > _EXIT_S:
                 return
-            self._waiting_for(", ".join(map(self._describe, processes)))
+            self._waiting_for(", ".join(map(self._describe, processes)), processes)
             self._look()
 
     def _are_saving(self, processes: Iterable[psutil.Process]) -> bool:
@@ -180,14 +181,14 @@ class Ending:
         file = file_being_saved(process, self._processes.scratch)
         return f"{name} (process {process.pid}{f', writing {file}' if file else ''})"
 
-    def _waiting_for(self, what: str) -> None:
-        """Says so once the wait has lasted a while, and again now and then if it changes."""
-        now = time.monotonic()
+    def _waiting_for(self, what: str, processes: Iterable[psutil.Process] = ()) -> None:
+        """Says so once the wait has lasted a while, and again now and then for something new."""
+        now, subjects = time.monotonic(), {*processes} or {what}
         self._waiting_since = self._waiting_since or now
-        if what != self._said and now - self._waiting_since >= _NOTICE_S * (
-            10 if self._said else 1
-        ):
-            self._said, self._waiting_since, self.has_offered_ctrl_c = what, now, True
+        patience_s = _NOTICE_S * (10 if self._named else 1)
+        if not subjects <= self._named and now - self._waiting_since >= patience_s:
+            self._named |= subjects
+            self._waiting_since, self.has_offered_ctrl_c = now, True
             self._say(
                 f"Waiting for {shorten(what, 400)}. Ctrl-C ends the job at once, and cuts off "
                 "whatever it is saving."

@@ -96,7 +96,9 @@ def wait_for_exit(processes: Iterable[psutil.Process], timeout_s: float) -> None
 def is_running(process: psutil.Process | int) -> bool:
     with suppress(psutil.Error):
         process = psutil.Process(process) if isinstance(process, int) else process
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        # Until its last thread has gone, a zombie's parent takes it to be alive.
+        is_gone = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+        return process.is_running() and not is_gone
     return False
 
 
