@@ -183,7 +183,7 @@ class Ending:
 
     def _waiting_for(self, what: str, processes: Iterable[psutil.Process] = ()) -> None:
         """Says so once the wait has lasted a while, and again now and then for something new."""
-        now, subjects = time.monotonic(), {*processes} or {what}
+        now, subjects = time.monotonic(), set[object](processes) or {what}
         self._waiting_since = self._waiting_since or now
         patience_s = _NOTICE_S * (10 if self._named else 1)
         if not subjects <= self._named and now - self._waiting_since >= patience_s:
