@@ -8,6 +8,7 @@ import click
 from overlaptrace.cli.common import PATH, Command, format_option, print_result, reading_options
 
 if TYPE_CHECKING:
+    from overlaptrace.model.comparison import Comparison
     from overlaptrace.model.settings import Settings
 
 skip_steps_option = click.option(
@@ -102,7 +103,6 @@ def command(
     flag them, but the exit code stays 0.
     """
     from overlaptrace.api import compare
-    from overlaptrace.output.comparison import comparison_csv, comparison_document
     from overlaptrace.output.files import refuse_to_overwrite
     from overlaptrace.runs.discovery import split_variants
     from overlaptrace.support.errors import InputError
@@ -123,10 +123,16 @@ def command(
             sides = [[side] for side in (base, *candidates)]
             write_report(sides, html, settings=with_gate_options(settings, options))
     finally:
-        print_result(
-            output_format,
-            result,
-            result.warnings,
-            document=lambda: comparison_document(result),
-            csv=lambda: comparison_csv(result),
-        )
+        print_comparison(result, output_format)
+
+
+def print_comparison(comparison: "Comparison", output_format: str) -> None:
+    from overlaptrace.output.comparison import comparison_csv, comparison_document
+
+    print_result(
+        output_format,
+        comparison,
+        comparison.warnings,
+        document=lambda: comparison_document(comparison),
+        csv=lambda: comparison_csv(comparison),
+    )

@@ -8,9 +8,9 @@ import click
 
 from overlaptrace.api import analyze, compare
 from overlaptrace.cli.common import print_result
+from overlaptrace.cli.compare import print_comparison
 from overlaptrace.model.settings import Settings
 from overlaptrace.output.analysis import analysis_csv, analysis_document
-from overlaptrace.output.comparison import comparison_csv, comparison_document
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import printable
 
@@ -28,14 +28,7 @@ def print_figures(runs: Sequence[Path], settings: Settings, output_format: str) 
                 csv=lambda: analysis_csv(analysis),
             )
         else:
-            comparison = compare(*runs, settings=settings)
-            print_result(
-                output_format,
-                comparison,
-                comparison.warnings,
-                document=lambda: comparison_document(comparison),
-                csv=lambda: comparison_csv(comparison),
-            )
+            print_comparison(compare(*runs, settings=settings), output_format)
     except InputError as error:
         raise InputError(f"{error}\nThe traces are kept in {', '.join(map(str, runs))}.") from None
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-HIDDEN = "***"
+_HIDDEN = "***"
 SCRIPT_SUFFIXES = (".py", ".sh")
 
 _SECRET_WORD = re.compile(
@@ -17,7 +17,7 @@ _SECRET_WORD = re.compile(
     r"|pass|pwd?|pat|pin|auth|authorization|bearer|login|cookie|sig|signature|dsn|webhook"
 )
 _AMOUNT_WORDS = {"max", "min", "num", "per"}
-_NAME = re.compile(r"[A-Za-z]{1,24}\d{0,4}([-_.]+[A-Za-z]{0,24}\d{0,4})*")
+_NAME = re.compile(r"[A-Za-z]{1,24}\d{0,4}([-_.][A-Za-z]{0,24}\d{0,4})*")
 _NUMBER = re.compile(r"[-+]?(\d{1,7}|\d{0,7}\.\d{1,7})([eE][-+]?\d{1,2})?|[Tt]rue|[Ff]alse")
 _SWITCH = re.compile(r"\d{1,2}|[Tt]rue|[Ff]alse|on|off")
 # One part of a value such as max-autotune, SHARD_GRAD_OP, Interleaved1F1B, e4m3 or 25MB.
@@ -42,17 +42,19 @@ def shown_command(command: Sequence[str]) -> list[str]:
 
 def _shown_argument(before: str, word: str) -> str:
     name, equals, value = word.partition("=")
-    follows_secret = before.startswith("-") and "=" not in before and names_a_secret(before)
+    follows_secret = before.startswith("-") and "=" not in before and _names_a_secret(before)
     is_option = word.startswith("--") and _NAME.fullmatch(name[2:])
     if not equals and (is_option or re.fullmatch("--|-[A-Za-z]", word)):
         return word
     if follows_secret and not is_option:
-        return HIDDEN
+        return _HIDDEN
     if value.strip("=") and (is_option or _NAME.fullmatch(name.lstrip("+"))):
-        return word if _NUMBER.fullmatch(value) and not names_a_secret(name) else f"{name}={HIDDEN}"
+        return (
+            word if _NUMBER.fullmatch(value) and not _names_a_secret(name) else f"{name}={_HIDDEN}"
+        )
     is_script = word.endswith(SCRIPT_SUFFIXES) and os.path.isfile(word)  # noqa: PTH113
     is_module = before == "-m" and _NAME.fullmatch(word)
-    return word if is_script or is_module or _NUMBER.fullmatch(word) else HIDDEN
+    return word if is_script or is_module or _NUMBER.fullmatch(word) else _HIDDEN
 
 
 def shown_values(name: str, values: Sequence[str], command: Sequence[str]) -> list[str]:
@@ -63,7 +65,7 @@ def shown_values(name: str, values: Sequence[str], command: Sequence[str]) -> li
             places += [before if before.startswith("-") else "", word.partition(f"{{{name}}}")[0]]
     if all(map(_SWITCH.fullmatch, values)):
         is_plain = True
-    elif any(map(names_a_secret, places)) or set(values) & set(_secrets_in(os.environ)):
+    elif any(map(_names_a_secret, places)) or set(values) & set(_secrets_in(os.environ)):
         is_plain = bool(_AMOUNT_WORDS & _words(name)) and all(map(_NUMBER.fullmatch, values))
     else:
         is_plain = all(map(_is_a_setting, values)) or (
@@ -84,21 +86,21 @@ def seem_to_hold_a_secret(words: Sequence[str], environment: Mapping[str, str]) 
     """A guess, for files that cannot be stripped of what is unknown."""
     texts = [word for word in words if not os.path.exists(word)]  # noqa: PTH110
     has_password = any(map(_SECRET_IN_URL.search, [*texts, *environment.values()]))
-    return has_password or any(map(names_a_secret, texts)) or bool(_secrets_in(environment))
+    return has_password or any(map(_names_a_secret, texts)) or bool(_secrets_in(environment))
 
 
 def _secrets_in(environment: Mapping[str, str]) -> list[str]:
     return [
         value
         for name, value in environment.items()
-        if names_a_secret(name)
+        if _names_a_secret(name)
         and name not in _PUBLIC_VARIABLES
         and len(value) >= _SHORTEST_SECRET
         and not os.path.exists(value)  # noqa: PTH110
     ]
 
 
-def names_a_secret(name: str) -> bool:
+def _names_a_secret(name: str) -> bool:
     return any(map(_SECRET_WORD.fullmatch, _words(name)))
 
 

@@ -128,10 +128,15 @@ def new_default_folder(name: str) -> Path:
     """Makes `runs/<name>-<time>`, with a number after it if that is taken."""
     stem = f"{re.sub(r'[^A-Za-z0-9_.-]', '-', name)}-{datetime.now():%Y%m%d-%H%M%S}"
     make_folder(Path("runs"))
+    return new_folder(Path("runs", stem))
+
+
+def new_folder(wanted: Path) -> Path:
+    """Makes `wanted`, with a number after it if that is taken."""
     for number in itertools.count(1):
-        folder = Path("runs", stem if number == 1 else f"{stem}-{number}")
+        folder = wanted if number == 1 else wanted.with_name(f"{wanted.name}-{number}")
         with suppress(FileExistsError):
-            folder.mkdir()
+            folder.mkdir(parents=True)
             break
     return folder
 

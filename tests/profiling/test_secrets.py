@@ -62,6 +62,7 @@ def test_no_unknown_value_is_shown(place, secret):
             "python --pin 1234 --max-token 512 db.password=99",
             "python --pin *** --max-token *** db.password=***",
         ),
+        (f"python a{'_' * 60}/b=1", "python ***"),
         ("python --password train.py --token a=1", "python --password *** --token ***"),
     ],
 )

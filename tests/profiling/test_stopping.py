@@ -77,18 +77,22 @@ def is_saved(folder):
     return (folder / "checkpoint").read_text() == "half\nwhole\n"
 
 
-@pytest.fixture
-def impatient(monkeypatch, tmp_path):
-    """`record` says at once what it waits for, and only then does the job's save go on."""
+def release_on(words, monkeypatch, tmp_path):
+    """`record` says at once what it waits for, and the job's save goes on after these words."""
     say = record._say
 
     def say_and_release(line):
         say(line)
-        if line.startswith("Waiting for"):
+        if words in line:
             (tmp_path / "go on").touch()
 
     monkeypatch.setattr(record, "_say", say_and_release)
     monkeypatch.setattr(ending, "_NOTICE_S", 0)
+
+
+@pytest.fixture
+def impatient(monkeypatch, tmp_path):
+    release_on("Waiting for", monkeypatch, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -142,12 +146,7 @@ def test_a_script_does_not_go_on_past_its_training(cli, tmp_path, body):
 def test_a_launcher_finishes_its_own_saving_before_the_next_is_interrupted(
     cli, tmp_path, monkeypatch
 ):
-    def release(line):
-        if "Waiting for bash (process " in line:
-            (tmp_path / "go on").touch()
-
-    monkeypatch.setattr(record, "_say", release)
-    monkeypatch.setattr(ending, "_NOTICE_S", 0)
+    release_on("Waiting for bash (process ", monkeypatch, tmp_path)
     (tmp_path / "run.sh").write_text(f'trap "{COPY}" EXIT\n"$@"\n')
     driver = "import subprocess, sys; subprocess.run(['bash', 'run.sh', *sys.argv[1:]])"
     assert cli(*STOP, sys.executable, "-c", driver, *script(tmp_path))[0] == 0
@@ -211,12 +210,7 @@ def test_a_rank_that_saves_is_waited_for(cli, tmp_path, habit):
 
 @pytest.mark.parametrize("option", [("--stop",), ("--repeats", 1)])
 def test_a_copy_in_the_background_is_waited_for(cli, tmp_path, monkeypatch, option):
-    def release(line):
-        if "what the job left running: sh (process " in line:
-            (tmp_path / "go on").touch()
-
-    monkeypatch.setattr(record, "_say", release)
-    monkeypatch.setattr(ending, "_NOTICE_S", 0)
+    release_on("what the job left running: sh (process ", monkeypatch, tmp_path)
     job = script(tmp_path, f"subprocess.Popen({COPY!r}, shell=True)", body="train(20)")
     assert cli("record", *SHORT, *option, "--", "timeout", 999, *job)[0] == 0
     assert is_saved(tmp_path)

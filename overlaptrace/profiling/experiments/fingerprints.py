@@ -35,16 +35,9 @@ class Fingerprinter:
     def __init__(self, *, runs_commits: bool) -> None:
         self._runs_commits = runs_commits
         self._tracked = {os.path.abspath(each) for each in git_paths("ls-files", "--", ":/")}  # noqa: PTH100
-        root = Path(git("rev-parse", "--show-cdup").stdout.strip() if self._tracked else "")
-        edited = git_paths("diff", "--name-only", "--no-renames", "HEAD", folder=root)
-        self._edits = {} if runs_commits else {storable(n): _file_digest(root / n) for n in edited}
-        patterns = [f":/*{suffix}" for suffix in _INPUT_SUFFIXES]
-        new = git_paths("ls-files", "--others", "--exclude-standard", "--", *patterns)
-        self._new_code = sorted(
-            (each for each in new if JOB_FILES_PREFIX not in each),
-            key=lambda name: not name.endswith(SCRIPT_SUFFIXES),
-        )
-        self._digests: dict[Path, str] = {}
+        self._edits = {} if runs_commits else _edits()
+        self._new_code = [] if runs_commits else _new_code()
+        self._file_digest = cache(_file_digest)  # Most files belong to every variant.
 
     def take(self, command: Sequence[str], swept: Mapping[str, str]) -> Fingerprint:
         left_out = DEVICE_VARIABLES if launcher_task() else ()  # Each task has its own.
@@ -59,8 +52,7 @@ class Fingerprinter:
             variables={storable(n): _digest(value) for n, value in (tuning | dict(swept)).items()},
             edits=self._edits,
             untracked={
-                storable(str(path)): self._digests.get(path)
-                or self._digests.setdefault(path, _file_digest(path))
+                storable(str(path)): self._file_digest(path)
                 for path in self._untracked([*command, *swept.values()])[:_MOST_FILES]
             },
         )
@@ -84,6 +76,22 @@ class Fingerprinter:
             if os.path.abspath(path) not in self._tracked  # noqa: PTH100
             and (path.is_absolute() or not self._runs_commits)
         ]
+
+
+def _edits() -> dict[str, str]:
+    edited = git_paths("diff", "--name-only", "--no-renames", "--no-relative", "HEAD")
+    root = Path(git("rev-parse", "--show-cdup").stdout.strip() if edited else "")
+    return {storable(name): _file_digest(root / name) for name in edited}
+
+
+def _new_code() -> list[str]:
+    """Untracked scripts, and then configuration, that git does not ignore."""
+    patterns = [f":/*{suffix}" for suffix in _INPUT_SUFFIXES]
+    new = git_paths("ls-files", "--others", "--exclude-standard", "--", *patterns)
+    return sorted(
+        (each for each in new if JOB_FILES_PREFIX not in each),
+        key=lambda name: not name.endswith(SCRIPT_SUFFIXES),
+    )
 
 
 def _word_digest(before: str, word: str) -> str:

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 
 from overlaptrace.profiling.in_job.checkout import Checkout
@@ -49,17 +50,20 @@ class Redirection:
 
     def environment(self, swept: Mapping[str, str]) -> dict[str, str]:
         """What is to be added to this process's variables."""
-        inherited = {
+        return {
+            **self._inherited,
+            **{name: self._redirected(value, is_named=True) for name, value in swept.items()},
+            "PWD": str(self.working_folder),
+            CHECKOUT_VARIABLE: self._checkout.original,
+        }
+
+    @cached_property
+    def _inherited(self) -> dict[str, str]:
+        return {
             name: moved
             for name, value in os.environ.items()
             if not _KEPT_VARIABLE.fullmatch(name)
             and (moved := self._redirected(value, is_named=self._is_chosen(name, value))) != value
-        }
-        return {
-            **inherited,
-            **{name: self._redirected(value, is_named=True) for name, value in swept.items()},
-            "PWD": str(self.working_folder),
-            CHECKOUT_VARIABLE: self._checkout.original,
         }
 
     def _is_chosen(self, name: str, value: str) -> bool:

@@ -69,6 +69,12 @@ class Design:
         """The base first. Commits are checked out in `workspace`."""
         names = folder_names([(ref, labels) for ref, _, labels in self._cases])
         head, fingerprinter = git_commit(), Fingerprinter(runs_commits=bool(self._commits))
+        worktrees = {
+            ref: self._repository.check_out(ref, commit, workspace, say)
+            for ref, commit in self._commits.items()
+            if self._repository is not None
+        }
+        redirections = {ref: Redirection(own.checkout, out, say) for ref, own in worktrees.items()}
         variants = []
         for name, (ref, values, labels) in zip(names, self._cases, strict=True):
             command = fill_in(self._command, values)
@@ -91,15 +97,14 @@ class Design:
                 environment=values,
                 has_secrets=bool(self._hidden) or seem_to_hold_a_secret(command, {}),
             )
-            if ref is not None and self._repository is not None:
-                worktree = self._repository.check_out(ref, self._commits[ref], workspace, say)
-                redirection = Redirection(worktree.checkout, out, say)
+            if ref is not None:
+                redirection = redirections[ref]
                 variant = replace(
                     variant,
                     command=redirection.command(command),
                     environment=redirection.environment(values),
                     working_folder=redirection.working_folder,
-                    worktree=worktree,
+                    worktree=worktrees[ref],
                 )
             variants.append(variant)
         return variants

@@ -20,7 +20,7 @@ from .identity import in_process_group
 from .plan import EXIT_FILE, STOP_FILE
 from .recorder import Recorder
 
-INTERRUPTED = 128 + signal.SIGINT
+_INTERRUPTED = 128 + signal.SIGINT
 _POLL_S = 0.05
 _WATCH_S = 0.1
 _MOST_RAISED = 3
@@ -56,11 +56,11 @@ class Departure:
         self._recorder.update(progress="leaving")
         self._raised += 1
         if self._raised > _MOST_RAISED:  # A bare `except:` around the step would go on training.
-            os._exit(INTERRUPTED)
+            os._exit(_INTERRUPTED)
         if threading.current_thread() is not threading.main_thread() and self._raised == 1:
             self._stepping_thread = threading.current_thread()
             os.kill(os.getpid(), _stop_signal())  # The main thread would take this for the end.
-        raise SystemExit(INTERRUPTED)
+        raise SystemExit(_INTERRUPTED)
 
     def wait_for_peers(self) -> None:
         """The last thing that a process does."""
@@ -115,7 +115,7 @@ class Departure:
 
         def exit_later(status: int) -> NoReturn:
             self.wait_for_peers()
-            exit_now(status or (INTERRUPTED if os.getpid() == own else 0))
+            exit_now(status or (_INTERRUPTED if os.getpid() == own else 0))
 
         return exit_later
 

@@ -6,7 +6,7 @@ that has done nothing at all for minutes. The rest is left to the user's Ctrl-C.
 
 import signal
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 import psutil
@@ -47,11 +47,14 @@ class Ending:
     def __init__(
         self, processes: JobProcesses, look: Callable[[], list[Report]], say: Callable[[str], None]
     ) -> None:
-        self.has_offered_ctrl_c = False
         self._processes, self._look, self._say = processes, look, say
         self._activity = Activity()
         self._waiting_since: float | None = None
         self._named: set[object] = set()
+
+    @property
+    def has_offered_ctrl_c(self) -> bool:
+        return bool(self._named)
 
     def stop(self, peers: Peers) -> None:
         """Has the ranks leave their scripts, and then interrupts whatever started them."""
@@ -62,7 +65,7 @@ class Ending:
                 peers.tell(leaving=False, busy=False)
                 if not peers.are_leaving():
                     break
-                self._waiting_for("the ranks on other nodes")
+                self._waiting_for([], what="the ranks on other nodes")
                 self._look()
             self._interrupt_launchers(hung)
         finally:
@@ -75,8 +78,7 @@ class Ending:
         monitors = {each for each in outermost(left) if program_of(each) in _MONITORS}
         send(monitors, signal.SIGTERM)
         if awaited := outermost(left - monitors):
-            names = ", ".join(map(self._describe, awaited))
-            self._waiting_for(f"what the job left running: {names}", awaited)
+            self._waiting_for(awaited, what="what the job left running: ")
         if left and self._is_idle(left):
             self._processes.end(TERMINATE_S)
         return not left
@@ -107,13 +109,13 @@ class Ending:
             # Ranks that are all there and all computing may be gathering a large checkpoint.
             is_hopeless = ranks_activity.idle_s(leaving, pids) > _HANG_S
             is_hopeless |= len(leaving) < len(ranks) or peers.some_have_left()
-            names = ", ".join(self._describe(each, leaving[each]) for each in _by_rank(leaving))
             if stuck_s >= _HANG_S and is_hopeless:
+                names = self._describe(_by_rank(leaving), leaving)
                 self._say(f"Ending what has hung in a collective for {_HANG_S} s: {names}.")
                 return set(leaving)
             if not peers_are_busy and self._is_idle(running, pids):
                 return set(leaving)
-            self._waiting_for(names, leaving)
+            self._waiting_for(_by_rank(leaving), leaving)
 
     def _needs_a_signal(self, process: psutil.Process, report: Report, asked_at: float) -> bool:
         """A rank leaves by itself at the end of a step, but a server may have none."""
@@ -138,7 +140,7 @@ class Ending:
         """Each stands still until what it started has ended, so that it cannot kill or go on."""
         launchers = self._launchers()
         while saving := [each for each in launchers if self._are_saving([each])]:
-            self._waiting_for(", ".join(map(self._describe, saving)), saving)
+            self._waiting_for(saving)
             self._look()
         ranks = list(_ranks(self._processes.running(), self._look()))
         send(launchers, signal.SIGSTOP)
@@ -160,7 +162,7 @@ class Ending:
         while processes := list(filter(is_running, processes)):
             if activity.idle_s(_without_monitors(self._processes.running())) > _EXIT_S:
                 return
-            self._waiting_for(", ".join(map(self._describe, processes)), processes)
+            self._waiting_for(processes)
             self._look()
 
     def _are_saving(self, processes: Iterable[psutil.Process]) -> bool:
@@ -175,23 +177,28 @@ class Ending:
         self._say(f"Ending the job: it has not computed, read or written for {_IDLE_S} s.")
         return True
 
-    def _describe(self, process: psutil.Process, report: Report | None = None) -> str:
-        is_known = report is not None and report.rank is not None
-        name = f"rank {report.rank}" if report and is_known else program_of(process)
-        file = file_being_saved(process, self._processes.scratch)
-        return f"{name} (process {process.pid}{f', writing {file}' if file else ''})"
+    def _describe(self, processes: Iterable[psutil.Process], ranks: _Ranks | None = None) -> str:
+        described = []
+        for process in processes:
+            rank = ranks[process].rank if ranks else None
+            name = program_of(process) if rank is None else f"rank {rank}"
+            file = file_being_saved(process, self._processes.scratch)
+            described.append(f"{name} (process {process.pid}{f', writing {file}' if file else ''})")
+        return ", ".join(described)
 
-    def _waiting_for(self, what: str, processes: Iterable[psutil.Process] = ()) -> None:
+    def _waiting_for(
+        self, processes: Sequence[psutil.Process], ranks: _Ranks | None = None, *, what: str = ""
+    ) -> None:
         """Says so once the wait has lasted a while, and again now and then for something new."""
         now, subjects = time.monotonic(), set[object](processes) or {what}
         self._waiting_since = self._waiting_since or now
         patience_s = _NOTICE_S * (10 if self._named else 1)
         if not subjects <= self._named and now - self._waiting_since >= patience_s:
             self._named |= subjects
-            self._waiting_since, self.has_offered_ctrl_c = now, True
+            self._waiting_since = now
             self._say(
-                f"Waiting for {shorten(what, 400)}. Ctrl-C ends the job at once, and cuts off "
-                "whatever it is saving."
+                f"Waiting for {shorten(what + self._describe(processes, ranks), 400)}. Ctrl-C ends "
+                "the job at once, and cuts off whatever it is saving."
             )
 
 

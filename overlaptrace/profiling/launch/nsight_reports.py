@@ -56,11 +56,12 @@ def _erase_environment(export: Path) -> dict[str, str]:
     variables: dict[str, str] = {}
     with closing(sqlite3.connect(export, isolation_level=None)) as database:
         tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
-        for table in tables & _ERASED.keys():
-            erased = f"SELECT CAST(value AS BLOB) FROM {table} WHERE {_ERASED[table]}"
-            for (block,) in database.execute(erased).fetchall() if table == "StringIds" else ():
+        if "StringIds" in tables:
+            query = f"SELECT CAST(value AS BLOB) FROM StringIds WHERE {_ERASED['StringIds']}"
+            for (block,) in database.execute(query):
                 entries = (os.fsdecode(each).partition("=") for each in block.split(b"\0"))
                 variables |= {name: value for name, _, value in entries}
+        for table in tables & _ERASED.keys():
             database.execute(f"UPDATE {table} SET value = '' WHERE {_ERASED[table]}")
         database.execute("VACUUM")  # Copies of the rows lie in the unused parts of pages.
     return variables

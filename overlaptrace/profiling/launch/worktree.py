@@ -1,18 +1,16 @@
 """Keeps what a job writes in a temporary worktree, and gives each launch the commit as it is."""
 
-import itertools
 import json
 import os
 import shutil
 import stat
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from overlaptrace.profiling.in_job.checkout import Checkout
 from overlaptrace.profiling.provenance import git
-from overlaptrace.runs.folder import remove_if_empty
+from overlaptrace.runs.folder import new_folder, remove_if_empty
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import count_of, shorten
 
@@ -46,7 +44,8 @@ def keep_job_files(top: Path, say: Callable[[str], None]) -> None:
         written = [path for path, state in after.items() if state and state != before.get(path)]
         if written:
             names = [_kept_name(path, worktree) for path in written]
-            destination = _new_folder(Path(wanted))
+            # An earlier try of the launch, or another node, may have taken the name.
+            destination = new_folder(Path(wanted))
             for path, name in zip(written, names, strict=True):
                 (destination / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(path, kept := destination / name)
@@ -91,16 +90,6 @@ def _listing(top: Path) -> _Listing:
 def _kept_name(path: str, worktree: str) -> Path:
     parts = Path(os.path.relpath(path, worktree)).parts
     return Path(*(_PARENT if part == os.pardir else part for part in parts))
-
-
-def _new_folder(wanted: Path) -> Path:
-    """An earlier try of the launch, or another node, may have taken the name."""
-    for number in itertools.count(1):
-        folder = wanted if number == 1 else wanted.with_name(f"{wanted.name}-{number}")
-        with suppress(FileExistsError):
-            folder.mkdir(parents=True)
-            break
-    return folder
 
 
 def _restore(before: _Listing, after: _Listing) -> None:

@@ -73,7 +73,7 @@ class LaunchWriter:
         if lost := self._seen_elsewhere - set(self._read_claims()):
             raise LostPeerError(f"rank {min(lost)} failed on another node. See its output.")
 
-    def export_reports(self, say: Callable[[str], None], has_secrets: bool = False) -> None:
+    def export_reports(self, say: Callable[[str], None], has_secrets: bool) -> None:
         """Writes an SQLite file beside each Nsight report."""
         for report in self.files:
             if report.suffix == ".nsys-rep" and self._plan.nsys is not None:
