@@ -8,12 +8,16 @@ its traces, then run the changed job.
     run.write(folder, waits="none")
     gain_ns = run.step_ns - simulate(replace(job, slow_loader={})).step_ns
 
-Nothing here ran on a GPU. Transfers do not share a link's rate, collectives of one communicator
-on different streams can run at once, and kernels never wait for SMs.
+Nothing here ran on a GPU. Transfers do not share a link's rate, compute does not slow them, and
+kernels never wait for SMs.
 """
 
 from tests.simulator.host import Group, Host
-from tests.simulator.jobs import DDP, FSDP, Pipeline, Serving, TensorParallel
+from tests.simulator.jobs.data_parallel import DDP, ZeRO
+from tests.simulator.jobs.fsdp import FSDP
+from tests.simulator.jobs.pipeline import Pipeline
+from tests.simulator.jobs.serving import Serving
+from tests.simulator.jobs.tensor_parallel import TensorParallel
 from tests.simulator.machine import Machine
 from tests.simulator.run import Run, Wait, run_programs, simulate
 from tests.simulator.training import Job
@@ -30,6 +34,7 @@ __all__ = [
     "Serving",
     "TensorParallel",
     "Wait",
+    "ZeRO",
     "run_programs",
     "simulate",
 ]

@@ -48,7 +48,7 @@ class ProcessGroup:
             with host.range(self._transfer_label(kind, peer)):
                 host.work(15)
                 ends = {"sends" if kind == "send" else "receives": [(peer, size)]}
-                host.send_recv(self.group, **ends, args=args)
+                host.send_recv(self.group, **ends, args=args, batched=False)
             return host.record()
 
     def batch(self, transfers):

@@ -1,10 +1,15 @@
 """The event loop. Each host and each stream is a process that waits for signals, or for a time."""
 
 from collections import defaultdict
+from functools import cache
 from heapq import heappop, heappush
 from itertools import count
 
 OPEN, CLOSE, CALL = range(3)
+# How much of the slowdown each kind of kernel suffers. The ratios are those seen on an A100 beside
+# an all-gather (NCCL's issue 1428).
+_SENSITIVITIES = (("gemm", 0.9), ("flash", 1.0))
+_MEMORY_BOUND_SENSITIVITY = 1.7
 
 
 class Signal:
@@ -43,10 +48,14 @@ class Command:
 
 
 class Row(Command):
-    """A kernel or a copy. One with `transfers` lasts until they have all ended."""
+    """A kernel or a copy. One with `transfers` lasts until they have all ended.
+
+    `behind` is the kernel before it on its communicator, if that is on another stream.
+    """
 
     __slots__ = (
         "args",
+        "behind",
         "category",
         "duration",
         "follows",
@@ -61,12 +70,36 @@ class Row(Command):
     )
 
 
+class _Communication:
+    """The communication kernels that run on one GPU, and for how long any has run."""
+
+    def __init__(self):
+        self.running = []
+        """For each kernel, the ends of its transfers."""
+        self._total = self._since = 0
+
+    def begin(self, now, ends):
+        self._total, self._since = self.total(now), now
+        self.running.append(ends)
+
+    def finish(self, now, ends):
+        self._total, self._since = self.total(now), now
+        self.running.remove(ends)
+
+    def total(self, now):
+        return self._total + (now - self._since if self.running else 0)
+
+    def known_to_last(self, now):
+        return max([0, *(end.time - now for ends in self.running for end in ends if end.time)])
+
+
 class Engine:
     def __init__(self, machine):
         self._machine = machine
         self._heap, self._order = [], count()
         self._meetings = {}
-        self._communicating = defaultdict(int)
+        self._communication = defaultdict(_Communication)
+        self._event_latency = round(1000 * machine.event_latency_us)
 
     def run(self, hosts):
         processes = [self._host(host.program) for host in hosts]
@@ -133,6 +166,9 @@ class Engine:
                 yield from _known(command.turn)
                 released = max(released, command.turn.time)
             if type(command) is Row:
+                if command.behind is not None:
+                    yield from _known(command.behind.done)
+                    released = max(released, command.behind.done.time + self._event_latency)
                 command.ready = max(allowed + command.latency, last_end + command.gap)
                 command.start = max(command.ready, released)
                 yield command.start
@@ -151,16 +187,19 @@ class Engine:
         """Runs a row from its start, which is now, and returns its end."""
         if row.started is not None:
             self._fire(row.started, row.start)
+        communication, factor = self._communication[rank], self._machine.overlap_slowdown
         if not row.transfers:
-            is_slowed = self._communicating[rank] and row.category == "kernel"
-            factor = self._machine.overlap_slowdown if is_slowed else 1
-            return row.start + round(row.duration * factor)
-        self._communicating[rank] += 1
+            if factor == 1 or row.category != "kernel":
+                return row.start + row.duration
+            if self._machine.slowdown_mode == "while_covered":
+                return (yield from _progress(row, communication, factor))
+            return row.start + round(row.duration * (factor if communication.running else 1))
         ends = [self._arrive(row.start, *transfer) for transfer in row.transfers]
+        communication.begin(row.start, ends)
         for end in ends:
             yield from _known(end)
         yield (last := max(end.time for end in ends))
-        self._communicating[rank] -= 1
+        communication.finish(last, ends)
         return last
 
     def _arrive(self, now, key, members, duration):
@@ -173,6 +212,26 @@ class Engine:
             del self._meetings[key]
             self._fire(end, now + duration)
         return end
+
+
+def _progress(row, communication, slowdown):
+    """Runs a kernel that is slower while communication runs beside it, and returns its end.
+
+    It sleeps until the earliest time at which it could end, and then sees what is left.
+    """
+    factor = 1 + (slowdown - 1) * _sensitivity(row.name)
+    now, left, lost_share = row.start, row.duration, 1 - 1 / factor
+    while left >= 1:
+        covered = communication.total(now)
+        sleep = round(left + lost_share * min(communication.known_to_last(now), left * factor))
+        yield (now := now + sleep)
+        left -= sleep - lost_share * (communication.total(now) - covered)
+    return now
+
+
+@cache
+def _sensitivity(name):
+    return next((own for part, own in _SENSITIVITIES if part in name), _MEMORY_BOUND_SENSITIVITY)
 
 
 def _known(signal):

@@ -7,11 +7,14 @@ from itertools import count
 from random import Random
 
 from tests.simulator.engine import CALL, CLOSE, OPEN, Call, Command, Row, Signal, Span
+from tests.simulator.links import collective_us, transfer_us
 
 DEFAULT_STREAM = 7
 MAIN_THREAD, AUTOGRAD_THREAD = 0, 1
 _HOST_JITTER = 5
 _SHORT_CALL = 0.3
+# The profiler's cost for a call and for a launch, where an operator's is 1.
+_PROFILED_CALL, _PROFILED_LAUNCH = 2, 3
 _COPY_GB_S = 20
 _NCCL_GRID = 16
 _NCCL_KERNELS = {
@@ -43,10 +46,15 @@ class Host:
         self.first_recorded = 0
         """Where in `program` the profiler starts."""
         self.steps, self.dependencies = [], []
+        self.last_rows = []
+        """For each step, the last kernel or copy that was launched by its end."""
         # Separate generators, so that a change to the host's work leaves the kernels' jitter alone.
-        self._host_random, self._device_random = (
-            Random(f"{machine.seed} {rank} {part}") for part in ("host", "device")
+        self._host_random, self._device_random, self._profiler_random, self._step_random = (
+            Random(f"{machine.seed} {rank} {part}")
+            for part in ("host", "device", "profiler", "step")
         )
+        self._host_speed, self._gpu_factor = machine.host_speed, machine.slow_gpu.get(rank, 1)
+        self._last_row, self._last_on_communicator = None, {}
         self._thread, self._delay, self._graph, self._turn = MAIN_THREAD, 0, None, None
         self._external_ids, self._correlations, self._row_numbers = count(1), count(1), count()
         self._open, self._launches, self._streams = [], [], count(13, 4)
@@ -71,10 +79,19 @@ class Host:
     @contextmanager
     def range(self, name, args=None, category="user_annotation"):
         span = Span(category, name, self._thread, next(self._external_ids), args)
+        # The profiler takes its timestamps in the middle of its own work.
+        overhead = 0 if name is None else self._profiler_ns(0.5)
+        speed = self._host_speed
+        self._delay += overhead
         self._append(OPEN, span)
         self._open.append(span)
+        for start, factor in self.machine.range_time.items():
+            if name is not None and name.startswith(start):
+                self._host_speed /= factor
         yield span
+        self._host_speed = speed
         self._open.pop()
+        self._delay += overhead
         self._append(CLOSE, span)
 
     def op(self, name, args=None):
@@ -83,9 +100,12 @@ class Host:
     @contextmanager
     def step(self, name):
         """One iteration. With no name, the trace does not mark it."""
+        pace = self._step_random.gauss(1, self.machine.rank_jitter)
+        self._gpu_factor = pace * self.machine.slow_gpu.get(self.rank, 1)
         with self.range(name) as span:
             yield
         self.steps.append(span)
+        self.last_rows.append(self._last_row)
 
     @contextmanager
     def on_stream(self, stream):
@@ -111,7 +131,10 @@ class Host:
         self._launch("cudaGraphLaunch", rows, cost=3 + len(rows) / 50)
 
     def launch(self, name, us, grid=1024):
-        duration = self._device_ns(us * self.machine.slow_gpu.get(self.rank, 1))
+        for part, factor in self.machine.kernel_time.items():
+            if part in name:
+                us *= factor
+        duration = self._device_ns(us * self._gpu_factor)
         self._launch("cudaLaunchKernel", [self._row("kernel", name, duration, grid)])
 
     def copy(self, direction, size, blocking=False):
@@ -126,22 +149,23 @@ class Host:
 
     def collective(self, kind, group, size, args=None):
         """`size` is the whole buffer's, as nccl-tests counts it."""
-        members = len(group.ranks)
-        bus_factor = (2 if kind == "all_reduce" else 1) * (members - 1) / members
-        duration = self._transfer_ns(group, size * bus_factor)
+        duration = self._device_ns(collective_us(self.machine, group, kind, size))
         own = duration if self.rank == group.ranks[0] else 0
-        self._nccl(kind, [(self._next_key(group.name), members, own)], args)
+        self._nccl(kind, group.name, [(self._next_key(group.name), len(group.ranks), own)], args)
 
-    def send_recv(self, group, sends=(), receives=(), args=None):
-        """One kernel for all the transfers, each given as a job rank and a size."""
-        transfers = [
-            (self._next_key(f"{group.name}:{self.rank}>{peer}"), 2, self._transfer_ns(group, size))
-            for peer, size in sends
-        ]
-        transfers += [
-            (self._next_key(f"{group.name}:{peer}>{self.rank}"), 2, 0) for peer, _ in receives
-        ]
-        self._nccl("send_recv", transfers, args)
+    def send_recv(self, group, sends=(), receives=(), args=None, batched=True):
+        """One kernel for all the transfers, each given as a job rank and a size.
+
+        A transfer that is not `batched` uses the communicator of its pair of ranks.
+        """
+        transfers = []
+        for peer, size in sends:
+            duration = self._device_ns(transfer_us(self.machine, group, (self.rank, peer), size))
+            transfers.append((self._next_key(f"{group.name}:{self.rank}>{peer}"), 2, duration))
+        for peer, _ in receives:
+            transfers.append((self._next_key(f"{group.name}:{peer}>{self.rank}"), 2, 0))
+        communicator = group.name if batched else (group.name, (*sends, *receives)[0][0])
+        self._nccl("send_recv", communicator, transfers, args)
 
     def record(self):
         """Records a new event on the current stream, and returns it."""
@@ -168,10 +192,14 @@ class Host:
     def synchronize_event(self, event):
         self._call("cudaEventSynchronize", after=[event.done], event=event)
 
-    def _nccl(self, kind, transfers, args):
+    def _nccl(self, kind, communicator, transfers, args):
         name = f"ncclDevKernel_{_NCCL_KERNELS[kind]}(ncclDevKernelArgsStorage<4096ul>)"
         row = self._row("kernel", name, 0, _NCCL_GRID, args)
         row.transfers = transfers
+        earlier = self._last_on_communicator.get(communicator)
+        if earlier is not None and earlier.stream != row.stream:
+            row.behind = earlier
+        self._last_on_communicator[communicator] = row
         self._launch("cuLaunchKernelEx", [row])
 
     def _row(self, category, name, duration, grid=None, args=None):
@@ -185,7 +213,8 @@ class Host:
             args,
         )
         row.gap, row.transfers = self._latency_ns(machine.kernel_gap_us), ()
-        row.number, row.started = next(self._row_numbers), Signal()
+        row.number, row.started, row.behind = next(self._row_numbers), Signal(), None
+        self._last_row = row
         self._take_turn(row, row.done if machine.queues == "serial" else row.started)
         self._note_dependencies(row)
         return row
@@ -227,6 +256,11 @@ class Host:
         call.correlation, call.stream, call.event = next(self._correlations), stream, event
         call.before, call.commands, call.after = None, commands, after
         call.cost = self._host_ns(cost * self.machine.call_us)
+        if self.machine.profiler_us:
+            is_launch = commands and type(commands[0]) is Row
+            overhead = self._profiler_ns((_PROFILED_LAUNCH if is_launch else _PROFILED_CALL) / 2)
+            self._delay += overhead
+            call.cost += overhead
         call.wake = self._latency_ns(self.machine.wake_latency_us)
         for command in commands:
             command.call = call
@@ -242,12 +276,12 @@ class Host:
         self._sequence[channel] += 1
         return channel, self._sequence[channel]
 
-    def _transfer_ns(self, group, size):
-        rate = self.machine.link_gb_s * group.link_factor
-        return self._device_ns(self.machine.link_latency_us + size / rate / 1000)
-
     def _host_ns(self, us):
-        return self._latency_ns(us / self.machine.host_speed)
+        return self._latency_ns(us / self._host_speed)
+
+    def _profiler_ns(self, events):
+        us = events * self.machine.profiler_us
+        return _jittered(us, _HOST_JITTER * self.machine.jitter, self._profiler_random) if us else 0
 
     def _latency_ns(self, us):
         return _jittered(us, _HOST_JITTER * self.machine.jitter, self._host_random)

@@ -6,10 +6,11 @@ from functools import lru_cache
 
 from tests.simulator.engine import CALL, CLOSE, Row
 from tests.simulator.host import AUTOGRAD_THREAD, MAIN_THREAD
+from tests.simulator.links import GPUS_PER_NODE
 
 _BASE_NS = 1_767_189_312_000_000_000
 _START_NS = 4_000_000_000_000_000
-_GPUS_PER_HOST, _SMS = 8, 132
+_SMS = 132
 _SYNC_KINDS = {
     "cudaStreamWaitEvent": "Stream Wait Event",
     "cudaEventSynchronize": "Event Sync",
@@ -41,7 +42,7 @@ def write_trace(path, host, clock_offset_ns, waits, seq):
 
 def _header(host):
     device = {
-        "id": host.rank % _GPUS_PER_HOST,
+        "id": host.rank % GPUS_PER_NODE,
         "name": "Simulated H100",
         "totalGlobalMem": 80 << 30,
         "computeMajor": 9,
@@ -72,7 +73,7 @@ def _header(host):
             "pg_config": groups,
             "nccl_version": "2.28.9",
         },
-        "host_name": f"node{host.rank // _GPUS_PER_HOST}",
+        "host_name": f"node{host.rank // GPUS_PER_NODE}",
         "displayTimeUnit": "ms",
         "baseTimeNanoseconds": _BASE_NS,
     }
@@ -87,7 +88,7 @@ class _Writer:
         self._program = host.program[host.first_recorded :]
         self._waits, self._seq = waits, seq
         self._zero = _START_NS + clock_offset_ns
-        self._device = host.rank % _GPUS_PER_HOST
+        self._device = host.rank % GPUS_PER_NODE
         self._pid = 41_000 + 100 * self._device
         self._first_call = next(span for _, action, span in self._program if action == CALL)
         self._streams = sorted(

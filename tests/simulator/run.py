@@ -1,7 +1,7 @@
 """Runs a job, and says what truly happened in it."""
 
 import gc
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from random import Random
@@ -52,6 +52,15 @@ class Run:
     @property
     def step_ns(self):
         return fmean(self.rank_step_ns)
+
+    @property
+    def steady_step_ns(self):
+        """The mean time between the ends of steps on the GPU, which leaves out the run's start."""
+        periods = []
+        for host in self.hosts:
+            rows = host.last_rows[-len(self.steps(host.rank)) :]
+            periods.append((rows[-1].done.time - rows[0].done.time) / (len(rows) - 1))
+        return fmean(periods)
 
     @cached_property
     def waits(self):
@@ -114,6 +123,8 @@ def run_programs(machine, program):
     """Runs `program(host)` on every rank."""
     if machine.queues not in ("many", "one", "serial"):
         raise ValueError(f"no such kind of queues: {machine.queues!r}")
+    if machine.slowdown_mode not in ("at_start", "while_covered"):
+        raise ValueError(f"no such mode of slowdown: {machine.slowdown_mode!r}")
     hosts = [Host(machine, rank) for rank in range(machine.ranks)]
     # Nothing becomes garbage here, and looking for some would take half of a large job's time.
     gc.disable()
@@ -126,5 +137,7 @@ def run_programs(machine, program):
     return Run(machine, hosts)
 
 
-def simulate(job):
+def simulate(job, *, profiled=True):
+    """Runs a job. One that is not `profiled` pays nothing for the profiler."""
+    job = job if profiled else replace(job, profiler_us=0)
     return run_programs(job, job.program)

@@ -192,7 +192,9 @@ def test_prefetch_hides_all_but_the_first_gather_of_each_pass():
     gather_ns, copy_in_ns = 48 * 2**20 * 0.75 / 50, 1000 * (3 + 0.8 * 48 / 4)
     gain = simulate(replace(job, prefetch=False)).step_ns - simulate(job).step_ns
     # The backward pass's first gather is issued early enough to run beside the last layer.
-    assert gain == pytest.approx(9 * (gather_ns + copy_in_ns), abs=20)
+    # Without prefetch, the other four also queue behind a reduce-scatter as long as a gather.
+    queued_ns = 4 * (gather_ns - copy_in_ns)
+    assert gain == pytest.approx(9 * (gather_ns + copy_in_ns) + queued_ns, abs=20)
 
 
 def test_a_synchronisation_exposes_the_host_work_after_it():
@@ -233,7 +235,7 @@ def test_a_seed_fixes_the_traces_and_some_ranks_can_be_written(tmp_path):
 
 
 def test_the_simulator_shares_no_code_with_what_it_judges():
-    for path in set(Path(__file__).parent.glob("*.py")) - {Path(__file__)}:
+    for path in set(Path(__file__).parent.rglob("*.py")) - {Path(__file__)}:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 assert "overlaptrace" not in ast.unparse(node), path

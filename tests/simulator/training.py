@@ -1,7 +1,9 @@
 """What the jobs share: a transformer's operators, and the loop around a training step."""
 
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from random import Random
+from statistics import fmean
 
 from tests.simulator.machine import Machine
 
@@ -23,6 +25,7 @@ ADD = _ELEMENTWISE.format("CUDAFunctor_add<c10::BFloat16>")
 MUL = _ELEMENTWISE.format("AUnaryFunctor<c10::BFloat16, MulFunctor<float> >")
 REDUCE = "void at::native::reduce_kernel<512, 1, at::native::ReduceOp<float> >(ReduceOp<float>)"
 _LOSS = f"{_NATIVE}cunn_SoftMaxForward<8, c10::BFloat16, float, float>(float*, c10::BFloat16*, int)"
+_TOP_K = "void at::native::mbtopk::gatherTopK<float, unsigned int, 2>(TensorInfo<float>)"
 _ADAM = f"{_NATIVE}multi_tensor_apply_kernel<FusedOptimizerTensorListMetadata<4>, FusedAdamMathFunctor<float, 4> >(int)"  # noqa: E501
 
 
@@ -94,6 +97,10 @@ class Job(Machine):
     """The size of a layer's parameters, and of its gradients."""
     compute_scale: float = 1.0
     """Multiplies the work of a layer's kernels. Below about 0.1 the host limits the step."""
+    uneven_work: dict[int, float] = field(default_factory=dict)
+    """For a data-parallel replica, the factor by which its kernels and their grids are larger."""
+    reshuffle_work: bool = False
+    """Deals those factors out anew in each step, as a sampler does with long sequences."""
     slow_loader: dict[int, float] = field(default_factory=dict)
     """For a rank, the milliseconds that its data loader takes on top of the usual 0.2."""
     sync_after_layer: int | None = None
@@ -104,9 +111,34 @@ class Job(Machine):
     """Keeps that range, its kernel and its host work, but does not wait for the value."""
     sync_each_step: bool = True
     """Reads the loss at the end of a step. Without that, the host runs steps ahead."""
+    statistics: str | None = None
+    """After each block's forward pass, sums something in a range named `statistics`. The replicas
+    all-reduce it at once ("blocking"), by the step's end ("deferred") or not at all ("local")."""
+    statistics_mb: float = 1 / 256
+    metrics_ms: float = 0.0
+    """Kernels that nothing needs, in a range named `metrics`."""
+    metrics_late: bool = False
+    """Runs them once the last gradients are on their way, and so beside that collective."""
     mark_steps: bool = True
     labels: bool = False
     """Adds a user's ranges: `forward`, `backward`, and in the first `attention` and `mlp`."""
+
+    @property
+    def replica_size(self):
+        """How many neighbouring ranks hold one copy of the model."""
+        return 1
+
+    def work_factors(self, step):
+        """For each replica, how much larger than usual its work is in that step."""
+        factors = [self.uneven_work.get(own, 1) for own in range(self.ranks // self.replica_size)]
+        if self.reshuffle_work:
+            Random(f"{self.seed} work {step}").shuffle(factors)
+        return factors
+
+    def balanced(self):
+        """The same job with the same total of work, shared evenly."""
+        scale = self.compute_scale * fmean(self.work_factors(0))
+        return replace(self, compute_scale=scale, uneven_work={}, reshuffle_work=False)
 
     def program(self, host):
         step = self.prepare(host)
@@ -153,10 +185,22 @@ def autograd_node(host, name):
 class Model:
     """One rank's layers. The hooks are where a framework communicates."""
 
-    def __init__(self, job, host, scale=1.0):
-        self.job, self.host, self.scale = job, host, scale * job.compute_scale
+    def __init__(self, job, host, replicas=None, scale=1.0):
+        """`replicas` is the data-parallel process group, if there is one."""
+        self.job, self.host, self.replicas = job, host, replicas
+        self._scale, self._deferred = scale * job.compute_scale, []
+        self._work = {}
         self.after_block = self.after_block_backward = lambda: None
+        self.after_optimizer = lambda: None
         self.on_gradient = lambda share: None
+
+    @property
+    def scale(self):
+        """Multiplies the work of this step's kernels."""
+        step = len(self.host.steps)
+        if step not in self._work:
+            self._work[step] = self.job.work_factors(step)[self.host.rank // self.job.replica_size]
+        return self._scale * self._work[step]
 
     def label(self, name):
         return self.host.range(name) if self.job.labels else nullcontext()
@@ -164,12 +208,24 @@ class Model:
     def forward_layer(self, layer):
         for name, operators in _BLOCKS.items():
             with self.label(name):
-                for operator in operators:
-                    self._launch(operator.name, operator.kernel, operator.us)
+                self.forward_block(operators)
                 self.after_block()
-                self._launch("aten::add", ADD, 20)
+                self.compute("aten::add", ADD, 20)
+            if self.job.statistics:
+                self._statistics()
         if layer == self.job.sync_after_layer:
             self.log_activations()
+
+    def forward_block(self, operators):
+        for operator in operators:
+            self.compute(operator.name, operator.kernel, operator.us)
+
+    def metrics(self, late):
+        """One of the two places at which the job can compute its metrics."""
+        if self.job.metrics_ms and late == self.job.metrics_late:
+            with self.host.range("metrics"):
+                for _ in range(4):
+                    launch(self.host, "aten::topk", _TOP_K, 250 * self.job.metrics_ms)
 
     def log_activations(self):
         with self.host.range("log_activations"):
@@ -184,11 +240,14 @@ class Model:
                 if operator is _NORM:
                     self.after_block_backward()
                 with autograd_node(host, operator.node), host.op(operator.node):
-                    for each in operator.backward:
-                        self._launch(*each)
+                    self.backward_operator(operator, operators)
                 if operator.weights:
                     with autograd_node(host, "torch::autograd::AccumulateGrad"):
                         self.on_gradient(operator.weights)
+
+    def backward_operator(self, operator, block):
+        for each in operator.backward:
+            self.compute(*each)
 
     def captured_layer(self):
         """A layer's forward kernels as a CUDA graph replays them, with no host work."""
@@ -224,13 +283,26 @@ class Model:
                 for _ in range(layers):
                     host.work(10)
                     host.launch(_ADAM, 5 + 4 * self.job.layer_mb * share, grid=320)
+        self.after_optimizer()
         with host.range("Optimizer.zero_grad#AdamW.zero_grad"):
             host.work(30)
+        while self._deferred:
+            host.wait(self._deferred.pop())
         if self.job.sync_each_step:
             item(host)
 
-    def _launch(self, op, kernel, us):
+    def compute(self, op, kernel, us):
+        """Launches a kernel that grows with the batch."""
         launch(self.host, op, kernel, us * self.scale, self._grid(us))
+
+    def _statistics(self):
+        how, size = self.job.statistics, round(self.job.statistics_mb * MB)
+        with self.host.range("statistics"):
+            launch(self.host, "aten::sum", REDUCE, 6, grid=8)
+            if how == "blocking":
+                self.replicas.collective("all_reduce", size)
+            elif how == "deferred":
+                self._deferred.append(self.replicas.collective("all_reduce", size, async_op=True))
 
     def _grid(self, us):
         return max(1, round(8.3 * us * self.scale))

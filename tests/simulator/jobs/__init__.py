@@ -1,0 +1,1 @@
+"""The host programs of common kinds of job, with the ranges that PyTorch 2.13 writes for them."""

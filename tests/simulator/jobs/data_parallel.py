@@ -1,0 +1,124 @@
+"""DDP and ZeRO-2, and the buckets that all jobs but FSDP reduce their gradients in."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from tests.simulator.distributed import ProcessGroup
+from tests.simulator.host import Group
+from tests.simulator.training import MB, MUL, Job, Model, autograd_node, launch
+
+COPY_US_PER_MB = 0.8
+
+
+def mesh(host, inner, inner_name, link_factor=1.0):
+    """The rank's process groups along the two dimensions of a mesh: the inner one, then `dp`."""
+    ranks = host.machine.ranks
+    if ranks % inner:
+        raise ValueError(f"{ranks} ranks do not divide into groups of {inner}")
+    row, column = divmod(host.rank, inner)
+    across = range(row * inner, (row + 1) * inner)
+    down = range(column, ranks, inner)
+    return (
+        ProcessGroup(host, Group(str(1 + inner + row), inner_name, across, link_factor)),
+        ProcessGroup(host, Group(str(1 + column), "mesh_dp", down)) if len(down) > 1 else None,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bucketed(Job):
+    bucket_mb: float = 25.0
+    gradient_collective: str = "all_reduce"
+    accumulate: int = 1
+    """Micro-batches in a step."""
+    no_sync: bool = False
+    """Reduces only the gradients of the last of them."""
+
+
+class Reducer:
+    """DDP's buckets: each is reduced as soon as its gradients are ready."""
+
+    def __init__(self, job, host, group, share=1.0):
+        self._job, self._host, self._group = job, host, group
+        self._layer_mb = job.layer_mb * share
+        self._filled_mb, self._pending = 0, []
+        self.syncs = True
+
+    def on_gradient(self, share):
+        size_mb = share * self._layer_mb
+        with self._host.op("torch::distributed::reducer::mul_out"):
+            launch(self._host, "aten::mul", MUL, 2 + COPY_US_PER_MB * size_mb)
+        self.add(size_mb)
+
+    def add(self, size_mb):
+        self._filled_mb += size_mb * self.syncs
+        if self._filled_mb >= self._job.bucket_mb:
+            self._reduce()
+
+    def flush(self):
+        if self._filled_mb:
+            with autograd_node(self._host, "torch::autograd::AccumulateGrad"):
+                self._reduce()
+
+    def wait(self):
+        for event in self._pending:
+            self._host.work(5)
+            self._host.wait(event)
+        self._pending = []
+
+    def _reduce(self):
+        kind, size, self._filled_mb = self._job.gradient_collective, round(self._filled_mb * MB), 0
+        self._pending.append(self._group.collective(kind, size, async_op=True))
+
+
+def data_parallel_step(model, share=1.0, sharded=False):
+    """The step of a rank that holds `share` of each layer. With `sharded`, it updates less."""
+    job, host, group = model.job, model.host, model.replicas
+    reducer = group and Reducer(job, host, group, share)
+    if reducer:
+        model.on_gradient = reducer.on_gradient
+
+    def micro_batch(is_last):
+        model.load_batch()
+        is_ddp = reducer and not sharded
+        wrapper = host.range("DistributedDataParallel.forward") if is_ddp else nullcontext()
+        with model.label("forward"), wrapper:
+            for layer in range(job.layers):
+                model.forward_layer(layer)
+        model.loss()
+        model.metrics(late=False)
+        if reducer:
+            reducer.syncs = is_last or not job.no_sync
+        with model.backward():
+            for _ in range(job.layers):
+                model.backward_layer()
+            if reducer:
+                reducer.flush()
+            model.metrics(late=True)
+            if reducer:
+                reducer.wait()
+
+    def step():
+        for number in range(job.accumulate):
+            micro_batch(number == job.accumulate - 1)
+        model.finish_step(job.layers, share / len(group.group.ranks) if sharded else share)
+
+    return step
+
+
+@dataclass(frozen=True, kw_only=True)
+class DDP(Bucketed):
+    def prepare(self, host):
+        return data_parallel_step(Model(self, host, ProcessGroup(host, host.world)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ZeRO(Bucketed):
+    """ZeRO-2: buckets are reduce-scattered, a rank updates its shard, and all gather the result."""
+
+    gradient_collective: str = "reduce_scatter"
+
+    def prepare(self, host):
+        group, size = ProcessGroup(host, host.world), round(self.layers * self.layer_mb * MB)
+        model = Model(self, host, group)
+        model.after_optimizer = lambda: group.collective("all_gather", size)
+        return data_parallel_step(model, sharded=True)
