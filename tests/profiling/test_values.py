@@ -57,7 +57,7 @@ def test_rates(text, rate):
     assert read_rate(text) == rate
 
 
-@pytest.mark.parametrize("text", ["0", "-1", "fast", "1.2.3MB/s", "1e999", "1e308TB", "10Mb/s", ""])
+@pytest.mark.parametrize("text", ["0", "-1", "fast", "1.2.3MB/s", "1e999", "1e308TB", "10mb/s", ""])
 def test_bad_rates(text):
     with pytest.raises(InputError, match="--link"):
         read_rate(text)
