@@ -27,7 +27,7 @@ _FAMILIES = {
     "DDP": DDP(**_SMALL),
     "ZeRO": ZeRO(**_SMALL),
     "FSDP": FSDP(**_SMALL, link_gb_s=40),
-    "TP x DP": TensorParallel(**_SMALL, tp_link_factor=2, link_gb_s=20),
+    "TP x DP": TensorParallel(**_SMALL, link_gb_s=10),
     "1F1B": Pipeline(**_SMALL | {"layers": 1}, micro_batches=6, activation_mb=16),
     "1F1B x DP": Pipeline(**_SMALL | {"layers": 2}, stages=2, micro_batches=3, activation_mb=16),
 }
@@ -94,7 +94,7 @@ def _scale(part, factor):
 
 
 def _scale_host(start, factor):
-    options = {"scale_host": {f"range:{start}*": factor}}
+    options = {"scale_host": {f"{start}*": factor}}
     return _change("scale_host", options, range_time={start: factor})
 
 
@@ -134,7 +134,9 @@ def _uneven(family, setting, ranks, **fault):
 _HOST = _change("host", {"host": "2x"}, host_speed=2)
 _SLOWER_HOST = _change("host", {"host": "0.5x"}, host_speed=0.5)
 _NO_LOG_SYNC = _change("remove_sync", {"remove_sync": "log_activations"}, sync_removed=True)
-_NO_STEP_SYNC = _change("remove_sync", {"remove_sync": "aten::item"}, sync_each_step=False)
+_NO_STEP_SYNC = _change(
+    "remove_sync", {"remove_sync": "cudaStreamSynchronize"}, sync_each_step=False
+)
 _PREFETCH = _change("prefetch", {"prefetch": "all_gather"}, prefetch=True)
 _DROP = _change("drop", {"drop": _STATISTICS}, statistics="local")
 _HIDE = _change("hide", {"hide": _STATISTICS}, statistics="deferred")
@@ -149,14 +151,17 @@ _SCATTER_ACTIVATIONS = _change(
 _METRICS_LAST = _change(
     "move", {"move": "range:metrics", "after": "phase:backward"}, metrics_late=True
 )
+_METRICS_AFTER_LAST_LAYER = _change(
+    "move", {"move": "range:metrics", "after": "kernel:chunk_cat & nth:3"}, metrics_late=True
+)
 _REDUCE_FIRST = _change(
     "move", {"move": "all_reduce", "before": "range:metrics"}, metrics_late=True
 )
 
 # A chatty job: it logs in mid-step, and all-reduces statistics over a network with long latency.
-_CHATTY = {"statistics": "blocking", "link_latency_us": 120, "sync_after_layer": 0, "log_ms": 1.5}
+_CHATTY = {"statistics": "blocking", "link_latency_us": 180, "sync_after_layer": 0, "log_ms": 1.5}
 # The host is slower than the GPU only while the profiler runs.
-_PROFILER_BOUND = {"compute_scale": 0.25, "layer_mb": 12, "profiler_us": 5.0}
+_PROFILER_BOUND = {"compute_scale": 0.22, "layer_mb": 6, "profiler_us": 6.0}
 _HOST_BOUND = {"compute_scale": 0.06, "layer_mb": 2, "labels": True}
 
 TRIALS = [
@@ -207,10 +212,12 @@ TRIALS = [
     *_setting(
         "FSDP",
         "no prefetch",
-        *(_PREFETCH, _early("all_gather", prefetch=True), _link(2), _both(_PREFETCH, _link(2))),
+        *(_PREFETCH, _link(2), _both(_PREFETCH, _link(2)), _METRICS_AFTER_LAST_LAYER),
+        _early("all_gather & phase:forward", prefetch=True, backward_prefetch=False),
         prefetch=False,
+        metrics_ms=1.5,
     ),
-    *_setting("FSDP", "chatty", _DROP, _HIDE, _NO_LOG_SYNC, _METRICS_LAST, **_CHATTY, metrics_ms=1),
+    *_setting("FSDP", "chatty", _DROP, _HIDE, _NO_LOG_SYNC, **_CHATTY),
     *_setting("FSDP", "accumulating", _no_sync("reduce_scatter", 3), accumulate=2),
     *_setting(
         "FSDP", "profiler-bound", _link(0.5), _scale("gemm", 0.7), _SLOWER_HOST, **_PROFILER_BOUND
@@ -246,7 +253,7 @@ TRIALS = [
         _link(2),
         _scale("gemm", 0.7),
         **_PROFILER_BOUND,
-        activation_mb=4,
+        activation_mb=3,
     ),
     *_slow("TP x DP", "slow loader", 1, slow_loader={1: 5}),
     *_slow("TP x DP", "slow GPU", 2, slow_gpu={2: 1.3}),
@@ -263,8 +270,8 @@ TRIALS = [
         "profiler-bound",
         _link(0.5),
         _scale("gemm", 0.7),
-        **_PROFILER_BOUND,
-        activation_mb=4,
+        **_PROFILER_BOUND | {"compute_scale": 0.16, "profiler_us": 8.0},
+        activation_mb=2,
     ),
     *_slow("1F1B", "slow loader", 0, slow_loader={0: 8}),
     *_slow("1F1B", "slow GPU", 2, slow_gpu={2: 1.3}),
@@ -297,6 +304,9 @@ def _sizes(family, network):
     job, fields = _FAMILIES[family], _NETWORKS[network] | {"rank_jitter": 0.01}
     if isinstance(job, TensorParallel) and "network_gbit_s" in fields:
         fields["tp_link_factor"] = 1
+    if isinstance(job, FSDP | ZeRO) and "network_gbit_s" in fields:
+        # With more compute to hide behind, the smaller shard's update cancels the longer transfers.
+        fields |= {"compute_scale": 0.4, "layer_mb": 768}
     few, many = 2 * job.replica_size, 8 * job.replica_size
     up, down = _ranks(64, f"to 64, {network}"), _ranks(few, f"8 to 2, {network}")
     return [

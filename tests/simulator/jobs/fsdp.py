@@ -17,6 +17,8 @@ class FSDP(Job):
 
     prefetch: bool = True
     """Without it, a layer's all-gather is ordered after the compute before it, in both passes."""
+    backward_prefetch: bool = True
+    """Without it, `prefetch` applies only to the forward pass."""
     accumulate: int = 1
     """Micro-batches in a step."""
     no_sync: bool = False
@@ -66,7 +68,7 @@ class _FullyShard:
             self._hold_gathers(host.record())
         for layer in range(self.job.layers):
             with self._range("pre_forward", layer):
-                self._gather(layer)
+                self._gather(layer, self.job.prefetch)
                 # Only the last but one layer's buffer is freed, so a gather runs a layer ahead.
                 self._hold_gathers(copied_out)
                 copied_out = self._copy_out(layer)
@@ -76,13 +78,14 @@ class _FullyShard:
         self._hold_gathers(copied_out)
 
     def _pre_backward(self, layer):
+        prefetch = self.job.prefetch and self.job.backward_prefetch
         with autograd_node(self.host, "AddBackward0"), self._range("pre_backward", layer):
             if layer not in self.gathering:
-                self._gather(layer)
+                self._gather(layer, prefetch)
             self._hold_gathers(self._copy_out(layer))
-            if self.job.prefetch and layer:
+            if prefetch and layer:
                 with self.host.range(f"FSDP::backward_prefetch for layers.{layer - 1}"):
-                    self._gather(layer - 1)
+                    self._gather(layer - 1, prefetch)
 
     def _post_backward(self, layer, syncs):
         host = self.host
@@ -103,8 +106,8 @@ class _FullyShard:
                     self.group.collective("reduce_scatter", self.size)
                     self.reduced = host.record()
 
-    def _gather(self, layer):
-        host, prefetch = self.host, self.job.prefetch
+    def _gather(self, layer, prefetch):
+        host = self.host
         with self._range("all_gather", layer):
             with host.on_stream(self.copy_in_stream if prefetch else host.stream):
                 launch(
