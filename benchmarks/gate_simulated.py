@@ -203,13 +203,11 @@ def as_analysis(launches: list) -> Analysis:
     entries = []
     for number, launch in enumerate(launches):
         for rank, rows in enumerate(launch.astype(int).transpose(1, 2, 0).tolist()):
-            steps, start = [], int(STEP_NS)
+            steps = []
             for step, (comm, hidden, time, size, calls, gap) in enumerate(rows):
                 figures = _figures(comm, hidden) | {"comm_bytes": size or None, "comm_rows": calls}
-                steps.append(
-                    StepFigures(step=step, start_ns=start + gap, duration_ns=time, **figures)
-                )
-                start += gap + time
+                known = gap if step else None
+                steps.append(StepFigures(step=step, gap_ns=known, duration_ns=time, **figures))
             entries.append(RankFigures(launch=number, rank=rank, steps=steps, **_total(steps)))
     return Analysis(summary=Summary(**_total(entries)), ranks=entries)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from overlaptrace.analysis.explain import Explained, explain_job, predict_command
+from overlaptrace.analysis.overlap.saved import load_result
 from overlaptrace.analysis.overlap.timeline import Timeline, timelines
 from overlaptrace.model.explanation import Explanation, Location
 from overlaptrace.model.job import Job
@@ -14,7 +15,6 @@ from overlaptrace.model.results import Analysis, RankFigures
 from overlaptrace.model.settings import Settings
 from overlaptrace.runs.discovery import is_saved_result
 from overlaptrace.runs.folder import MANIFEST_NAME, Manifest
-from overlaptrace.runs.saved_result import read_result
 from overlaptrace.tables.job import StoredJob, open_job
 
 
@@ -74,7 +74,7 @@ class Run:
 def read_run(paths: Sequence[Path], settings: Settings, stack: ExitStack) -> Run:
     """The run's rows can be read until `stack` is closed."""
     if len(paths) == 1 and is_saved_result(paths[0]):
-        return Run(read_result(paths[0]), list(paths))
+        return Run(load_result(paths[0]), list(paths))
     return explained_run(stack.enter_context(open_job(paths, settings)), paths, settings)
 
 

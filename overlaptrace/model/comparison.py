@@ -45,7 +45,7 @@ class RunFigures(Struct, frozen=True, kw_only=True):
     typical: TypicalStep
     """What is shown and judged."""
     overlap_pct: float | None
-    """This and the rest describe the median step, less the gap before it, as a mean of launches."""
+    """This and the rest repeat the values of `typical`, and are null for a side with no steps."""
     exposed_ns: float | None
     duration_ns: float | None
     comm_ns: float | None

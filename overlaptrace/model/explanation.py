@@ -86,8 +86,6 @@ class Exposure(Struct, frozen=True, kw_only=True):
     group: str | None
     cause: str
     exposed_ns: int
-    gain_bound_ns: int
-    """An upper bound on the time that hiding this row could save. Bounds do not add up."""
     next_kernel: str | None
     """For `stream_wait`: the kernel that ran next, after the longest stretch."""
     longest: Location

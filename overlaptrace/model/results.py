@@ -137,8 +137,8 @@ class TypicalStep(Struct, frozen=True, kw_only=True):
 class Summary(Figures, frozen=True, kw_only=True):
     """Sums over all ranks and launches, and values for one step of one rank.
 
-    The `step_*` keys describe the median step, less the gap before it: the mean over ranks, then
-    the median over steps, then over launches.
+    The `step_*` keys are the values of `typical`, rounded. Those of communication are null if all
+    of it lies outside the steps.
     """
 
     launches: int = 1
@@ -154,7 +154,7 @@ class Summary(Figures, frozen=True, kw_only=True):
     worst_rank_overlap_pct: float | None = None
     typical: TypicalStep | None = None
     budget: StepBudget | None = None
-    """The plain mean of all steps and ranks. It and `typical` are null in older saved results."""
+    """The plain mean of all steps and ranks. It is null if a result was saved without it."""
 
 
 class KernelTime(Struct, frozen=True, kw_only=True):

@@ -22,7 +22,7 @@ def change_blocks(result: GateResult) -> Iterator[Block]:
         yield from (Heading("Calls and bytes that changed"), Bullets(lines))
     if shows_parts(result):
         rows = [[*part_names(part), *shift_cells(part)] for part in result.by_part]
-        yield Heading("Step budget")
+        yield Heading("Step budget, of the typical step")
         yield Table(["Part", "Changed most", *_FIGURES], rows, text_columns=2, clip=True)
     moves = notable_moves(result)
     headers = ["Collective", "Label", *_FIGURES]

@@ -27,7 +27,7 @@ _FINDINGS_SHOWN = 3
 _MINOR_SHARE = 0.05
 _CSV_COLUMNS = (
     *("launch", "rank", "device", "label", "collective", "group", "cause", "exposed_ns"),
-    *("gain_bound_ns", "next_kernel", "link", "axis", "phase"),
+    *("next_kernel", "link", "axis", "phase"),
 )
 
 

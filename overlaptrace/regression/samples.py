@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from overlaptrace.analysis.overlap.median_step import median_steps
 from overlaptrace.analysis.overlap.sampling import Sampling, WeightedSteps, own_sampling, weigh
 from overlaptrace.analysis.overlap.steps import LaunchSteps, steps_by_launch
 from overlaptrace.analysis.overlap.typical import Series, series_of, typical_step
 from overlaptrace.model.comparison import RunFigures
-from overlaptrace.model.results import Analysis, Operation, RankFigures, StepFigures
+from overlaptrace.model.results import Analysis, Operation, RankFigures
 from overlaptrace.support.grouping import grouped
 
 
@@ -137,31 +136,21 @@ class SampledRun:
 
     @cached_property
     def figures(self) -> RunFigures:
-        def of_median_step(figure: Callable[[Sequence[StepFigures]], float | None]) -> float | None:
-            values = median_steps([launch.steps.entries for launch in self.launches], figure)
-            return fmean(values) if values else None
-
-        def mean_of_ranks(figure: str) -> float | None:
-            return of_median_step(lambda steps: fmean(getattr(s, figure) or 0 for s in steps))
-
+        typical = typical_step(self.overall, self.sampling)
+        has_steps = bool(self.launches)
         return RunFigures(
             name=self.name,
             source=self.analysis.source,
             launches=len(self.launches),
             ranks=len({key.rank for key in self.entries}),
             steps=sum(map(len, self.overall.step_ns)),
-            typical=typical_step(self.overall, self.sampling),
-            overlap_pct=of_median_step(_overlap_pct),
-            exposed_ns=mean_of_ranks("exposed_ns"),
-            duration_ns=mean_of_ranks("duration_ns"),
-            comm_ns=mean_of_ranks("comm_ns"),
-            comm_bytes=mean_of_ranks("comm_bytes") if self.overall.comm_bytes else None,
+            typical=typical,
+            overlap_pct=typical.overlap_pct,
+            exposed_ns=typical.exposed_ns if has_steps else None,
+            duration_ns=typical.step_ns if has_steps else None,
+            comm_ns=typical.comm_ns if has_steps else None,
+            comm_bytes=typical.comm_bytes,
         )
-
-
-def _overlap_pct(steps: Sequence[StepFigures]) -> float | None:
-    comm_ns = sum(step.comm_ns for step in steps)
-    return 100 * sum(step.hidden_ns for step in steps) / comm_ns if comm_ns else None
 
 
 def _without_first(entry: RankFigures, count: int) -> RankFigures:

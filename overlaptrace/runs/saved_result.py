@@ -1,11 +1,13 @@
 """Reads a result that was saved with `analyze --format json`."""
 
 from contextlib import AbstractContextManager, nullcontext
+from itertools import pairwise
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
-from overlaptrace.model.results import SCHEMA_VERSION, Analysis, Figures
+from overlaptrace.model.results import SCHEMA_VERSION, Analysis, Figures, RankFigures
 from overlaptrace.model.settings import Limits
 from overlaptrace.parsers.content import read_text
 from overlaptrace.parsers.formats import SAVED_RESULT, identify
@@ -43,6 +45,7 @@ def _on_disk(path: Path) -> AbstractContextManager[Path]:
 
 
 def read_result(path: Path) -> Analysis:
+    """Reads and checks a result. `load_result` adds its typical step, and is the one to call."""
     remedy = "Save it again with `overlaptrace analyze --format json`."
     with _on_disk(path) as file:
         text = read_text(file)
@@ -53,7 +56,20 @@ def read_result(path: Path) -> Analysis:
     result = decode_stored(path, text, Analysis, remedy)
     if (fault := _fault_in(result)) is not None:
         raise InputError(f"{path}: {fault}. {remedy}")
-    return result
+    return replace(result, ranks=list(map(_with_gaps, result.ranks)))
+
+
+def _with_gaps(entry: RankFigures) -> RankFigures:
+    """Takes the gaps from where the steps began, if the file has neither gaps nor budgets."""
+    if any(step.budget is not None or step.gap_ns is not None for step in entry.steps):
+        return entry
+    later = [
+        replace(step, gap_ns=max(0, step.start_ns - before.start_ns - before.duration_ns))
+        if step.step == before.step + 1 and step.start_ns and before.start_ns
+        else step
+        for before, step in pairwise(entry.steps)
+    ]
+    return replace(entry, steps=[entry.steps[0], *later])
 
 
 def _fault_in(result: Analysis) -> str | None:

@@ -59,7 +59,7 @@ def test_time_between_step_ranges_is_in_every_step(tmp_path):
         "idle_ns": 750 * US,
     }
     assert idle_us(analysis) == {"(between steps)": 700, "load data": 50}
-    assert (analysis.summary.step_time_ns, analysis.summary.typical.step_ns) == (4550e3, 5250e3)
+    assert (analysis.summary.step_time_ns, analysis.summary.typical.step_ns) == (5250e3, 5250e3)
 
 
 def test_work_launched_between_step_ranges_is_not_idle_time(tmp_path):

@@ -78,12 +78,6 @@ def test_concurrent_collectives_share_the_exposed_time(explain):
     ]
 
 
-def test_gain_is_limited_by_the_compute_that_hides_nothing_yet(explain):
-    builder = Builder().kernel(GEMM, 0, 50).kernel(ALL_REDUCE, 30, 500)
-    (row,) = explain(builder).exposed
-    assert (row.exposed_ns, row.gain_bound_ns) == (450_000, 30_000)
-
-
 def test_on_a_cpu_a_task_is_one_kernel(explain):
     builder = Builder(backend="gloo")
     for number in (1, 2, 3):

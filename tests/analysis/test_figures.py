@@ -186,7 +186,7 @@ def test_communication_whose_launches_are_missing_is_not_a_reassuring_zero(tmp_p
         overlaptrace.gate(base, candidate)
 
 
-def test_an_empty_step_and_a_stray_copy_do_not_dilute_the_median_step(tmp_path):
+def test_an_empty_step_and_a_stray_copy_do_not_dilute_the_typical_step(tmp_path):
     builder = (
         simple().step(2, 0, 1).kernel("Memcpy HtoD", 0, 1, cat="gpu_memcpy", device=1, launch=-1)
     )

@@ -128,10 +128,9 @@ def test_a_capture_that_missed_the_periodic_step_is_inconclusive(long):
 
 def with_gaps(result, gaps_ms):
     def entry(each):
-        steps, start = [], MS
-        for step, gap in zip(each.steps, gaps_ms, strict=True):
-            steps.append(replace(step, start_ns=start + gap * MS))
-            start += gap * MS + step.duration_ns
+        # The gap before the first step of a capture is not recorded.
+        gaps = [None, *(gap * MS for gap in gaps_ms[1:])]
+        steps = [replace(step, gap_ns=gap) for step, gap in zip(each.steps, gaps, strict=True)]
         return replace(each, steps=steps)
 
     return replace(result, ranks=list(map(entry, result.ranks)))
@@ -203,4 +202,4 @@ def test_compare_shows_the_values_that_it_judges():
     base, candidate = run(*[cycle(6, 4, REDUCING, 3)] * 3), run(*[cycle(8, 4, REDUCING, 3)] * 3)
     comparison = compare_results(base, [candidate], GateSettings())
     assert comparison.base.typical.step_ns == comparison.candidates[0].checks[2].base == 250 * MS
-    assert comparison.base.duration_ns == 200 * MS  # The median step, which this key always was.
+    assert comparison.base.duration_ns == 250 * MS

@@ -17,8 +17,7 @@ from overlaptrace.support.grouping import grouped
 Owners = Mapping[tuple[int, int, int | None], RankFigures]
 """By launch, rank and device."""
 
-_OWNER = ("launch", "rank", "device")
-_KEY = (*_OWNER, "label", "collective", "group", "axis", "phase", "cause")
+_KEY = ("launch", "rank", "device", "label", "collective", "group", "axis", "phase", "cause")
 _NUMBER = re.compile(r"(?<![A-Za-z0-9])\d+(?![A-Za-z0-9])|(?<=[A-Za-z]{3})\d+$")
 GROUPINGS: Mapping[str, tuple[str, ...]] = {
     "label": ("collective", "label", "axis", "phase", "cause"),
@@ -50,34 +49,18 @@ def locate(
 
 
 def exposures(stretches: pl.DataFrame, owners: Owners) -> list[Exposure]:
-    """Exposed time by rank, label, collective and cause, largest first.
-
-    A row's bound is its time, or the compute of its steps that hides nothing yet, if that is less.
-    """
-    free = pl.DataFrame(
-        [
-            (*key, number, max(0, figures.compute_ns - figures.hidden_ns))
-            for key, entry in owners.items()
-            for number, figures in [(None, entry), *((step.step, step) for step in entry.steps)]
-        ],
-        dict.fromkeys((*_OWNER, "step", "free_ns"), pl.Int64),
-        orient="row",
+    """Exposed time by rank, label, collective and cause, largest first."""
+    rows = (
+        stretches.group_by(_KEY)
+        .agg(
+            pl.col("start_ns", "end_ns", "name", "next_kernel").get(DURATION.arg_max()),
+            exposed_ns=DURATION.sum(),
+        )
+        .sort(-pl.col("exposed_ns"), *_KEY)
     )
-    bounds = (
-        stretches.group_by(*_KEY, "step")
-        .agg(exposed_ns=DURATION.sum())
-        .join(free, on=[*_OWNER, "step"], nulls_equal=True)
-        .group_by(_KEY)
-        .agg(pl.col("exposed_ns").sum(), bound=pl.min_horizontal("exposed_ns", "free_ns").sum())
-    )
-    longest = stretches.group_by(_KEY).agg(
-        pl.col("start_ns", "end_ns", "name", "next_kernel").get(DURATION.arg_max())
-    )
-    rows = bounds.join(longest, on=_KEY, nulls_equal=True).sort(-pl.col("exposed_ns"), *_KEY)
     return [
         Exposure(
             **{key: row[key] for key in (*_KEY, "exposed_ns", "next_kernel")},
-            gain_bound_ns=row["bound"],
             longest=locate(
                 owners[row["launch"], row["rank"], row["device"]],
                 row["start_ns"],

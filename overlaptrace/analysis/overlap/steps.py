@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
-from itertools import pairwise
 from statistics import median_low
 
 from overlaptrace.model.results import RankFigures, StepFigures
@@ -18,8 +17,8 @@ def working(entry: RankFigures) -> slice:
 
 
 def step_time_ns(step: StepFigures) -> int:
-    """One step with the gap before it, where that was saved."""
-    return step.duration_ns if step.budget is None else step.budget.step_ns
+    """One step with the gap before it, where that is known."""
+    return step.duration_ns + (step.gap_ns or 0) if step.budget is None else step.budget.step_ns
 
 
 class LaunchSteps:
@@ -82,11 +81,8 @@ class LaunchSteps:
     @cached_property
     def gap_ns(self) -> list[float | None]:
         """The time between the step before and each step; None where it was not recorded."""
-        gaps = grouped((gap for entry in self.entries for gap in _gaps(entry)), lambda g: g[0])
-        return [
-            sum(time for _, time in gaps[number]) / len(gaps[number]) if number in gaps else None
-            for number in self.numbers
-        ]
+        known = ([s.gap_ns for s in ranks if s.gap_ns is not None] for ranks in self._steps)
+        return [sum(gaps) / len(gaps) if gaps else None for gaps in known]
 
 
 def _start_wait_ns(entries: Sequence[RankFigures], first: int) -> float:
@@ -102,18 +98,6 @@ def _start_wait_ns(entries: Sequence[RankFigures], first: int) -> float:
     )
     by_call = sum(entry.start_wait_ns for entry in entries if entry.steps[0].step == first)
     return max(by_length, by_call) / len(entries)
-
-
-def _gaps(entry: RankFigures) -> list[tuple[int, int]]:
-    """(step number, the gap before it), for the gaps that are known."""
-    if entry.steps[0].budget is not None:
-        return [(step.step, step.gap_ns) for step in entry.steps if step.gap_ns is not None]
-    # A result that was saved without gaps still says where its steps began.
-    return [
-        (step.step, max(0, step.start_ns - before.start_ns - before.duration_ns))
-        for before, step in pairwise(entry.steps)
-        if step.step == before.step + 1 and step.start_ns and before.start_ns
-    ]
 
 
 def steps_by_launch(entries: Sequence[RankFigures]) -> list[LaunchSteps]:

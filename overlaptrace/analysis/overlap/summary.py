@@ -1,23 +1,14 @@
 """Figures across ranks, steps and launches."""
 
-from collections.abc import Callable, Sequence
-from statistics import fmean, median
+from collections.abc import Sequence
 
 from overlaptrace.analysis.overlap.breakdown import Breakdown, breakdown_of, job_idle, job_kernels
 from overlaptrace.analysis.overlap.budget import mean_budget
 from overlaptrace.analysis.overlap.figures import timeline_figures
-from overlaptrace.analysis.overlap.median_step import median_steps
 from overlaptrace.analysis.overlap.timeline import timelines
-from overlaptrace.analysis.overlap.typical import typical_of_ranks
+from overlaptrace.analysis.overlap.typical import typical_of_ranks, with_typical
 from overlaptrace.model.job import Job
-from overlaptrace.model.results import (
-    Analysis,
-    RankFigures,
-    Source,
-    StepFigures,
-    Summary,
-    add_figures,
-)
+from overlaptrace.model.results import Analysis, RankFigures, Source, Summary, add_figures
 from overlaptrace.model.trace import Trace
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.support.grouping import grouped
@@ -59,31 +50,16 @@ def summarise(ranks: Sequence[RankFigures]) -> Summary:
         if (overlap := add_figures(entries)["overlap_pct"]) is not None
     ]
     worst_overlap, worst_rank = min(overlaps, default=(None, None))
-    launches = list(grouped(ranks, lambda entry: entry.launch).values())
-
-    def of_median_step(value: Callable[[StepFigures], int | None]) -> int | None:
-        if any(value(step) is None for entry in ranks for step in entry.steps):
-            return None
-        return round(median(median_steps(launches, lambda own: fmean(value(s) or 0 for s in own))))
-
-    def of_communication(value: Callable[[StepFigures], int | None]) -> int | None:
-        in_steps = any(step.comm_ns for entry in ranks for step in entry.steps)
-        return of_median_step(value) if in_steps or not overlaps else None
-
-    return Summary(
+    summary = Summary(
         **add_figures(ranks),
-        launches=len(launches),
+        launches=len({entry.launch for entry in ranks}),
         ranks=len({entry.rank for entry in ranks}),
         steps=max(len(entry.steps) for entry in ranks),
-        step_time_ns=of_median_step(lambda step: step.duration_ns),
-        step_exposed_ns=of_communication(lambda step: step.exposed_ns),
-        step_comm_ns=of_communication(lambda step: step.comm_ns),
-        step_comm_bytes=of_communication(lambda step: step.comm_bytes),
         worst_rank=worst_rank,
         worst_rank_overlap_pct=worst_overlap,
-        typical=typical_of_ranks(ranks),
         budget=mean_budget(ranks),
     )
+    return with_typical(summary, typical_of_ranks(ranks), ranks)
 
 
 def _uneven_steps(ranks: Sequence[RankFigures], summary: Summary) -> list[TraceWarning]:

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from msgspec.structs import replace
+
 from overlaptrace.analysis.overlap.sampling import Sampling, WeightedSteps, own_sampling, weigh
 from overlaptrace.analysis.overlap.steps import steps_by_launch
-from overlaptrace.model.results import Analysis, RankFigures, TypicalStep
+from overlaptrace.model.results import Analysis, RankFigures, Summary, TypicalStep
 
 Samples = Sequence[Sequence[float]]
 """For each launch, values whose mean is the launch's figure. No launch is empty."""
@@ -80,6 +82,22 @@ def weighted_steps(entries: Sequence[RankFigures]) -> list[WeightedSteps]:
 def typical_of_ranks(entries: Sequence[RankFigures]) -> TypicalStep:
     launches = weighted_steps(entries)
     return typical_step(series_of(launches), launches[0].sampling)
+
+
+def with_typical(summary: Summary, typical: TypicalStep, entries: Sequence[RankFigures]) -> Summary:
+    """The summary with its typical step, and with that step's values in the `step_*` keys."""
+    steps = [step for entry in entries for step in entry.steps]
+    # Where all communication lies outside the steps, a zero would read as good news.
+    is_known = not summary.comm_ns or any(step.comm_ns for step in steps)
+    has_sizes = is_known and all(step.comm_bytes is not None for step in steps)
+    return replace(
+        summary,
+        typical=typical,
+        step_time_ns=round(typical.step_ns),
+        step_exposed_ns=round(typical.exposed_ns) if is_known else None,
+        step_comm_ns=round(typical.comm_ns) if is_known else None,
+        step_comm_bytes=round(typical.comm_bytes or 0) if has_sizes else None,
+    )
 
 
 def typical_of(analysis: Analysis) -> TypicalStep:
