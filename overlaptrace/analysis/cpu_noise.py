@@ -25,6 +25,9 @@ LONGEST_LAUNCH_NS = 1_000_000
 SAME_END_NS = 2_000_000
 """Ranks leave one collective this far apart, since each needs a core to do so."""
 
+AGREEING_WAITS = 0.6
+"""Of the waits that align two clocks. In the others a thread may get its core back late."""
+
 REPLAY_ERROR_PCT = 5
 """The replay gives each start the mean delay, and a thread's own delays scatter widely."""
 

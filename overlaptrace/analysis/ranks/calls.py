@@ -14,6 +14,7 @@ SYNCHRONISES = (
     .is_in(["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier"])
     .fill_null(False)
 )
+HAS_ROOT = pl.col("collective").is_in(["broadcast", "reduce", "gather", "scatter"]).fill_null(False)
 
 _DROPPED = ("kind", "correlation", "grid", "block", "thread", "category", "part_of")
 _KEPT = (*(name for name in INTERVALS if name not in _DROPPED), "call", "comm_ns", "exposed_ns")

@@ -11,11 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from overlaptrace.analysis.ranks.calls import SYNCHRONISES, RankCalls
+from overlaptrace.analysis.ranks.calls import HAS_ROOT, SYNCHRONISES, RankCalls
 from overlaptrace.analysis.ranks.checks import GPU_ENDS_NS, checked
 from overlaptrace.analysis.ranks.clock import Clock, link_clocks, offset_between, shows_one_group
 from overlaptrace.analysis.ranks.groups import with_groups
 from overlaptrace.analysis.ranks.pairing import Pairs, Times
+from overlaptrace.analysis.ranks.rooted import offsets_by_waiting
 from overlaptrace.analysis.ranks.series import (
     Series,
     collective_series,
@@ -34,7 +35,7 @@ _MOST = 0.8
 _REASONS = {
     "signal": "are signals or of an unknown kind",
     "peer": "are sends or receives whose peer was not recorded",
-    "no_clock": "are broadcasts or exchanges with no other collective to align the clocks by",
+    "no_clock": "are broadcasts or exchanges with nothing that shows how the ranks' clocks lie",
     "ranks": "involve ranks that were not recorded",
     "groups": "name no process group, and their timing does not show that all ranks took part",
     "counts": "have no counterpart on every rank of their group",
@@ -106,7 +107,10 @@ def _match_launch(
 def _clocks(
     ranks: Sequence[RankCalls], calls: pl.DataFrame, times: Times, series: Sequence[Series]
 ) -> dict[int, Clock]:
-    """Collectives of known groups are trusted first, then transfers, then unknown groups."""
+    """Collectives of known groups are trusted first, then transfers, then unknown groups.
+
+    The waiting in calls that have a root places the ranks that these leave apart.
+    """
     owners, on_cpu = calls["rank"].to_numpy(), calls["device"].null_count() > 0
     firsts = {own.rank: own.first_ns or 0 for own in ranks}
 
@@ -130,7 +134,18 @@ def _clocks(
         for (first, second), offset in guessed.items()
         if shows_one_group(times, assumed[first, second], offset, firsts[first] - firsts[second])
     }
-    return link_clocks(firsts, [*offsets, shown])
+    clocks = link_clocks(firsts, [*offsets, shown])
+    waited = dict[tuple[int, int], int]()
+    for each in series:
+        if not each.has_root or len({clocks[r].reference for r in owners[each.partners[:, 0]]}) < 2:
+            continue
+        sizes = calls["bytes"].fill_null(0).to_numpy()[each.partners].max(axis=0)
+        for pairs, offset in offsets_by_waiting(times, each.partners, sizes, on_cpu):
+            first, second = (int(owners[line[0]]) for line in pairs)
+            apart = firsts[first] - firsts[second]
+            if not each.assumed_world or shows_one_group(times, pairs, offset, apart):
+                waited.setdefault((first, second), offset)
+    return link_clocks(firsts, [*offsets, shown, waited])
 
 
 def _with_proposals(calls: pl.DataFrame, series: Sequence[Series]) -> pl.DataFrame:
@@ -195,12 +210,31 @@ def _numbered(calls: pl.DataFrame) -> pl.DataFrame:
 
 
 def _split(calls: pl.DataFrame) -> pl.DataFrame:
-    """A rank can leave a broadcast early, so there the shortest stay need not be the last one."""
-    arrival = pl.col("start_ns") + pl.col("offset_ns")
-    last = pl.when(SYNCHRONISES).then(-DURATION).otherwise(arrival).arg_max()
-    lead = pl.when(~SYNCHRONISES).then(arrival.max().over(_ID) - arrival)
+    """Adds `transfer_ns`, `last_rank` and `wait_ns`.
+
+    A rank can leave a broadcast early, so there the shortest stay need not be the last one.
+    """
+    arrival, end = (pl.col(key) + pl.col("offset_ns") for key in ("start_ns", "end_ns"))
+    calls = _with_awaited(calls, arrival, end)
+    awaited = pl.when("may_be_awaited").then(arrival)
+    last = pl.when(SYNCHRONISES).then(-DURATION).otherwise(awaited).arg_max()
+    lead = pl.when(~SYNCHRONISES).then((awaited.max().over(_ID) - arrival).clip(0))
     surplus = (pl.col("comm_ns") - pl.col("transfer_ns")).clip(0)
-    return calls.with_columns(
-        transfer_ns=pl.when(_IS_MATCHED).then(pl.col("comm_ns").get(last).over(_ID)),
-        last_rank=pl.when(_IS_MATCHED).then(pl.col("rank").get(last).over(_ID)),
-    ).with_columns(wait_ns=pl.when(_IS_MATCHED).then(pl.min_horizontal(surplus, lead)))
+    return (
+        calls.with_columns(
+            transfer_ns=pl.when(_IS_MATCHED).then(pl.col("comm_ns").get(last).over(_ID)),
+            last_rank=pl.when(_IS_MATCHED).then(pl.col("rank").get(last).over(_ID)),
+        )
+        .with_columns(wait_ns=pl.when(_IS_MATCHED).then(pl.min_horizontal(surplus, lead)))
+        .drop("may_be_awaited")
+    )
+
+
+def _with_awaited(calls: pl.DataFrame, arrival: pl.Expr, end: pl.Expr) -> pl.DataFrame:
+    """Adds `may_be_awaited`: false for a member that met nobody in a rooted call, if others met."""
+    rooted = calls.with_row_index("at").filter(HAS_ROOT & _IS_MATCHED).sort(arrival)
+    is_met = (arrival <= end.cum_max().shift().over(_ID)).fill_null(False)
+    unmet = rooted.with_columns(is_met=is_met).filter(
+        ~pl.col("is_met") & pl.col("is_met").any().over(_ID)
+    )
+    return calls.with_columns(may_be_awaited=~pl.int_range(pl.len()).is_in(unmet["at"].implode()))

@@ -10,7 +10,7 @@ from functools import reduce
 import numpy as np
 import polars as pl
 
-from overlaptrace.analysis.ranks.calls import SYNCHRONISES
+from overlaptrace.analysis.ranks.calls import HAS_ROOT, SYNCHRONISES
 from overlaptrace.analysis.ranks.pairing import Pairs, Times, pair_by_rhythm, pair_in_order
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import IS_POINT_TO_POINT
@@ -31,6 +31,7 @@ class Series:
     assumed_world: bool = False
     """The group is unknown. That it holds every rank is still to be shown."""
     ends_together: bool = True
+    has_root: bool = False
     between_two: bool = False
 
 
@@ -87,9 +88,10 @@ def collective_series(calls: pl.DataFrame, times: Times, recorded: int) -> Itera
         & ~pl.struct("member", "seq").is_duplicated().any(),
         assumed=(~is_named & pl.col("size").is_null()).any(),
         together=SYNCHRONISES.first(),
+        has_root=HAS_ROOT.first(),
     )
     members, numbers = calls["member"].to_numpy(), numbers_of(calls["seq"])
-    for _, _, found, size, numbered, assumed, together in grouped.iter_rows():
+    for _, _, found, size, numbered, assumed, together, has_root in grouped.iter_rows():
         at = np.array(found, np.int64)
         first, *others = np.split(at, np.flatnonzero(np.diff(members[at])) + 1)
         if len(others) + 1 != size or not others:
@@ -99,7 +101,7 @@ def collective_series(calls: pl.DataFrame, times: Times, recorded: int) -> Itera
         else:
             pair = pair_by_rhythm if together else pair_in_order
             pairs = [pair(times, first, own) for own in others]
-        yield Series(_in_common(pairs), numbered, assumed, together)
+        yield Series(_in_common(pairs), numbered, assumed, together, has_root)
 
 
 def transfer_series(calls: pl.DataFrame, times: Times) -> Iterator[Series]:
