@@ -2,7 +2,7 @@
 
     PYTHONPATH=. python benchmarks/predict.py --traces FOLDER --work FOLDER [PART]...
 
-The parts are replay, inference, simulated, reruns, hooks, events and ranks. `--traces` holds the
+The parts are replay, inference, laws, reruns, pairs and speed. `--traces` holds the
 real traces of docs/predict.md. Launches and generated inputs are kept in `--work` for reuse.
 """
 
@@ -10,7 +10,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
@@ -22,7 +22,7 @@ from predict_reruns import BASELINE_LINKS, RERUNS, recorded, rerun_figures
 from processes import measure
 
 import overlaptrace
-from overlaptrace.analysis.graph.changes.options import Options
+from overlaptrace.analysis.changes.options import Options, question_from
 from tests.graph import scoring
 from tests.simulator import DDP, simulate
 
@@ -36,6 +36,19 @@ HELD_BACK = (
     *("nsight/ddp_h100_before.sqlite", "nsight/ddp_h100_small_buckets.sqlite"),
     *("kineto/nanogpt_before.json.gz", "kineto/nanogpt_hooks.json.gz", "kineto/nanogpt_8_ranks"),
 )
+_MOVED = "reduce_scatter & label:*DistAdam*"
+_PAIRS = (
+    # The Adam optimiser's reduce-scatters moved into backward hooks, which no flag says exactly.
+    (
+        *("kineto/nanogpt_before.json.gz", "kineto/nanogpt_hooks.json.gz"),
+        [Options(issue_early=_MOVED), Options(hide=_MOVED)],
+    ),
+    # The second trace's buckets show what their cap was.
+    (
+        *("nsight/ddp_h100_before.sqlite", "nsight/ddp_h100_small_buckets.sqlite"),
+        [Options(bucket_mb=5)],
+    ),
+)
 Row = Sequence[object]
 
 
@@ -45,6 +58,7 @@ class Bench:
     work: Path
     repeats: int
     workloads: tuple[str, ...]
+    before: Path | None
 
 
 def error(found: float, true: float) -> float:
@@ -103,31 +117,6 @@ def inference(bench: Bench) -> Iterator[Row]:
             yield name, len(true), *(f"{score:.2f}" for pair in scores for score in pair)
 
 
-def simulated(bench: Bench) -> Iterator[Row]:
-    """Each line covers all jobs, with waits recorded in full, without their source, or not."""
-    yield "Change", "Predictions", "Step error", "Gain error", "“Nothing changes”"
-    found = []
-    for seed, job in (
-        (seed, job) for seed in range(bench.repeats) for job in scoring.JOBS.values()
-    ):
-        for name, traced, options, changed in scoring.trials(replace(job, seed=100 + seed)):
-            run, true = simulate(traced), simulate(changed).step_ns
-            for waits in ("recorded", "stream", "none"):
-                with tempfile.TemporaryDirectory() as folder:
-                    path = run.write(folder, waits=waits)
-                    own = overlaptrace.predict(
-                        path, settings={"cache": False, "jobs": 1}, **options
-                    )
-                step, gain = (
-                    error(own.predicted_step_ns, true),
-                    error(own.gain_ns, run.step_ns - true),
-                )
-                found.append((name, step, gain, error(run.step_ns, true)))
-    frame = pl.DataFrame(found, ["name", "step", "gain", "nothing"], orient="row")
-    for (name,), own in frame.partition_by("name", as_dict=True).items():
-        yield name, own.height, *(spread(own[key]) for key in ("step", "gain", "nothing"))
-
-
 def reruns(bench: Bench) -> Iterator[Row]:
     yield (
         *("Change", "Step, ms", "Controlled step", "Controlled gain", "Blind step"),
@@ -146,66 +135,72 @@ def reruns(bench: Bench) -> Iterator[Row]:
         )
 
 
-def hooks(bench: Bench) -> Iterator[Row]:
-    """A real change on H100s: the Adam optimiser's reduce-scatters moved into backward hooks."""
-    yield "", "Step", "Gain", "Range"
-    before, after = (
-        overlaptrace.load_graph(bench.traces / f"kineto/nanogpt_{name}.json.gz")
-        for name in ("before", "hooks")
-    )
-    old, new = before.measured.step_ns / 1e6, after.measured.step_ns / 1e6
-    yield "Measured", f"{old:.2f} → {new:.2f} ms", f"{old - new:.2f} ms", ""
-    moved = "reduce_scatter & label:*DistAdam*"
-    for options in (Options(issue_early=moved), Options(hide=moved)):
-        own = overlaptrace.predict(before, **options)
-        yield (
-            f"`{own.changes[0]}`",
-            f"{own.predicted_step_ns / 1e6:.2f} ms",
-            f"{'≤ ' * own.gain_is_bound}{own.gain_ns / 1e6:.2f} ms",
-            " to ".join(f"{each / 1e6:.2f}" for each in own.gain_range_ns),
-        )
+def pairs(bench: Bench) -> Iterator[Row]:
+    """Real changes on H100s. Each trace is one rank of one launch."""
+    yield "Pair", "Measured gain", "Asked", "Predicted gain", "Range"
+    for before, after, questions in _PAIRS:
+        old, new = (overlaptrace.load_graph(bench.traces / name) for name in (before, after))
+        measured = (old.measured.step_ns - new.measured.step_ns) / 1e6
+        for options in questions:
+            own = overlaptrace.predict(old, **options)
+            yield (
+                f"`{Path(after).name.partition('.')[0]}`",
+                f"{measured:.2f} ms of {old.measured.step_ns / 1e6:.1f}",
+                f"`{own.changes[0]}`",
+                f"{'≤ ' * own.gain_is_bound}{own.gain_ns / 1e6:.2f} ms",
+                " to ".join(f"{each / 1e6:.2f}" for each in own.gain_range_ns),
+            )
 
 
-def _timed(bench: Bench, *arguments: str | Path) -> tuple[float, int]:
-    """The median time from an empty cache. One more run gives the peak memory of all processes."""
+def laws(bench: Bench) -> Iterator[Row]:
+    """The largest move of the wrong sign in the replays themselves, before a sign is enforced."""
+    yield "Trace", "Wrong way, of the step"
+    slower = [{"link": "0.5x"}, {"link": "0.1x"}, {"scale": "*=1.25"}, {"host": "0.5x"}]
+    faster = [{"link": "4x"}, {"scale": "*=0.5"}, {"host": "2x"}]
+    for name in (*TUNED_ON, *HELD_BACK):
+        graph, wrong = overlaptrace.load_graph(bench.traces / name), 0.0
+        for options in (*slower, *faster):
+            after = graph.timing_after(question_from(options).changes).step_ns
+            wrong = max(wrong, (1 if options in faster else -1) * error(after, graph.base.step_ns))
+        yield f"`{Path(name).name.partition('.')[0]}`", f"{wrong:.2f} %"
+
+
+def _timed(bench: Bench, checkout: Path, *arguments: str | Path) -> tuple[float, int]:
+    """One run from an empty cache: its time, and then in another the peak of all processes."""
     cache, runs = bench.work / "cache", []
-    for number in range(1 + bench.repeats):
+    variables = {"OVERLAPTRACE_CACHE_DIR": str(cache), "PYTHONPATH": str(checkout)}
+    for memory in (False, True):
         shutil.rmtree(cache, ignore_errors=True)
-        command = [sys.executable, "-m", "overlaptrace", *arguments]
-        runs.append(measure(command, {"OVERLAPTRACE_CACHE_DIR": str(cache)}, memory=not number))
-    return median(run.seconds for run in runs[1:]), runs[0].peak_bytes
+        command = [sys.executable, "-P", "-m", "overlaptrace", *arguments]
+        runs.append(measure(command, variables, memory=memory))
+    return runs[0].seconds, runs[1].peak_bytes
 
 
-def events(bench: Bench) -> Iterator[Row]:
-    yield "Command", "Time", "Against `analyze`", "Memory"
-    path = bench.work / "million.json"
-    if not path.exists():
-        tiling.tile_kineto(bench.traces / "kineto/recsys_2022.json.gz", path, 10)
-    base = None
-    for command, *options in (["analyze"], ["predict"], ["predict", "--link", "2x"]):
-        seconds, memory = _timed(bench, command, path, *options)
-        base = base or seconds
-        words = " ".join([command, *options])
-        yield f"`{words}`", f"{seconds:.1f} s", f"{seconds / base:.1f} ×", f"{memory / 1e6:,.0f} MB"
-
-
-def ranks(bench: Bench) -> Iterator[Row]:
-    yield "Ranks", "Time", "For each rank", "Memory"
-    for count in (64, 256, 1024):
-        folder = bench.work / f"ranks-{count}"
-        if not folder.exists():
-            simulate(DDP(ranks=count, layers=2, steps=3)).write(folder)
-        seconds, memory = _timed(replace(bench, repeats=1), "predict", folder, "--link", "2x")
-        yield (
-            count,
-            f"{seconds:.1f} s",
-            f"{1000 * seconds / count:.0f} ms",
-            f"{memory / 1e6:,.0f} MB",
-        )
+def speed(bench: Bench) -> Iterator[Row]:
+    """Beside the checkout given by --before, in turns. The older one takes no unprofiled step."""
+    yield "Input", "Command", "Time", "Against the older", "Memory", "Against the older"
+    million, ranks = bench.work / "million.json", bench.work / "ranks-256"
+    if not million.exists():
+        tiling.tile_kineto(bench.traces / "kineto/recsys_2022.json.gz", million, 10)
+    if not ranks.exists():
+        simulate(DDP(ranks=256, layers=2, steps=3)).write(ranks)
+    inputs = {million: "72ms", ranks: "13ms", bench.traces / "kineto/nanogpt_8_ranks": "38ms"}
+    link = ["predict", "--link", "2x"]
+    for path, step in inputs.items():
+        for words in (link, [*link, "--unprofiled-step", step], ["explain"]):
+            sides = [(Path(__file__).parents[1], words), (bench.before, words[:3])]
+            runs = [
+                [_timed(bench, checkout, *own, path) for checkout, own in sides if checkout]
+                for _ in range(bench.repeats)
+            ]
+            (seconds, memory), *older = np.median(runs, axis=0)
+            ratios = [f"{each:.2f} ×" for own in older for each in (seconds, memory) / own]
+            time, size = f"{seconds:.1f} s", f"{memory / 1e6:,.0f} MB"
+            yield path.name, f"`{' '.join(words)}`", time, *ratios[:1], size, *ratios[1:]
 
 
 PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
-    part.__name__: part for part in (replay, inference, simulated, reruns, hooks, events, ranks)
+    part.__name__: part for part in (replay, inference, laws, reruns, pairs, speed)
 }
 
 
@@ -214,12 +209,18 @@ PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
 @click.option("--work", type=click.Path(path_type=Path), required=True)
 @click.option("--repeats", type=click.IntRange(min=1), default=2, show_default=True)
 @click.option("--workload", "workloads", type=click.Choice(list(BASELINE_LINKS)), multiple=True)
+@click.option("--before", type=click.Path(exists=True, path_type=Path), help="An older checkout.")
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
 def main(
-    traces: Path, work: Path, repeats: int, workloads: tuple[str, ...], parts: tuple[str, ...]
+    traces: Path,
+    work: Path,
+    repeats: int,
+    workloads: tuple[str, ...],
+    before: Path | None,
+    parts: tuple[str, ...],
 ) -> None:
     work.mkdir(parents=True, exist_ok=True)
-    bench = Bench(traces, work, repeats, workloads or tuple(BASELINE_LINKS))
+    bench = Bench(traces, work, repeats, workloads or tuple(BASELINE_LINKS), before)
     for part in parts or PARTS:
         for number, row in enumerate(PARTS[part](bench)):
             click.echo(f"| {' | '.join(map(str, row))} |")

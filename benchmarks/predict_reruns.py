@@ -13,8 +13,8 @@ from pathlib import Path
 import polars as pl
 
 import overlaptrace
-from overlaptrace.analysis.graph.changes.draft import Draft
-from overlaptrace.analysis.graph.changes.options import Options, changes_from
+from overlaptrace.analysis.changes.options import Options, question_from
+from overlaptrace.analysis.graph.draft import Draft
 from overlaptrace.analysis.graph.graph import Graph
 
 
@@ -70,7 +70,10 @@ class ComputeOf:
         )
         times = theirs.select(*key, time=pl.col("end_ns") - pl.col("start_ns"))
         found = ours.join(times, on=key, nulls_equal=True)
-        draft.work.length[found["row"].to_numpy()] = found["time"].to_numpy()
+        # A draft's cost is a time alone, so it changes by the ratio of the two recorded times.
+        at = found["row"].to_numpy()
+        ratios = found["time"].to_numpy() / found["cost_ns"].to_numpy().clip(1)
+        draft.set_cost(at, draft.numbers("cost_ns")[at] * ratios)
 
 
 def rerun_figures(work: Path, rerun: Rerun, repeats: int) -> Iterator[dict[str, float]]:
@@ -79,7 +82,7 @@ def rerun_figures(work: Path, rerun: Rerun, repeats: int) -> Iterator[dict[str, 
         link = BASELINE_LINKS[rerun.workload]
         base = overlaptrace.load_graph(recorded(work, rerun.workload, "baseline", link, repeat))
         other = recorded(work, rerun.workload, rerun.variant, rerun.link, repeat)
-        again, changes = overlaptrace.load_graph(other), changes_from(rerun.change)
+        again, changes = overlaptrace.load_graph(other), question_from(rerun.change).changes
         drift = ComputeOf(again.graph)
         unchanged = base.outcome([drift]).replay.step_ns
         yield {
@@ -89,5 +92,5 @@ def rerun_figures(work: Path, rerun: Rerun, repeats: int) -> Iterator[dict[str, 
             "controlled": base.outcome([drift, *changes]).replay.step_ns,
             "unchanged": unchanged,
             # The baseline as it would have been measured at the rerun's speed of compute.
-            "before_controlled": base.measured.step_ns + unchanged - base.replayed.step_ns,
+            "before_controlled": base.measured.step_ns + unchanged - base.base.step_ns,
         }

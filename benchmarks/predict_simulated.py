@@ -35,7 +35,7 @@ import click
 import polars as pl
 
 from tests import simulator
-from tests.graph.trials import SIZE_TRIALS, TRIALS, Trial
+from tests.graph.trials import NCCL_TESTS, SIZE_TRIALS, TRIALS, Trial, nccl_tests_output
 from tests.simulator import Job, simulate
 
 SLOWDOWNS = (1.0, 1.1, 1.2, 1.3, 1.4)
@@ -147,12 +147,25 @@ def answers(path: str, questions: list[dict]) -> list[dict]:
     return found
 
 
+def options_of(case: Case, trial: Trial) -> dict:
+    """The trial's options, with the file that they name written out."""
+    if NCCL_TESTS not in (link := str(trial.options.get("link"))):
+        return trial.options
+    path = case.folder.with_suffix(".log")
+    path.write_text(nccl_tests_output(trial.changed))
+    return trial.options | {"link": link.replace(NCCL_TESTS, str(path))}
+
+
 def judge(case: Case) -> list[Record]:
     """A record for each trial, with the unprofiled step and without: the truth, and the answer."""
     steps = _kept(case.entry(case.traced, case.waits), partial(_recorded_steps, case))
     asked = [(trial, given) for given in (True, False) for trial in case.trials]
     known = {"unprofiled_step": steps["unprofiled"]}
-    found = answers(str(case.folder), [own.options | (known if g else {}) for own, g in asked])
+    found = answers(
+        str(case.folder),
+        [options_of(case, own) | known for own in case.trials]
+        + [options_of(case, own) for own in case.trials],
+    )
     before = true_step_ns(case, case.trials[0].traced)
     return [
         {

@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import polars as pl
 
 from dashboards.ranks import Ranks
 from dashboards.runs import Owner, Scene
 from dashboards.tracks import Drawing
-from overlaptrace.analysis.graph.changes.draft import Change
-from overlaptrace.analysis.graph.replay import Replay
+from overlaptrace.analysis.graph.draft import Change
+from overlaptrace.analysis.graph.replay import Timing
 from overlaptrace.model.explanation import Finding
 from overlaptrace.model.prediction import Prediction
-from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import DURATION
 from overlaptrace.support.lookup import as_text
 from overlaptrace.support.text import duration
@@ -28,21 +26,21 @@ class Fix:
     about: Finding | Prediction
     scene: Scene
     ranks: Ranks
-    times: Ints | None
-    """Of the graph's nodes after the change; None if it could not be replayed."""
+    after: Timing | None
+    """None if the change could not be replayed."""
 
-    @cached_property
-    def _replay(self) -> Replay:
-        assert self.times is not None
-        return replace(self.ranks.simulation.measured, times=self.times)
+    @property
+    def _replay(self) -> Timing:
+        assert self.after is not None
+        return self.after
 
-    def _step(self, replay: Replay, owner: Owner) -> tuple[int, int] | None:
+    def _step(self, replay: Timing, owner: Owner) -> tuple[int, int] | None:
         own = replay.steps.filter(launch=owner.launch, rank=owner.rank, step=self.scene.step)
         return own.select("start_ns", "end_ns").row(0) if own.height else None
 
     def rows(self, owner: Owner) -> pl.DataFrame | None:
         """The owner's rows in the scene's step, at their predicted times."""
-        if self.times is None or (step := self._step(self._replay, owner)) is None:
+        if self.after is None or (step := self._step(self._replay, owner)) is None:
             return None
         rows = self._replay.rows.filter(
             pl.col("device").eq_missing(owner.device),
@@ -65,7 +63,7 @@ class Fix:
             self._step(replay, whose) or (0, 0)
             for replay, whose in (
                 (simulation.measured, owner),
-                (simulation.replayed, owner),
+                (simulation.base, owner),
                 (self._replay, owner),
                 (simulation.measured, first),
                 (self._replay, first),
@@ -115,6 +113,6 @@ def finding_fixes(ranks: Ranks, changes: Sequence[Change | None]) -> list[Fix]:
     for finding, change in zip(ranks.explanation.findings, changes, strict=True):
         inside = [moment for moment in finding.evidence if moment.step is not None]
         scene = ranks.scene(inside[0], finding) if inside else ranks.opening_pair
-        times = None if change is None else ranks.simulation.times_after([change])
-        fixes.append(Fix(finding, scene, ranks, times))
+        after = None if change is None else ranks.simulation.timing_after([change])
+        fixes.append(Fix(finding, scene, ranks, after))
     return fixes

@@ -80,14 +80,14 @@ class Ranks:
             return None
         rank = pl.col("rank")
         before, after = (rank.shift(by).over("launch") for by in (1, -1))
-        return critical_path(self.simulation.replayed).with_columns(
+        return critical_path(self.simulation.base).with_columns(
             came_from=pl.when(before != rank).then(before),
             goes_to=pl.when(after != rank).then(after),
         )
 
     @cached_property
     def path_items(self) -> list[PathItem]:
-        return [] if self.path is None else path_items(self.simulation.replayed)
+        return [] if self.path is None else path_items(self.simulation.base)
 
     @cached_property
     def waits(self) -> list[CollectiveStats]:

@@ -12,7 +12,7 @@ from dashboards.ranks import Ranks
 from dashboards.runs import Run, explained_run, read_run, read_runs
 from dashboards.sweep import sweep_of
 from dashboards.views import RunView
-from overlaptrace.analysis.graph.changes.options import Options, changes_from
+from overlaptrace.analysis.changes.options import Options, question_from
 from overlaptrace.analysis.overlap.typical import typical_of
 from overlaptrace.analysis.predict import prediction_of
 from overlaptrace.model.comparison import Comparison, GateResult
@@ -64,17 +64,17 @@ def write_prediction(
     paths: Sequence[Path], output: Path, *, settings: Settings, **options: Unpack[Options]
 ) -> Prediction:
     """Writes the page of one run, opened on the replay of a change, and returns the prediction."""
-    changes = changes_from(options)
+    question = question_from(options)
     refuse_to_overwrite(output, paths)
     with open_job(paths, settings) as job:
-        run = explained_run(job, paths, settings)
+        run = explained_run(job, paths, settings, question.unprofiled_step_ns)
         ranks = _ranks(run)
         assert ranks is not None
-        prediction = prediction_of(ranks.simulation, changes)
+        prediction = prediction_of(ranks.simulation, question)
         asked = []
-        if changes:
-            times = ranks.simulation.times_after(changes)
-            asked = [Fix(prediction, ranks.opening_pair, ranks, times)]
+        if question.changes:
+            after = ranks.simulation.timing_after(question.changes)
+            asked = [Fix(prediction, ranks.opening_pair, ranks, after)]
         _write_run(run, ranks, output, asked)
     return prediction
 

@@ -92,7 +92,10 @@ def read_runs(paths: Sequence[Path], settings: Settings, stack: ExitStack) -> li
     return [explained_run(job, paths, settings)]
 
 
-def explained_run(job: StoredJob, paths: Sequence[Path], settings: Settings) -> Run:
-    explained = explain_job(job, predict_command(paths, settings))
+def explained_run(
+    job: StoredJob, paths: Sequence[Path], settings: Settings, unprofiled_step_ns: int | None = None
+) -> Run:
+    command = predict_command(paths, settings, unprofiled_step_ns)
+    explained = explain_job(job, command, unprofiled_step_ns=unprofiled_step_ns)
     files = [*job.files, *(path / MANIFEST_NAME for path in paths)]
     return Run(explained.analysis, files, explained, job, job.inputs.manifest)

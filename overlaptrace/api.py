@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, Unpack
 
+from overlaptrace.analysis.overlap.saved import load_result
 from overlaptrace.model.comparison import Comparison, GateResult
 from overlaptrace.model.explanation import Explanation
 from overlaptrace.model.job import Job, LoadedJob
@@ -16,7 +17,6 @@ from overlaptrace.model.prediction import Prediction
 from overlaptrace.model.results import Analysis
 from overlaptrace.model.settings import Settings
 from overlaptrace.runs.discovery import is_saved_result, split_variants
-from overlaptrace.runs.saved_result import read_result
 from overlaptrace.settings import load_settings, override, parse_settings
 from overlaptrace.support.errors import InputError
 from overlaptrace.tables.job import open_job
@@ -24,7 +24,7 @@ from overlaptrace.tables.job import open_job
 if TYPE_CHECKING:
     from distributed import Client
 
-    from overlaptrace.analysis.graph.changes.options import Options
+    from overlaptrace.analysis.changes.options import Links, Number, Options
     from overlaptrace.analysis.graph.simulation import Simulation
     from overlaptrace.model.trace import Trace
 
@@ -57,7 +57,7 @@ def analyze(
     if _loaded(sources, step_marker) is None:
         sources = tuple(paths := _paths(sources))
         if len(paths) == 1 and is_saved_result(paths[0]):
-            return read_result(paths[0])
+            return load_result(paths[0])
     with _job(sources, step_marker, settings, client, host=False) as job:
         from overlaptrace.analysis.overlap.summary import analyze_job
 
@@ -69,15 +69,23 @@ def explain(
     step_marker: str | None = None,
     settings: SettingsLike = None,
     client: "Client | None" = None,
+    link: "Links" = None,
+    unprofiled_step: "Number" = None,
 ) -> Explanation:
     """Where a step's time goes, why communication is exposed, and what each fix would gain."""
     # The graph needs scipy, which the other commands start without.
+    from overlaptrace.analysis.changes.options import links_from, unprofiled_step_ns
     from overlaptrace.analysis.explain import explain_job, predict_command
 
     paths = [Path("PATH")] if _loaded(sources, step_marker) else _paths(sources)
-    command = predict_command(paths, _settings(settings, step_marker))
+    links, step_ns = links_from(link), unprofiled_step_ns(unprofiled_step)
+    if any(isinstance(own, float) for _, own in links):
+        raise InputError(
+            "explain takes the link that the job has, not a factor. Try it in predict."
+        )
+    command = predict_command(paths, _settings(settings, step_marker), step_ns)
     with _job(sources, step_marker, settings, client) as job:
-        return explain_job(job, command).explanation
+        return explain_job(job, command, links, step_ns).explanation
 
 
 def load_graph(
@@ -106,11 +114,11 @@ def predict(
     For example `predict("traces", link="2x", scale={"attention": 0.5})`. Raises InputError for a
     trace that cannot be replayed, and for a change that cannot be made.
     """
-    from overlaptrace.analysis.graph.changes.options import changes_from
+    from overlaptrace.analysis.changes.options import question_from
     from overlaptrace.analysis.graph.simulation import Simulation
     from overlaptrace.analysis.predict import prediction_of
 
-    chosen = changes_from(changes)
+    chosen = question_from(changes)
     files = [source for source in sources if not isinstance(source, Simulation)]
     if len(files) == len(sources):
         graph = load_graph(*files, step_marker=step_marker, settings=settings, client=client)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import polars as pl
 
+from overlaptrace.analysis.changes.link import AxisLinks
+from overlaptrace.analysis.costs.slowdown import kernel_costs
 from overlaptrace.analysis.findings.catalogue import find_patterns
 from overlaptrace.analysis.findings.context import Context, DeviceTimes
 from overlaptrace.analysis.findings.frameworks import frameworks_in
@@ -15,17 +17,16 @@ from overlaptrace.analysis.graph.building.join import join_ranks
 from overlaptrace.analysis.graph.building.parts import Parts
 from overlaptrace.analysis.graph.building.rank_graph import RankGraph, rank_graph
 from overlaptrace.analysis.graph.causes import with_causes
-from overlaptrace.analysis.graph.changes.draft import Change
 from overlaptrace.analysis.graph.devices import Devices
+from overlaptrace.analysis.graph.draft import Change
 from overlaptrace.analysis.graph.simulation import Simulation
 from overlaptrace.analysis.overlap.breakdown import Breakdown, breakdown_of
 from overlaptrace.analysis.overlap.exposure import exposures
-from overlaptrace.analysis.overlap.figures import timeline_figures
 from overlaptrace.analysis.overlap.idle import IdleKey, idle_by_activity
 from overlaptrace.analysis.overlap.steps import working
 from overlaptrace.analysis.overlap.summary import analysis_of
 from overlaptrace.analysis.overlap.timeline import Timeline, timelines
-from overlaptrace.analysis.ranks.calls import call_numbers, collective_calls, rank_calls
+from overlaptrace.analysis.ranks.calls import call_numbers
 from overlaptrace.analysis.ranks.collective_stats import collective_stats
 from overlaptrace.analysis.ranks.pipelines import find_pipeline
 from overlaptrace.model.explanation import Cause, ComputeTime, Explanation, IdleActivity
@@ -64,14 +65,17 @@ class _Rank:
 
 def _reduce_rank(trace: Trace) -> tuple[RankGraph, _Rank, list[Breakdown]]:
     own = list(timelines(trace))
-    graph = rank_graph(trace, rank_calls(trace, list(map(collective_calls, own))))
+    graph = rank_graph(trace, own)
     breakdowns = list(map(breakdown_of, own))
-    devices = [_reduce_device(*pair, trace) for pair in zip(own, breakdowns, strict=True)]
+    devices = [
+        _reduce_device(*each, trace) for each in zip(own, graph.figures, breakdowns, strict=True)
+    ]
     return graph, _Rank(devices, frameworks_in(trace)), breakdowns
 
 
-def _reduce_device(timeline: Timeline, breakdown: Breakdown, trace: Trace) -> _Device:
-    figures = timeline_figures(timeline)
+def _reduce_device(
+    timeline: Timeline, figures: RankFigures, breakdown: Breakdown, trace: Trace
+) -> _Device:
     steps, kernels = working(figures), Counter[str]()
     totals = breakdown.kernels.times_ns[:, steps].sum(axis=1).tolist()
     for kernel, time in zip(breakdown.kernels.keys, totals, strict=True):
@@ -92,15 +96,27 @@ def _reduce_device(timeline: Timeline, breakdown: Breakdown, trace: Trace) -> _D
     )
 
 
-def predict_command(paths: Sequence[Path], settings: Settings) -> list[str]:
+def predict_command(
+    paths: Sequence[Path], settings: Settings, unprofiled_step_ns: int | None = None
+) -> list[str]:
     """The words that run `predict` on this input, as it was read here."""
     names = [f"./{path}" if str(path).startswith("-") else str(path) for path in paths]
     marker = [] if settings.step_marker is None else ["--step-marker", settings.step_marker]
-    return ["overlaptrace", "predict", *names, *marker]
+    step = (
+        ["--unprofiled-step", f"{unprofiled_step_ns / 1e6:f}".rstrip("0").rstrip(".") + "ms"]
+        if unprofiled_step_ns
+        else []
+    )
+    return ["overlaptrace", "predict", *names, *marker, *step]
 
 
-def explain_job(job: Job, command: Sequence[str]) -> Explained:
-    """`command` is the job's `predict_command`, to which each finding adds its change."""
+def explain_job(
+    job: Job, command: Sequence[str], links: AxisLinks = (), unprofiled_step_ns: int | None = None
+) -> Explained:
+    """`command` is the job's `predict_command`, to which each finding adds its change.
+
+    `links` are those that the job is said to have.
+    """
     parts, ranks, breakdowns = Parts(), list[_Rank](), list[Breakdown]()
 
     def keep(result: tuple[RankGraph, _Rank, list[Breakdown]]) -> None:
@@ -115,7 +131,13 @@ def explain_job(job: Job, command: Sequence[str]) -> Explained:
     breakdowns.clear()  # Joining needs the room.
     owners = {(entry.launch, entry.rank, entry.device): entry for entry in analysis.ranks}
     graph = join_ranks(parts, reduced.source, reduced.warnings)
-    devices, simulation, calls = Devices(graph), Simulation(graph), graph.matching.calls
+    devices, simulation, calls = (
+        Devices(graph),
+        Simulation(graph, unprofiled_step_ns),
+        graph.matching.calls,
+    )
+    if unprofiled_step_ns is not None and simulation.refusal is None:
+        simulation.outcome([])  # It refuses a time that is not this job's.
     stretches = _stretches(devices, ranks)
     in_steps = stretches.drop_nulls("step")
     pipeline = find_pipeline(calls, graph.rows, in_steps, owners)
@@ -126,6 +148,7 @@ def explain_job(job: Job, command: Sequence[str]) -> Explained:
         owners,
         dict(zip(owners, (own.times for own in each), strict=True)),
         pipeline,
+        links,
     )
     frameworks = frozenset().union(*(rank.frameworks for rank in ranks))
     step_ns = analysis.summary.budget.step_ns if analysis.summary.budget else 0
@@ -153,7 +176,7 @@ def explain_job(job: Job, command: Sequence[str]) -> Explained:
         ],
         stages=pipeline.table if pipeline else [],
         collectives=collective_stats(calls, owners),
-        overlap_cost=graph.kernel_costs,
+        overlap_cost=kernel_costs(simulation.like_kernels),
         warnings=[*warnings, *graph.matching.warnings],
     )
     return Explained(analysis, explanation, simulation, [change for _, change in findings])

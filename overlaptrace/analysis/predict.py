@@ -5,26 +5,37 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from overlaptrace.analysis.graph.changes.draft import Change
+from overlaptrace.analysis import assumptions
+from overlaptrace.analysis.changes.options import Question
+from overlaptrace.analysis.changes.world_size import recorded_size
 from overlaptrace.analysis.graph.critical_path import critical_path
 from overlaptrace.analysis.graph.replay import Replay
-from overlaptrace.analysis.graph.simulation import Simulation
+from overlaptrace.analysis.graph.simulation import Outcome, Simulation
 from overlaptrace.model.explanation import Location
-from overlaptrace.model.prediction import PathItem, Prediction
+from overlaptrace.model.prediction import PathItem, Prediction, Scaling
 from overlaptrace.support.errors import InputError
-from overlaptrace.support.text import count_of, duration, percent
+from overlaptrace.support.text import duration
 
-_HOST_BOUND_PCT = 25
-_NOTABLE_UNEXPLAINED_PCT = 3
 _NOTABLE_SKEW = 0.05
 
 
-def prediction_of(simulation: Simulation, changes: Sequence[Change] = ()) -> Prediction:
-    graph = simulation.graph
+def prediction_of(simulation: Simulation, question: Question) -> Prediction:
+    graph, changes = simulation.graph, question.changes
+    if question.unprofiled_step_ns is not None:
+        simulation = simulation.with_unprofiled_step(question.unprofiled_step_ns)
     if simulation.refusal is not None:
         raise InputError(f"{graph.source.name} cannot be replayed: {simulation.refusal}")
     outcome = simulation.outcome(changes)
-    path = path_items(simulation.replayed)
+    path = path_items(simulation.base)
+    notes = assumptions.of_change(simulation, outcome)
+    scaling = _scaling(simulation, question, outcome, notes)
+    notes += assumptions.of_trace(simulation, bool(changes))
+    path_ns = sum(item.time_ns for item in path)
+    if abs(path_ns / simulation.base.step_ns - 1) > _NOTABLE_SKEW:
+        notes.append(
+            f"The critical path is that of the rank that ends last, and takes {duration(path_ns)}. "
+            "Other ranks began or ended at other times, which more steps would even out."
+        )
     return Prediction(
         source=graph.source,
         launches=graph.ranks["launch"].n_unique(),
@@ -33,62 +44,59 @@ def prediction_of(simulation: Simulation, changes: Sequence[Change] = ()) -> Pre
         changes=[shlex.join(change.arguments) for change in changes],
         measured_step_ns=simulation.measured.step_ns,
         replayed_step_ns=simulation.replayed.step_ns,
-        predicted_step_ns=outcome.replay.step_ns,
+        base_step_ns=simulation.base_step_ns,
+        predicted_step_ns=simulation.base_step_ns - outcome.gain_ns,
         gain_ns=outcome.gain_ns,
         gain_range_ns=outcome.gain_range_ns,
         gain_is_bound=outcome.is_bound,
-        assumptions=[*outcome.assumptions, *_assumptions(simulation, path, bool(changes))],
+        scaling=scaling,
+        assumptions=list(dict.fromkeys(notes)),
         fit=simulation.fit,
+        copied_host_pct=sum(item.share_pct for item in path if item.kind == "host"),
         critical_path=path,
         predicted_critical_path=path_items(outcome.replay) if changes else [],
         warnings=graph.warnings,
     )
 
 
-def _assumptions(simulation: Simulation, path: Sequence[PathItem], changed: bool) -> list[str]:
-    """What holds for any change to this trace."""
-    graph, fit, found = simulation.graph, simulation.fit, []
-    calls = graph.matching.calls.filter(pl.col("unmatched") != "signal")
-    if not calls.is_empty():
-        missing = (calls["unmatched"] == "ranks").all()
-        found.append(
-            f"{count_of(calls.height, 'call')} of {graph.matching.calls.height:,} "
-            f"{'involve ranks that were not recorded' if missing else 'could not be matched'}. "
-            "Their transfer time includes waiting, and the other ranks are taken to change alike."
+def _scaling(
+    simulation: Simulation, question: Question, asked: Outcome, notes: list[str]
+) -> list[Scaling]:
+    """The step at each size and the recorded one, with the other changes. Adds to `notes`."""
+    if not question.world_sizes:
+        return []
+    recorded, base = recorded_size(simulation.graph), simulation.base_step_ns
+
+    def gains(size: int) -> Sequence[int]:
+        changes = question.at_size(size)
+        outcome = asked if changes == question.changes else simulation.outcome(changes)
+        notes.extend(outcome.assumptions)
+        return outcome.gain_ns, *outcome.gain_range_ns
+
+    steps = {
+        size: [base - gain for gain in gains(size)]
+        for size in sorted({recorded, *question.world_sizes})
+    }
+    return [
+        Scaling(
+            world_size=size,
+            step_ns=step,
+            step_range_ns=(shortest, longest),
+            efficiency_pct=100 * steps[recorded][0] / max(step, 1),
         )
-    if fit.inferred_waits and changed:
-        found.append(
-            f"{fit.inferred_waits:,} waits between streams were inferred from timing. The range "
-            "runs from only those that delayed something to all that timing allows."
-        )
-    host_pct = sum(item.share_pct for item in path if item.kind == "host")
-    if host_pct >= _HOST_BOUND_PCT and not graph.on_cpu:
-        found.append(
-            f"The host is {percent(host_pct, decimals=0)} of the critical path, and profiling "
-            "slows it. Without the profiler, a change on the device may gain more."
-        )
-    path_ns = sum(item.time_ns for item in path)
-    if abs(path_ns / simulation.replayed.step_ns - 1) > _NOTABLE_SKEW:
-        found.append(
-            f"The critical path is that of the rank that ends last, and takes {duration(path_ns)}. "
-            "Other ranks began or ended at other times, which more steps would even out."
-        )
-    if fit.unexplained_pct >= _NOTABLE_UNEXPLAINED_PCT:
-        found.append(
-            f"Stalls with no known cause, {percent(fit.unexplained_pct, decimals=0)} of the step, "
-            "are left out of the replay."
-        )
-    return found
+        for size, (step, longest, shortest) in steps.items()
+    ]
 
 
 def path_items(replay: Replay) -> list[PathItem]:
     """The critical path by rank, kind, name and label, largest first."""
-    graph, kind = replay.graph, pl.col("kind")
+    graph, kind = replay.program, pl.col("kind")
     is_named = ~kind.is_in(["host", "latency"])
     longest = pl.col("time_ns").arg_max()
     place = ("launch", "device", "step", "start_ns", "end_ns")
     items = (
         critical_path(replay)
+        .filter(pl.col("step_time_ns") > 0)
         .with_columns(
             kernel=pl.when(is_named).then("name"),
             name=pl.when(is_named).then(pl.coalesce("collective", "name")),

@@ -114,3 +114,11 @@ def print_result(
         click.echo(to_markdown(document(), warnings), nl=False)
     else:
         click.echo(to_json(result) if output_format == "json" else csv(), nl=False)
+
+
+unprofiled_step_option = click.option(
+    "--unprofiled-step",
+    metavar="TIME",
+    multiple=True,
+    help="The step without the profiler, such as 120ms. `record` measures it.",
+)

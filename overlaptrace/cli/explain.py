@@ -3,7 +3,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from overlaptrace.cli.common import PATH, format_option, print_result, reading_options
+from overlaptrace.cli.common import (
+    PATH,
+    format_option,
+    print_result,
+    reading_options,
+    unprofiled_step_option,
+)
 
 if TYPE_CHECKING:
     from overlaptrace.model.settings import Settings
@@ -17,12 +23,21 @@ if TYPE_CHECKING:
     type=click.Choice(["axis", "phase", "label", "rank", "collective"]),
     help="Show exposed time summed by this, in place of the other tables.",
 )
+@click.option(
+    "--link",
+    metavar="[AXIS=]LINK",
+    multiple=True,
+    help="The job's link, such as h100+ib400, to find transfers that are too slow for it.",
+)
+@unprofiled_step_option
 @format_option()
 @reading_options
 def command(
     paths: tuple[Path, ...],
     every_row: bool,
     by: str | None,
+    link: tuple[str, ...],
+    unprofiled_step: tuple[str, ...],
     output_format: str,
     settings: "Settings",
 ) -> None:
@@ -35,7 +50,7 @@ def command(
     from overlaptrace.output.explanation import explanation_csv, explanation_document
     from overlaptrace.output.terminal import console
 
-    explanation = explain(paths, settings=settings)
+    explanation = explain(paths, settings=settings, link=link, unprofiled_step=unprofiled_step)
     width = console().width if output_format == "table" else 120
     print_result(
         output_format,

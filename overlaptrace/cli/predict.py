@@ -4,7 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from overlaptrace.cli.common import PATH, Command, format_option, print_result, reading_options
+from overlaptrace.cli.common import (
+    PATH,
+    Command,
+    format_option,
+    print_result,
+    reading_options,
+    unprofiled_step_option,
+)
 
 if TYPE_CHECKING:
     from overlaptrace.model.settings import Settings
@@ -37,8 +44,15 @@ def _repeated(flag: str, metavar: str, text: str) -> Callable[[Command], Command
     "predict", cls=_Predict, short_help="The critical path, and what a change would gain."
 )
 @click.argument("paths", nargs=-1, required=True, type=PATH, metavar="PATH...")
-@click.option("--link", metavar="2x|RATE", help="A link this much faster, or of this rate.")
-@_repeated("--fix-straggler", "[RANK]", "That rank, or every rank, is as fast as its peers.")
+@_repeated("--link", "[AXIS=]LINK", "2x, 50GB/s, h100, h100+ib400, or a file of nccl-tests.")
+@_repeated("--world-size", "N", "More or fewer data-parallel ranks; 8,64,512 for a table.")
+@_repeated("--bucket-mb", "N", "Gradient buckets of this many MiB.")
+@_repeated("--drop", "A", "These calls do not happen.")
+@_repeated(
+    "--fix-straggler",
+    "[RANK]",
+    "That rank, or every rank, is as fast as its peers; uneven work is shared out.",
+)
 @_repeated("--hide", "A", "Only the end of the step waits for these collectives.")
 @_repeated("--move", "A", "Reorder these rows; say where with --after or --before.")
 @_repeated("--after", "B", "Behind the next of these.")
@@ -48,10 +62,11 @@ def _repeated(flag: str, metavar: str, text: str) -> Callable[[Command], Command
 @_repeated("--issue-early", "A", "These collectives start beside the compute before them.")
 @_repeated("--as-reduce-scatter", "A", "These all-reduces become reduce-scatters.")
 @_repeated("--scale", "A=FACTOR", "These rows take FACTOR times as long.")
-@click.option("--host", metavar="2x", help="A host this much faster.")
+@_repeated("--host", "2x", "A host this much faster.")
 @_repeated("--scale-host", "RANGE=FACTOR", "The host takes FACTOR times as long in this range.")
 @_repeated("--remove-sync", "NAME", "The host does not wait in this call, operator or range.")
 @_repeated("--free-sms", "A", "These kernels leave SMs free for other streams.")
+@unprofiled_step_option
 @click.option("--all", "every_row", is_flag=True, help="Show every row, not one screen's worth.")
 @click.option("--html", type=PATH, metavar="FILE", help="Also draw the predicted step.")
 @format_option()

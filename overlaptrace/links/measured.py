@@ -10,7 +10,7 @@ from overlaptrace.links.curve import Curve
 from overlaptrace.links.link import POINT_TO_POINT, Layout
 from overlaptrace.links.nccl_output import read_runs
 from overlaptrace.links.nccl_runs import collective_of, layout_of
-from overlaptrace.links.presets import Preset, preset_for_gpu, tabulated_as
+from overlaptrace.links.presets import GPUS_PER_NODE, Preset, preset_for_gpu, tabulated_as
 from overlaptrace.support.errors import InputError
 
 _Key = tuple[str, Layout]
@@ -110,8 +110,10 @@ def measured_link(name: str, path: Path) -> Measured:
             "The file has no collective on two or more GPUs: run all_reduce_perf with -g 8."
         )
     tables = {key: _without_outliers(times) for key, times in samples.items()}
-    hosts = (Counter(device.host for device in run.devices.values()) for run in runs)
+    hosts = [Counter(device.host for device in run.devices.values()) for run in runs]
     gpus_per_node = max(max(counts.values()) for counts in hosts)
+    if max(map(len, hosts)) == 1:  # A run on one host need not have used all its GPUs.
+        gpus_per_node = max(gpus_per_node, GPUS_PER_NODE)
     usual = preset_for_gpu(next(iter(runs[0].devices.values())).model)
     return Measured(name, path.resolve(), gpus_per_node, _fitted(usual, tables), tables)
 

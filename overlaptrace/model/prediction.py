@@ -1,4 +1,4 @@
-"""What `predict` returns. Times are means for one step of one rank."""
+"""What `predict` returns. Times are those of the typical step of one rank."""
 
 from html import escape
 from typing import TYPE_CHECKING
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import pandas as pd
     import polars as pl
 
-_TABLES = ("critical_path", "predicted_critical_path")
+_TABLES = ("critical_path", "predicted_critical_path", "scaling")
 
 
 class Fit(Struct, frozen=True, kw_only=True):
@@ -48,6 +48,16 @@ class PathItem(Struct, frozen=True, kw_only=True):
     """Where its longest stretch lies in the trace."""
 
 
+class Scaling(Struct, frozen=True, kw_only=True):
+    """The job at one size."""
+
+    world_size: int
+    step_ns: int
+    step_range_ns: tuple[int, int]
+    efficiency_pct: float
+    """Each rank's throughput, against that at the recorded size with the same other changes."""
+
+
 class Prediction(Struct, frozen=True, kw_only=True):
     schema_version: int = SCHEMA_VERSION
     source: Source
@@ -59,14 +69,20 @@ class Prediction(Struct, frozen=True, kw_only=True):
     """Each as the command line gives it."""
     measured_step_ns: int
     replayed_step_ns: int
+    base_step_ns: int
+    """The step without the profiler where that is known, and otherwise the replayed one."""
     predicted_step_ns: int
     gain_ns: int
-    """The replayed step less the predicted one: positive when the step gets shorter."""
+    """The base step less the predicted one: positive when the step gets shorter."""
     gain_range_ns: tuple[int, int]
     gain_is_bound: bool
     """True when the real change, be it a gain or a loss, is at most this large."""
+    scaling: list[Scaling]
+    """With `--world-size`: each size that was asked for, and the recorded one."""
     assumptions: list[str]
     fit: Fit
+    copied_host_pct: float
+    """The share of the critical path that is the host's time, as the trace gives it."""
     critical_path: list[PathItem]
     """Of the unchanged replay, largest first."""
     predicted_critical_path: list[PathItem]
@@ -74,9 +90,9 @@ class Prediction(Struct, frozen=True, kw_only=True):
     warnings: list[TraceWarning]
 
     def to_polars(self, table: str = "critical_path") -> "pl.DataFrame":
-        """`critical_path` or `predicted_critical_path`, less their places in time."""
+        """`critical_path` or `predicted_critical_path`, less their places in time, or `scaling`."""
         check_table(table, _TABLES)
-        return frame_of(PathItem, getattr(self, table))
+        return frame_of(Scaling if table == "scaling" else PathItem, getattr(self, table))
 
     def to_pandas(self, table: str = "critical_path") -> "pd.DataFrame":
         return for_pandas(self.to_polars(table))
@@ -89,19 +105,20 @@ class Prediction(Struct, frozen=True, kw_only=True):
         ]
         if self.changes:
             gain = describe_gain(self.gain_ns, self.gain_range_ns, self.gain_is_bound)
-            step = duration(self.predicted_step_ns)
-            lines.append(f"With {' '.join(self.changes)} it takes {step}, and {gain}.")
+            steps = f"{duration(self.predicted_step_ns)} in place of {duration(self.base_step_ns)}"
+            lines.append(f"With {' '.join(self.changes)} it takes {steps}, and {gain}.")
         text = "".join(f"<p>{escape(line)}</p>" for line in (*lines, *self.assumptions))
-        return text + html_of({name: self.to_polars(name) for name in _TABLES}, self.warnings)
+        tables = {name: self.to_polars(name) for name in _TABLES if getattr(self, name)}
+        return text + html_of(tables, self.warnings)
 
 
 def describe_gain(gain_ns: int, range_ns: tuple[int, int], is_bound: bool) -> str:
-    """`gains ≤ 1.20 ms (range 900 µs to 1.30 ms)`, or `loses …` with the range of the loss."""
+    """`gains 1.20 ms (range 900 µs to 1.30 ms)`, `gains ≤ 1.20 ms`, or `loses …`."""
     sign = -1 if gain_ns < 0 else 1
     low, high = (
         duration(sign * each) if sign * each >= 0 else f"-{duration(abs(each))}"
         for each in sorted(range_ns, reverse=sign < 0)
     )
     verb = "loses" if sign < 0 else "gains"
-    spread = "" if low == high else f" (range {low} to {high})"
+    spread = "" if low == high or (is_bound and 0 in range_ns) else f" (range {low} to {high})"
     return f"{verb} {'≤ ' * is_bound}{duration(abs(gain_ns))}{spread}"

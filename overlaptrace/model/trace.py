@@ -69,7 +69,8 @@ WAITS: Schema = {
 }
 # `kind` is launch, record, wait, event_sync, stream_sync, device_sync or other. `stream` is the one
 # that is recorded on, told to wait or synchronised. A wait or an event_sync waits for the work on
-# `on_stream` up to `on_correlation`. `op` is the outermost operator around the call.
+# `on_stream` up to `on_correlation`. `op` is the outermost operator around the call. `events`
+# counts the call, and the ranges and operators that began since the call before it.
 CALLS: Schema = {
     **_OWNER,
     "thread": pl.Int64,
@@ -83,6 +84,7 @@ CALLS: Schema = {
     "on_stream": pl.Int64,
     "on_correlation": pl.Int64,
     "op": pl.String,
+    "events": pl.Int64,
 }
 # `depth` counts the ranges around it on its thread. `library` marks an operator, or a range of a
 # library such as NCCL; what users and frameworks write with record_function or NVTX is neither.

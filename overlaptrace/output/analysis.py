@@ -60,9 +60,8 @@ def source_text(source: Source, ranks: int, steps: str, launches: int = 1) -> st
     return f"{name}: {', '.join(filter(None, facts))}"
 
 
-def headline(source: Source, summary: Summary, typical: TypicalStep | None = None) -> Text:
-    """`typical` stands in for that of a summary which was saved without one."""
-    typical = typical or summary.typical
+def headline(source: Source, summary: Summary) -> Text:
+    typical = summary.typical
     assert typical is not None
     is_whole = source.step_marker is None and summary.steps == 1
     what = "Whole trace (no steps; see --step-marker)" if is_whole else "Typical step"
@@ -79,7 +78,7 @@ def analysis_document(analysis: Analysis, every_row: bool = False) -> Document:
     typical = typical_of(analysis)
     return [
         Text(source_line(analysis)),
-        headline(analysis.source, analysis.summary, typical),
+        headline(analysis.source, analysis.summary),
         *map(Text, _details(analysis, typical)),
         *budget_blocks(analysis, every_row),
         *_rank_table(analysis, typical, every_row),

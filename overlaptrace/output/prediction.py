@@ -20,7 +20,7 @@ _WIDTH = 34
 _SUMMARY = ("measured_step_ns", "replayed_step_ns", "predicted_step_ns", "gain_ns")
 _CSV_COLUMNS = (
     *("replay", *PathItem.__struct_fields__[:-1], *_SUMMARY),
-    *("gain_low_ns", "gain_high_ns", "gain_is_bound", "link"),
+    *("gain_low_ns", "gain_high_ns", "gain_is_bound", "link", "base_step_ns"),
 )
 
 
@@ -28,20 +28,25 @@ def prediction_document(prediction: Prediction, every_row: bool = False) -> Docu
     blocks: list[Block] = [Text(_source(prediction))]
     if prediction.changes:
         blocks += [Text(f"With {' '.join(prediction.changes)}"), *_answer(prediction)]
+    blocks += _scaling(prediction)
     blocks.append(_fit(prediction))
     if prediction.changes:
         blocks.append(Heading("Critical path after the change"))
         blocks.append(Text(f"It was: {_by_kind(prediction.critical_path)}.", "quiet"))
         blocks += _path(prediction, prediction.predicted_critical_path, every_row)
     else:
-        blocks.append(Heading("Critical path of the mean step"))
+        blocks.append(Heading("Critical path of the typical step"))
         blocks += _path(prediction, prediction.critical_path, every_row)
+    if prediction.copied_host_pct >= 0.5:
+        share = percent(prediction.copied_host_pct, decimals=0)
+        text = f"{share} of the unchanged path is host time copied from the trace."
+        blocks.append(Text(f"{text} No change to the devices can move it.", "quiet"))
     if prediction.assumptions:
         blocks += [Heading("This assumes" if prediction.changes else "Notes")]
         blocks += [Bullets(prediction.assumptions)]
     if not prediction.changes:
         blocks.append(
-            Text("To try a change, add --link 2x, --fix-straggler or --scale NAME=0.5.", "quiet")
+            Text("To try a change, add --link 2x, --world-size 64 or --scale NAME=0.5.", "quiet")
         )
     elif prediction.source.device != "cpu":
         blocks.append(Text("No prediction has been checked against a rerun on GPUs.", "quiet"))
@@ -49,9 +54,10 @@ def prediction_document(prediction: Prediction, every_row: bool = False) -> Docu
 
 
 def prediction_csv(prediction: Prediction) -> str:
-    """A line for each item of the critical paths, each with the figures of the whole."""
+    """A line for each item of the critical paths, each with the figures of the whole, and one
+    for each size."""
     low, high = prediction.gain_range_ns
-    whole = {key: getattr(prediction, key) for key in (*_SUMMARY, "gain_is_bound")}
+    whole = {key: getattr(prediction, key) for key in (*_SUMMARY, "gain_is_bound", "base_step_ns")}
     whole |= {"gain_low_ns": low, "gain_high_ns": high, "link": link_cell(prediction.source)}
     paths = {"unchanged": prediction.critical_path, "predicted": prediction.predicted_critical_path}
     records = (
@@ -59,7 +65,21 @@ def prediction_csv(prediction: Prediction) -> str:
         for replay, path in paths.items()
         for item in path
     )
-    return to_csv(_CSV_COLUMNS, records)
+    sizes = (
+        whole
+        | {
+            "replay": "scaling",
+            "world_size": each.world_size,
+            "efficiency_pct": each.efficiency_pct,
+            "predicted_step_ns": each.step_ns,
+            "gain_ns": prediction.base_step_ns - each.step_ns,
+            "gain_low_ns": prediction.base_step_ns - each.step_range_ns[1],
+            "gain_high_ns": prediction.base_step_ns - each.step_range_ns[0],
+        }
+        for each in prediction.scaling
+    )
+    columns = (*_CSV_COLUMNS, "world_size", "efficiency_pct")
+    return to_csv(columns, (dict.fromkeys(columns) | each for each in (*records, *sizes)))
 
 
 def _source(prediction: Prediction) -> str:
@@ -69,18 +89,32 @@ def _source(prediction: Prediction) -> str:
 
 
 def _answer(prediction: Prediction) -> list[Block]:
-    before, after = prediction.replayed_step_ns, prediction.predicted_step_ns
+    before, after = prediction.base_step_ns, prediction.predicted_step_ns
     gain = describe_gain(prediction.gain_ns, prediction.gain_range_ns, prediction.gain_is_bound)
     change = percent(100 * (after / before - 1), signed=True, decimals=1)
-    blocks: list[Block] = [
-        Text(
-            f"Predicted step: {duration(before)} → {duration(after)} ({change}). It {gain}.",
-            "strong",
-        )
-    ]
+    step = f"Predicted step{' without the profiler' * _is_unprofiled(prediction)}"
+    text = f"{step}: {duration(before)} → {duration(after)} ({change}). It {gain}."
+    blocks: list[Block] = [Text(text, "strong")]
     if prediction.gain_is_bound:
         blocks.append(Text("That is a bound: the real change may be smaller.", "caution"))
     return blocks
+
+
+def _is_unprofiled(prediction: Prediction) -> bool:
+    return prediction.base_step_ns != prediction.replayed_step_ns
+
+
+def _scaling(prediction: Prediction) -> list[Block]:
+    rows = [
+        (
+            f"{each.world_size:,}",
+            duration(each.step_ns),
+            " to ".join(dict.fromkeys(map(duration, each.step_range_ns))),
+            percent(each.efficiency_pct, decimals=0),
+        )
+        for each in prediction.scaling
+    ]
+    return [Table(["Ranks", "Step", "Range", "Efficiency"], rows, text_columns=0)] if rows else []
 
 
 def _fit(prediction: Prediction) -> Text:
@@ -96,6 +130,8 @@ def _fit(prediction: Prediction) -> Text:
         f"{duration(prediction.measured_step_ns)} measured "
         f"({percent(fit.step_error_pct, signed=True)}; {', '.join(filter(None, details))})."
     )
+    if _is_unprofiled(prediction) and not prediction.changes:
+        text += f" Without the profiler it takes {duration(prediction.base_step_ns)}."
     return Text(text, "plain" if prediction.changes else "strong")
 
 

@@ -67,6 +67,11 @@ def numbers_of(column: pl.Series) -> Ints:
     return (column.fill_null(-1) if column.has_nulls() else column).to_numpy()
 
 
+def or_null(numbers: Ints) -> pl.Series:
+    """A column of 32 bits with null for -1: the inverse of `numbers_of`."""
+    return pl.Series(numbers.astype(np.int32)).scatter(np.flatnonzero(numbers < 0), None)
+
+
 def known_values(column: pl.Series) -> tuple[Ints, NDArray[np.bool]]:
     """A column of integers with 0 for null, and which of them are not null."""
     if column.has_nulls():

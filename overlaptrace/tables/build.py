@@ -71,6 +71,7 @@ def build_tables(
     tables["groups"] = host_tables.groups(process.identity, rows)
     if host:
         calls = host_tables.runtime_calls(process) if on_gpu else cpu_rows.cpu_calls(process)
+        calls = host_tables.with_event_counts(calls, process)
         tables["calls"] = host_tables.with_operators(calls, process)
         tables["intervals"], tables["groups"] = with_phases_and_axes(
             tables["intervals"],

@@ -47,6 +47,16 @@ def with_operators(calls: pl.DataFrame, process: RawProcess) -> pl.DataFrame:
     return calls.with_columns(take(names, surrounding(ops, calls["thread"], calls["start_ns"])))
 
 
+def with_event_counts(calls: pl.DataFrame, process: RawProcess) -> pl.DataFrame:
+    """Adds `events`, which the profiler's overhead is shared out by."""
+    events = [
+        own["start_ns"].to_numpy() for own in (process.ranges, process.ops) if own is not None
+    ]
+    calls = calls.sort("start_ns", maintain_order=True)
+    so_far = np.searchsorted(np.sort(np.concatenate(events)), calls["start_ns"].to_numpy())
+    return calls.with_columns(events=np.diff(so_far, prepend=0) + 1)
+
+
 def nested_ranges(process: RawProcess, with_ops: bool) -> pl.DataFrame:
     """The ranges by thread and start. `aten::` operators and Python functions are left out."""
     ranges = process.ranges

@@ -1,5 +1,7 @@
 """A fault is planted in a simulated GPU job. `explain` must lead with it, and price it as a rerun
-of the job without the fault does. The job without the fault must not get that finding."""
+of the job without the fault does. The job without the fault must not get that finding.
+
+A heavy stage is fixed by sharing out its work."""
 
 import json
 import re
@@ -133,7 +135,8 @@ def test_the_fault_leads_with_the_gain_of_a_rerun(tmp_path, case, waits):
     assert case.says in first.message
     assert {rank for each in findings for rank in each.ranks} == set(case.ranks)
     assert [knob for each in findings for knob in foreign_knobs(each.remedy, case.frameworks)] == []
-    rerun = run.step_ns - simulated(case.healthy).step_ns
+    fixed = case.faulty.balanced() if case.code == "stage_imbalance" else case.healthy
+    rerun = run.step_ns - simulated(fixed).step_ns
     assert first.predicted_gain_ns == pytest.approx(rerun, rel=0.2)
     if waits == "recorded":
         done = CliRunner().invoke(cli, [*shlex.split(first.command)[1:], "--format", "json"])

@@ -6,7 +6,6 @@ import msgspec
 import pytest
 
 import overlaptrace
-from overlaptrace.analysis.overlap.saved import load_result
 from overlaptrace.output.explanation import explanation_csv
 from tests.traces import ALL_REDUCE, GEMM, Builder, message, simple
 
@@ -56,7 +55,7 @@ def test_a_result_saved_with_medians_is_filled_in_as_it_is_loaded(analysis, tmp_
         for step in saved["ranks"][0]["steps"]:
             del step["budget"], step["gap_ns"]
     (path := tmp_path / "saved.json").write_text(text := json.dumps(saved))
-    loaded = load_result(path)
+    loaded = overlaptrace.analyze(path)
     assert keys_of(loaded) == TYPICAL
     assert loaded.summary.typical == analysis.summary.typical
     assert [step.gap_ns for step in loaded.ranks[0].steps] == [None] + [5 * MS] * 5

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 import overlaptrace
+from overlaptrace.analysis.costs.slowdown import Slowdown
 from tests.simulator import Machine, run_programs
 from tests.simulator.distributed import ProcessGroup
 
@@ -50,7 +51,10 @@ def run_steps(step, steps=2, **machine):
 
 
 def graph_of(path, **options):
-    return overlaptrace.load_graph(path, settings=IN_PROCESS, **options)
+    """The graph of a job on a machine where overlap is free, which its trace seldom shows."""
+    graph = overlaptrace.load_graph(path, settings=IN_PROCESS, **options)
+    graph.slowdown = Slowdown(loss=0, doubt=0, is_measured=True, by_category={})
+    return graph
 
 
 def gain(graph, **changes):

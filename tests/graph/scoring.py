@@ -8,8 +8,11 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.analysis.graph.building import rank_graph
+from overlaptrace.analysis.graph.building.host import Phase
 from overlaptrace.analysis.graph.building.inferred_waits import Inference
 from overlaptrace.analysis.graph.building.recorded_waits import RecordedWaits
+from overlaptrace.analysis.graph.edges import Basis, Kind
+from overlaptrace.model.spans import Spans
 from tests.simulator import DDP, FSDP, Pipeline, TensorParallel
 
 JOBS = {
@@ -20,19 +23,6 @@ JOBS = {
     "1F1B, batched": Pipeline(batched=True),
     "1F1B x DP": Pipeline(stages=2),
 }
-
-
-def trials(job):
-    """A name, the job as traced, the options of `predict`, and the job with that change made."""
-    for speed in (2, 0.5):
-        changed = replace(job, link_gb_s=speed * job.link_gb_s)
-        yield f"link {speed}x", job, {"link": f"{speed}x"}, changed
-    rank = 0 if isinstance(job, Pipeline) else 1
-    yield "slow loader", replace(job, slow_loader={rank: 8}), {"fix_straggler": rank}, job
-    if isinstance(job, Pipeline):
-        yield "heavy stage", replace(job, heavy_stage={1: 1.5}), {"fix_straggler": 1}, job
-    else:
-        yield "slow GPU", replace(job, slow_gpu={2: 1.3}), {"fix_straggler": 2}, job
 
 
 def without_waits(trace, keep_calls=True):
@@ -56,9 +46,9 @@ def essential(waits):
 
 def waits_of(graph):
     """The waits that a graph's estimate uses."""
-    waits = graph.waits.filter(pl.col("kind") == "wait", pl.col("basis") != "tight")
+    waits = graph.waits.filter(pl.col("basis") != Basis.TIGHT.value, kind=Kind.WAIT.value)
     waiting = graph.rows[waits["row"]].select("owner", "stream", "correlation")
-    awaited = graph.rows[waits["source_row"]].select(on="stream", on_id="correlation")
+    awaited = graph.rows[waits["source"]].select(on="stream", on_id="correlation")
     return essential(waiting.hstack(awaited).iter_rows())
 
 
@@ -77,8 +67,14 @@ def blind_to_waits():
     Such a graph still replays its own trace well, since a wait that it misses becomes host work.
     """
     nothing, host_waits = (np.zeros(0, np.int64),) * 2, rank_graph.host_waits
+
+    def no_host_waits(rows, host, recorded):
+        waits, _ = host_waits(rows, host, recorded)
+        returns, _ = host.find(Phase.RETURN, "sync")
+        return waits.clear(), Spans.union_of(host.times[host.before[returns]], host.times[returns])
+
     with (
-        mock.patch.object(rank_graph, "host_waits", lambda *tables: host_waits(*tables).clear()),
+        mock.patch.object(rank_graph, "host_waits", no_host_waits),
         mock.patch.object(RecordedWaits, "pairs", return_value=nothing),
         mock.patch.object(Inference, "waits", return_value=[]),
         mock.patch.object(Inference, "held_off_the_device", return_value=nothing),

@@ -4,6 +4,7 @@ import pytest
 
 import overlaptrace
 from overlaptrace import InputError
+from overlaptrace.analysis.graph.edges import Basis
 from tests.graph.programs import (
     MB,
     badly_ordered,
@@ -126,16 +127,62 @@ class TestStraggler:
 
         assert gain(traced(logging), fix_straggler=1) == ms(7)
 
-    def test_a_heavy_stage_is_levelled_to_the_median_of_the_others(self, traced):
-        def chain(host, world):
-            if host.rank:
-                host.wait(world.transfer("recv", host.rank - 1, MB))
-            kernel(host, f"stage {host.rank}", [2, 10, 4, 3][host.rank])
-            if host.rank < 3:
-                host.wait(world.transfer("send", host.rank + 1, MB))
+    @pytest.mark.parametrize("rank", [3, True])
+    @pytest.mark.parametrize("shown_by", ["grid", "other kernels", "more kernels"])
+    def test_uneven_work_is_shared_out_and_keeps_its_total(self, traced, shown_by, rank):
+        """Three ranks have 4 ms of `attention`, and one 12. Even shares are 6."""
+
+        def uneven(host, world):
+            pieces = 3 if host.rank == 3 else 1
+            if shown_by == "more kernels":
+                for _ in range(pieces):
+                    kernel(host, "attention", 4)
+            else:
+                host.launch("attention", 4000 * pieces, 100 * (pieces if shown_by == "grid" else 1))
+            if shown_by == "other kernels":
+                kernel(host, "mlp", 3)
+                kernel(host, "norm", 1)
+            world.collective("all_reduce", MB)
+
+        result = overlaptrace.predict(traced(uneven, ranks=4), fix_straggler=rank)
+        assert result.gain_ns == ms(12 - 6)
+        assert "keeps its total" in result.assumptions[0]
+        # With one grid for all, that kernel may just be slow on that rank, and 8 ms would go.
+        assert (result.gain_range_ns[1] >= 7.9e6) == (shown_by == "other kernels")
+
+    def test_a_slow_gpu_with_more_work_loses_its_slowness_and_shares_the_work(self, tmp_path):
+        """Rank 1 takes 2 * (9 + 4) ms against 3 + 4. At full speed and in equal shares: 6 + 4."""
+
+        def both(host, world):
+            host.launch("attention", [3000, 9000][host.rank], [100, 300][host.rank])
+            kernel(host, "mlp", 4)
+            world.collective("all_reduce", MB)
+
+        run = run_steps(both, slow_gpu={1: 2})
+        result = overlaptrace.predict(graph_of(run.write(tmp_path)), fix_straggler=1)
+        assert result.gain_ns == ms(26 - 10)
+        assert "slow GPU" in result.assumptions[0]
+
+    @pytest.mark.parametrize(("grid", "stage_ms"), [(1000, 4), (200, 2)], ids=["heavy", "slow"])
+    def test_a_stage_hands_its_work_to_the_others_unless_its_gpu_is_slow(
+        self, traced, grid, stage_ms
+    ):
+        """Five batches pass through stages of 2, 10, 2 and 2 ms: 16, and 10 for each other."""
+
+        def pipeline(host, world):
+            for _ in range(5):
+                if host.rank:
+                    host.wait(world.transfer("recv", host.rank - 1, 4))
+                host.launch("layer", *((10_000, grid) if host.rank == 1 else (2000, 200)))
+                if host.rank < 3:
+                    world.transfer("send", host.rank + 1, 4)
             world.collective("all_reduce", 4)
 
-        assert gain(traced(chain, ranks=4), fix_straggler=1) == ms(10 - 3, within=0.2)
+        result = overlaptrace.predict(traced(pipeline, ranks=4), fix_straggler=1)
+        assert (result.base_step_ns, result.predicted_step_ns) == (
+            ms(56, 0.2),
+            ms(8 * stage_ms, 0.3),
+        )
 
     def test_an_absent_rank(self, traced):
         with pytest.raises(InputError, match=r"no rank 7\. The ranks here are 0"):
@@ -250,8 +297,10 @@ def test_overlap_gains_what_the_chunked_schedule_does_in_a_rerun(traced, kind, r
     assert (result.gain_ns, result.gain_is_bound) == (ms((old - new) / 1e6, within=0.2), False)
 
 
-@pytest.mark.parametrize(("buckets", "least_share"), [(2, 0.5), (4, 0.8), (8, 0.95)])
-def test_issue_early_bounds_a_rerun_that_reduces_in_buckets(traced, buckets, least_share):
+@pytest.mark.parametrize("buckets", [2, 4, 16])
+def test_issue_early_bounds_a_rerun_that_reduces_in_buckets(traced, buckets):
+    """The last of 16 pieces of 4 ms stays exposed."""
+
     def bucketed(host, world):
         for _ in range(buckets):
             kernel(host, GEMM, 6 / buckets)
@@ -259,8 +308,8 @@ def test_issue_early_bounds_a_rerun_that_reduces_in_buckets(traced, buckets, lea
 
     result = overlaptrace.predict(traced(scattering), issue_early="reduce_scatter")
     rerun = run_steps(scattering).step_ns - run_steps(bucketed).step_ns
-    assert result.gain_is_bound
-    assert least_share * result.gain_ns <= rerun <= result.gain_ns + 0.1e6
+    assert (result.gain_ns, result.gain_is_bound) == (ms(3.75, within=0.05), True)
+    assert ms(4 - 4 / buckets) == rerun <= result.gain_ns
 
 
 def test_a_collective_that_waited_for_sms(tmp_path):
@@ -284,9 +333,10 @@ def test_waits_that_delayed_nothing_widen_the_range(traced):
         host.wait(reduced)
         kernel(host, "consume", 6)
 
-    assert overlaptrace.predict(traced(hidden), link="0.25x").gain_range_ns == (ms(-5), ms(-5))
+    recorded = overlaptrace.predict(traced(hidden), link="0.25x")
+    assert recorded.gain_range_ns == (ms(-5.4), ms(-4.6))  # The model's own 8 %.
     inferred = overlaptrace.predict(traced(hidden, waits="none"), link="0.25x")
-    assert (inferred.gain_ns, inferred.gain_range_ns) == (ms(-5), (ms(-5), ms(0)))
+    assert (inferred.gain_ns, inferred.gain_range_ns) == (ms(-5), (ms(-5.4), ms(0)))
     assert "inferred from timing" in " ".join(inferred.assumptions)
 
 
@@ -311,7 +361,7 @@ def test_nccls_own_waits_are_not_taken_for_the_compute_streams(traced):
         kernel(host, "update", 1)
 
     graph = traced(buckets, waits="none")
-    waits = graph.graph.waits.filter(basis="pooled")
+    waits = graph.graph.waits.filter(basis=Basis.POOLED.value)
     assert set(graph.graph.rows["name"].gather(waits["row"])) & {"backward", "update"} == {"update"}
     assert overlaptrace.predict(graph, scale="all_reduce=4").predicted_step_ns == ms(18)
 
@@ -344,3 +394,22 @@ def test_a_change_that_cannot_be_made(traced, changes, message):
 def test_only_an_all_reduce_becomes_a_reduce_scatter(traced):
     with pytest.raises(InputError, match="selects no all-reduce"):
         gain(traced(gathering), as_reduce_scatter="all_gather")
+
+
+def test_overlap_sees_the_gemm_as_other_changes_left_it(traced):
+    """A GEMM that takes no time hides nothing, and one twice as long hides the whole 4 ms."""
+    graph, overlap = traced(scattering), {"overlap": "reduce_scatter"}
+    assert gain(graph, **overlap) == ms(3)
+    assert gain(graph, **overlap, scale={"category:gemm": 0}) == ms(6)
+    assert gain(graph, **overlap, scale={"category:gemm": 2}) == ms(-6 + 4)
+
+
+def test_a_first_step_that_starts_from_the_old_schedule_does_not_count(traced):
+    """Without the sync the host loads during the step before, which the first step cannot."""
+
+    def loading(host, _):
+        host.work(3000)
+        kernel(host, "work", 10)
+
+    graph = traced(loading, ranks=1, steps=4)
+    assert gain(graph, remove_sync="cudaDeviceSynchronize") == ms(3)

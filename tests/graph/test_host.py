@@ -128,3 +128,42 @@ def test_a_host_waits_for_gloo(tmp_path, wait_call):
 def test_a_gloo_worker_may_close_its_range_after_the_host_has_gone_on(tmp_path, wait_call):
     """On a busy machine the woken host takes the worker's core."""
     assert gain(gloo_job(tmp_path, wait_call, overrun_us=3000), fix_straggler=1) == ms(100)
+
+
+def spinning(folder, lags_us, work_us=(6000,) * 4, last="first"):
+    """The host launches two kernels, and the next one so long after they have ended."""
+    trace, at = Builder(), 0
+    for number, (lag, work) in enumerate(zip(lags_us, work_us, strict=True)):
+        trace.kernel(last, at + 10, at + work, launch=at + 5)
+        trace.kernel("aside", at + 25, at + 40, launch=at + 20, stream=9)
+        goes_on = at + work + lag
+        trace.kernel("second", goes_on + 5, goes_on + 1000, launch=goes_on)
+        trace.step(number, at, goes_on + 10)
+        trace.event(
+            "cuda_runtime",
+            "cudaDeviceSynchronize",
+            goes_on + 6,
+            goes_on + 1005,
+            args={"correlation": 900 + number},
+        )
+        at = goes_on + 1010
+    return graph_of(trace.write(folder / "t.json"))
+
+
+class TestBlockingWithNoCall:
+    def test_a_host_that_goes_on_whenever_its_stream_runs_dry_was_waiting(self, tmp_path):
+        assert gain(spinning(tmp_path, [20] * 4), scale="first=0.5") == ms(3)
+
+    def test_so_was_one_that_goes_on_at_a_steady_distance(self, tmp_path):
+        graph = spinning(tmp_path, [2000, 2010, 1990, 2000], [5700, 6300, 5900, 6100])
+        assert gain(graph, scale="first=0.5") == ms(3)
+
+    def test_a_host_that_keeps_its_own_pace_was_working(self, tmp_path):
+        graph = spinning(tmp_path, [2300, 1700, 2100, 1900], [5700, 6300, 5900, 6100])
+        assert (gain(graph, scale="first=0.5"), graph.fit.unexplained_pct) == (0, 0)
+
+    def test_a_single_time_is_unexplained(self, tmp_path):
+        graph = spinning(tmp_path, [20], [6000])
+        assert graph.fit.unexplained_pct == pytest.approx(85, abs=1)
+        with pytest.raises(overlaptrace.InputError, match="the host stayed blocked"):
+            overlaptrace.predict(graph)

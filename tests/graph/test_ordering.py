@@ -38,13 +38,13 @@ def test_each_node_is_as_early_as_its_edges_allow(triples):
         return max([0, *(time(a) + length for a, b, length in triples if b == node)])
 
     edges = edges_of(triples)
-    times = longest_paths(edges, topological_order(edges, NODES), NODES)
-    assert times.tolist() == [*map(time, range(NODES)), 0]
+    times = longest_paths(edges, topological_order(edges))
+    assert times.tolist() == [*map(time, range(edges.node_count)), 0]
 
 
 def test_the_longer_way_round_decides():
     edges = edges_of([(NONE, 0, 1), (0, 1, 2), (0, 2, 5), (1, 3, 4), (2, 3, 2)])
-    times = longest_paths(edges, topological_order(edges, 4), 4)
+    times = longest_paths(edges, topological_order(edges))
     assert times[:4].tolist() == [1, 3, 6, 8]
     assert deciding_edges(edges, times, np.ones(5, bool))[:4].tolist() == [0, 1, 2, 4]
     assert deciding_edges(edges, times, np.arange(5) % 4 != 0)[:4].tolist() == [NONE, 1, 2, 3]
@@ -53,6 +53,6 @@ def test_the_longer_way_round_decides():
 def test_a_cycle_is_told_from_what_only_leads_into_it():
     edges = edges_of([(0, 1, 1), (1, 2, 1), (2, 3, 1), (3, 1, 1), (1, 3, 1), (3, 4, 1)])
     with pytest.raises(CycleError) as caught:
-        topological_order(edges, 5)
+        topological_order(edges)
     assert caught.value.on_cycles.tolist() == [False, True, True, True, True, False]
-    assert shortest_cycle(edges, 5, through=3) == [1, 3]
+    assert shortest_cycle(edges, through=3) == [1, 3]

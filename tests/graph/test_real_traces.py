@@ -9,7 +9,8 @@ from functools import cache
 import pytest
 
 import overlaptrace
-from overlaptrace.analysis.graph.changes.durations import Scale
+from overlaptrace.analysis.changes.durations import Scale
+from overlaptrace.analysis.changes.options import question_from
 from overlaptrace.model.trace import split_ranks
 from tests.analysis import timeline_evidence
 from tests.graph import scoring
@@ -38,10 +39,10 @@ def real(real_trace):
     return cache(lambda name: overlaptrace.load_graph(real_trace(name)))
 
 
-def gains_with_and_without_waits(found, trace, change):
+def gains_with_and_without_waits(found, trace, factors):
     with scoring.blind_to_waits():
         blind = overlaptrace.load_graph(trace)
-    return found.outcome([change]).gain_ns, blind.outcome([change]).gain_ns
+    return (each.outcome([Scale(tuple(factors.items()))]).gain_ns for each in (found, blind))
 
 
 @pytest.mark.parametrize(
@@ -58,7 +59,7 @@ def test_faster_kernels_gain_at_least_where_the_host_waited_for_them(real, real_
     trace = real_trace(name)
     least = min(map(timeline_evidence.compute_under_a_blocked_host, split_ranks(trace)))
     most = max(map(timeline_evidence.busy_per_step, split_ranks(trace)))
-    ours, blind = gains_with_and_without_waits(real(name), trace, Scale("kernel:*", 0.99))
+    ours, blind = gains_with_and_without_waits(real(name), trace, {"kernel:*": 0.99})
     assert 100 * blind < 0.9 * least <= 100 * ours <= 1.05 * most
 
 
@@ -73,13 +74,18 @@ def test_faster_kernels_gain_at_least_where_the_host_waited_for_them(real, real_
 def test_a_gpu_bound_job_gains_most_of_its_stalls_if_transfers_take_none(real, real_trace, name):
     trace = real_trace(name)
     stalls = timeline_evidence.stalls_under_communication(trace)
-    ours, blind = gains_with_and_without_waits(real(name), trace, Scale("kernel:nccl*", 0))
+    ours, blind = gains_with_and_without_waits(real(name), trace, {"kernel:nccl*": 0})
     assert blind < 0.75 * stalls <= ours <= 1.05 * stalls  # Some stalls have another cause too.
 
 
 @pytest.mark.parametrize("name", WITH_COMMUNICATION)
 def test_a_faster_link_never_loses_and_a_slower_one_never_gains(real, name):
-    assert gain(real(name), link="2x") >= 0 >= gain(real(name), link="0.5x")
+    """A gain's sign is enforced, so this reads the replays themselves."""
+    graph = real(name)
+    faster, slower = (
+        graph.timing_after(question_from({"link": link}).changes).step_ns for link in ("2x", "0.5x")
+    )
+    assert faster / 1.001 <= graph.base.step_ns <= slower * 1.001
 
 
 @pytest.mark.parametrize("name", WITH_COMMUNICATION)
@@ -122,3 +128,25 @@ def test_recorded_waits_are_found_again_when_hidden(real_traces):
 def test_refusals(real, name, advice):
     with pytest.raises(overlaptrace.InputError, match=f"cannot be replayed: .*{advice}"):
         overlaptrace.predict(real(name))
+
+
+def test_a_rate_needs_only_the_sizes_of_calls_within_steps(real):
+    assert gain(real("kineto/nanogpt_8_ranks"), link="50GB/s") < 0
+
+
+@pytest.mark.parametrize("name", WITH_COMMUNICATION)
+def test_the_measured_step_is_the_typical_one(real, real_explanation, name):
+    typical = real_explanation(name).summary.typical.step_ns
+    assert real(name).measured.step_ns == pytest.approx(typical, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "selector"),
+    [
+        ("kineto/nanogpt_8_ranks", "all_gather"),
+        ("kineto/deepseek_dualpipe.json.gz", "all_to_all"),
+        ("nsight/ddp_2_ranks.sqlite", "all_reduce"),
+    ],
+)
+def test_calls_issued_early_keep_one_order_on_all_ranks_and_lose_nothing(real, name, selector):
+    assert gain(real(name), issue_early=selector) >= 0

@@ -16,9 +16,9 @@ def with_a_hole(tmp_path, hole_us, step_us=10_000):
 
 
 def test_a_gpu_trace_may_miss_by_2_percent(tmp_path):
-    assert overlaptrace.predict(with_a_hole(tmp_path, 190)).fit.step_error_pct == pytest.approx(
-        -1.9
-    )
+    """The replay leaves 1 µs between the two."""
+    fit = overlaptrace.predict(with_a_hole(tmp_path, 191)).fit
+    assert fit.step_error_pct == pytest.approx(-1.9)
     with pytest.raises(InputError, match=r"2\.1 % apart \(the limit is 2 %\)"):
         overlaptrace.predict(with_a_hole(tmp_path, 210), link="2x")
 
@@ -43,7 +43,8 @@ def test_stalls_are_refused_even_where_the_host_hides_them(tmp_path):
         return graph_of(trace.write(tmp_path / "t.json"))
 
     assert (
-        "Stalls with no known cause, 14 %" in overlaptrace.predict(host_bound(1400)).assumptions[-1]
+        "Stalls with no known cause are 14 %"
+        in overlaptrace.predict(host_bound(1400)).assumptions[-1]
     )
     assert host_bound(1600).fit.step_error_pct == 0
     with pytest.raises(InputError, match=r"for 16 % of the step, .*the limit is 15 %"):

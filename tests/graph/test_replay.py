@@ -163,10 +163,9 @@ def test_a_replay_is_reused_only_for_a_basis_that_gives_the_same_times(traced):
             edges = replace(graph.edges, basis=graph.edges.basis.copy())
             edges.basis[edge] = known
             first, second = (
-                Replay.of(graph, edges, graph.order, graph.node_count, basis)
-                for basis in (Basis.POOLED, other)
+                Replay.of(graph, edges, graph.order, basis) for basis in (Basis.POOLED, other)
             )
-            derived = first.under(other, graph.order)
+            derived = first.under(other)
             assert derived.times.tolist() == second.times.tolist()
             outcomes.add(derived.times is first.times)
     assert outcomes == {True, False}

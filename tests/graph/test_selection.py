@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from overlaptrace import InputError
-from overlaptrace.analysis.graph.changes.selection import select_rows, time_in_ranges
+from overlaptrace.analysis.changes.selection import select_rows, time_in_ranges
 from tests.graph.programs import reducing
 
 REDUCE = "all_reduce"

@@ -1,6 +1,7 @@
 """Predictions against the simulator, which runs each change for real."""
 
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 
@@ -8,16 +9,20 @@ import overlaptrace
 from overlaptrace.analysis.graph.edges import Kind
 from tests.graph import scoring
 from tests.graph.programs import IN_PROCESS, graph_of
-from tests.simulator import DDP, FSDP, Pipeline, simulate
+from tests.graph.trials import SIZE_TRIALS, TRIALS
+from tests.simulator import DDP, Pipeline, simulate
 
 pytestmark = pytest.mark.slow
 each_job = pytest.mark.parametrize("name", scoring.JOBS)
 
-
-def check(graph, options, before, after):
-    result = overlaptrace.predict(graph, **options)
-    assert result.predicted_step_ns == pytest.approx(after.step_ns, rel=0.03), options
-    assert result.gain_ns == pytest.approx(before.step_ns - after.step_ns, rel=0.2), options
+# `benchmarks/predict_simulated.py` runs them all, at every slowdown, and counts the misses.
+SETTINGS = [
+    *(("DDP", each) for each in ("plain", "long loader", "profiler-bound", "host-bound")),
+    *(("DDP", each) for each in ("slow loader", "slow GPU", "uneven by step", "8 ranks, flat")),
+    *(("FSDP", each) for each in ("slow link", "chatty", "2 ranks, flat")),
+    ("TP x DP", "sequence parallel"),
+    *(("1F1B", each) for each in ("batched", "slow GPU", "heavy stage")),
+]
 
 
 def short(name):
@@ -27,37 +32,40 @@ def short(name):
     return replace(job, steps=3, **shorter)
 
 
-@each_job
-def test_step_within_3_percent_and_gain_within_20(tmp_path, name):
-    run = graphs = None
-    for trial, traced, options, changed in scoring.trials(short(name)):
-        if run is None or run.machine != traced:
-            run = simulate(traced)
-            folders = [run.write(tmp_path / trial / w, waits=w) for w in ("recorded", "none")]
-            graphs = list(map(graph_of, folders))
-        after = simulate(changed)
-        for graph in graphs:
-            check(graph, options, run, after)
-
-
 @pytest.mark.parametrize(
-    ("job", "options", "change"),
-    [
-        (FSDP(prefetch=False, link_gb_s=100), {"prefetch": "all_gather"}, {"prefetch": True}),
-        (DDP(compute_scale=0.02, layer_mb=1), {"host": "2x"}, {"host_speed": 2}),
-        (
-            DDP(sync_after_layer=2, log_ms=4),
-            {"remove_sync": "log_activations"},
-            {"sync_removed": True},
-        ),
-        (DDP(sync_each_step=False), {"link": "50GB/s"}, {"link_gb_s": 50}),
-        (Pipeline(extra_layers={2: 1}), {"fix_straggler": 2}, {"extra_layers": {}}),
-    ],
-    ids=["prefetch", "host", "sync", "host steps ahead", "a stage with more layers"],
+    ("key", "waits"), list(zip(SETTINGS, cycle(("recorded", "none", "stream")))), ids=str
 )
-def test_other_changes(tmp_path, job, options, change):
+def test_step_within_3_percent_and_gain_within_20(tmp_path, key, waits):
+    """With slowdown, the communicator's order and the profiler's cost, none of them told."""
+    trials = [own for own in (*TRIALS, *SIZE_TRIALS) if (own.family, own.setting) == key]
+    costs = {"overlap_slowdown": 1.3, "slowdown_mode": "while_covered"}
+
+    def rerun_ns(job):
+        again = replace(job, **costs, seed=1, steps=3, warmup_steps=0)
+        return simulate(again, profiled=False).steady_step_ns
+
+    folder = simulate(replace(trials[0].traced, **costs)).write(tmp_path, waits=waits)
+    graph, before = overlaptrace.load_graph(folder, settings=IN_PROCESS), rerun_ns(trials[0].traced)
+    for trial in trials:
+        result = overlaptrace.predict(graph, **trial.options, unprofiled_step=before)
+        after = rerun_ns(trial.changed)
+        if result.gain_is_bound:
+            assert 0 < before - after <= result.gain_ns, trial.options
+        else:
+            assert result.predicted_step_ns == pytest.approx(after, rel=0.03), trial.options
+            assert result.gain_ns == pytest.approx(before - after, rel=0.2), trial.options
+
+
+def test_a_model_in_which_overlap_is_free_would_miss(tmp_path):
+    job = DDP(layers=3, steps=3, overlap_slowdown=1.3)
     run = simulate(job)
-    check(graph_of(run.write(tmp_path)), options, run, simulate(replace(job, **change)))
+    true = run.step_ns - simulate(replace(job, link_gb_s=2 * job.link_gb_s)).step_ns
+    free, ours = (
+        graph_of(run.write(tmp_path)),
+        overlaptrace.load_graph(tmp_path, settings=IN_PROCESS),
+    )
+    assert overlaptrace.predict(free, link="2x").gain_ns < 0.7 * true
+    assert overlaptrace.predict(ours, link="2x").gain_ns == pytest.approx(true, rel=0.2)
 
 
 @each_job

@@ -7,7 +7,11 @@ The tests and `benchmarks/predict_simulated.py` share this. Nearly every change 
 from dataclasses import replace
 from typing import NamedTuple
 
-from tests.simulator import DDP, FSDP, Job, Pipeline, TensorParallel, ZeRO
+from tests.simulator import DDP, FSDP, Group, Job, Pipeline, TensorParallel, ZeRO
+from tests.simulator.links import collective_us
+
+NCCL_TESTS = "NCCL_TESTS"
+"""In a link, stands for a file that holds the `nccl_tests_output` of the changed job."""
 
 
 class Trial(NamedTuple):
@@ -106,6 +110,36 @@ def _ranks(count, name="world_size"):
     return _change(name, {"world_size": count}, ranks=count)
 
 
+def _measured(resize):
+    """That change, with the output of nccl-tests on the new cluster for the data-parallel axis."""
+
+    def change(job):
+        name, options, changed = resize(job)
+        link = f"{'fsdp' if isinstance(job, FSDP) else 'dp'}={NCCL_TESTS}"
+        return f"{name}, with nccl-tests", options | {"link": link}, changed
+
+    return change
+
+
+def nccl_tests_output(machine):
+    """What nccl-tests would print on all ranks of a simulated machine."""
+    group, lines = Group("0", "default_pg", range(machine.ranks)), []
+    for kind in ("all_reduce", "all_gather", "reduce_scatter"):
+        lines += [f"# Collective test starting: {kind}_perf", "# Using devices"]
+        lines += [
+            f"#  Rank {rank} Group 0 Pid 1 on node{rank // 8} device {rank % 8} [0x00] H100"
+            for rank in group.ranks
+        ]
+        for size in (4**power for power in range(5, 17)):
+            time = collective_us(machine, group, kind, size)
+            rate = size / time / 1000
+            bus = rate * (1 + (kind == "all_reduce")) * (1 - 1 / machine.ranks)
+            lines.append(
+                f"{size} {size // 4} float sum -1" + f" {time:.2f} {rate:.2f} {bus:.2f} 0" * 2
+            )
+    return "\n".join(lines) + "\n"
+
+
 def _early(selector, **fields):
     return _change("issue_early", {"issue_early": selector}, **fields)
 
@@ -134,9 +168,7 @@ def _uneven(family, setting, ranks, **fault):
 _HOST = _change("host", {"host": "2x"}, host_speed=2)
 _SLOWER_HOST = _change("host", {"host": "0.5x"}, host_speed=0.5)
 _NO_LOG_SYNC = _change("remove_sync", {"remove_sync": "log_activations"}, sync_removed=True)
-_NO_STEP_SYNC = _change(
-    "remove_sync", {"remove_sync": "cudaStreamSynchronize"}, sync_each_step=False
-)
+_NO_STEP_SYNC = _change("remove_sync", {"remove_sync": "aten::item"}, sync_each_step=False)
 _PREFETCH = _change("prefetch", {"prefetch": "all_gather"}, prefetch=True)
 _DROP = _change("drop", {"drop": _STATISTICS}, statistics="local")
 _HIDE = _change("hide", {"hide": _STATISTICS}, statistics="deferred")
@@ -309,9 +341,12 @@ def _sizes(family, network):
         fields |= {"compute_scale": 0.4, "layer_mb": 768}
     few, many = 2 * job.replica_size, 8 * job.replica_size
     up, down = _ranks(64, f"to 64, {network}"), _ranks(few, f"8 to 2, {network}")
+    # A flat link has no nodes for a log to describe.
+    has_nodes = "network_gbit_s" in fields
+    ups, downs = ([own, _measured(own)] if has_nodes else [own] for own in (up, down))
     return [
-        *_setting(family, f"{few} ranks, {network}", up, **fields, ranks=few),
-        *_setting(family, f"{many} ranks, {network}", down, **fields, ranks=many),
+        *_setting(family, f"{few} ranks, {network}", *ups, **fields, ranks=few),
+        *_setting(family, f"{many} ranks, {network}", *downs, **fields, ranks=many),
     ]
 
 

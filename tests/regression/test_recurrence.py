@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from overlaptrace.analysis.overlap.typical import typical_of
+from overlaptrace.analysis.overlap.typical import typical_of_ranks
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.output.comparison import comparison_document
 from overlaptrace.output.markdown import to_markdown
@@ -57,7 +57,7 @@ def test_a_stall_of_one_rank_in_many_is_set_aside_too():
 
 @pytest.mark.parametrize(("period", "steps"), [(2, 4), (2, 7), (3, 8), (5, 11), (7, 30)])
 def test_a_periodic_slow_step_counts_once_a_period_in_one_launch(period, steps):
-    typical = typical_of(run(cycle(steps, period, SLOW, first=period - 1)))
+    typical = typical_of_ranks(run(cycle(steps, period, SLOW, first=period - 1)).ranks)
     assert typical.cycle_steps == period
     assert typical.step_ns == pytest.approx((200 + 400 / period) * MS)
 
@@ -114,7 +114,7 @@ def test_a_slow_first_step_weighs_the_same_in_short_and_long_captures(odd):
 def test_a_stray_call_or_a_stall_does_not_hide_the_cycle():
     steps = cycle(12, 4, REDUCING, 3)
     steps[1], steps[6] = Step(calls=2), STALL
-    typical = typical_of(run(steps))
+    typical = typical_of_ranks(run(steps).ranks)
     assert (typical.cycle_steps, typical.step_ns) == (4, pytest.approx(250 * MS))
 
 

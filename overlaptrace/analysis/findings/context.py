@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
+from overlaptrace.analysis.changes.link import AxisLinks
 from overlaptrace.analysis.graph.devices import IS_GEMM, Devices, Sequence
 from overlaptrace.analysis.graph.edges import CPU, GPU
 from overlaptrace.analysis.graph.graph import Graph
@@ -50,6 +51,8 @@ class Context:
     owners: Owners
     times: Mapping[tuple[int, int, int | None], DeviceTimes]
     pipeline: Pipeline | None
+    links: AxisLinks
+    """Those that the job is said to have."""
 
     @property
     def graph(self) -> Graph:

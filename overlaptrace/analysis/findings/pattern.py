@@ -5,7 +5,7 @@ from typing import Any
 
 import polars as pl
 
-from overlaptrace.analysis.graph.changes.draft import Change
+from overlaptrace.analysis.graph.draft import Change
 
 
 @dataclass(frozen=True, kw_only=True)

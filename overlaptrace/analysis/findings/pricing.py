@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterable, Sequence
 
 import polars as pl
 
+from overlaptrace.analysis.assumptions import of_change
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.frameworks import remedy_for
 from overlaptrace.analysis.findings.pattern import Pattern
-from overlaptrace.analysis.graph.changes.draft import Change
 from overlaptrace.analysis.graph.critical_path import critical_path
+from overlaptrace.analysis.graph.draft import Change
 from overlaptrace.analysis.graph.replay import Replay
 from overlaptrace.analysis.graph.simulation import Outcome, Simulation
 from overlaptrace.analysis.overlap.exposure import label_family, locate
@@ -95,7 +96,7 @@ def _replayed(pattern: Pattern, simulation: Simulation) -> tuple[Outcome | None,
         outcome = simulation.outcome([pattern.change])
     except InputError as error:
         return None, [f"The gain is only a bound, as the change cannot be replayed: {error}"]
-    return outcome, outcome.assumptions
+    return outcome, of_change(simulation, outcome)
 
 
 def _limit(replay: Replay) -> str:
@@ -114,7 +115,7 @@ def _limit(replay: Replay) -> str:
     if kind == "host" and (label := most("label")):
         text += f" in {shorten(label_family(str(label)) or '', 50)}"
     if (
-        replay.graph.ranks["rank"].n_unique() > 1
+        replay.program.ranks["rank"].n_unique() > 1
         and kind != "transfer"
         and (rank := most("rank")) is not None
     ):

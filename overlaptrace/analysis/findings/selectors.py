@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from overlaptrace.analysis.graph.changes.selection import select_rows, with_places
+from overlaptrace.analysis.changes.selection import select_rows, with_places
 from overlaptrace.analysis.graph.graph import Graph
 from overlaptrace.analysis.overlap.exposure import label_family
 from overlaptrace.model.trace import DURATION, IS_COMM

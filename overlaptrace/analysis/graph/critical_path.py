@@ -4,8 +4,8 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.analysis.graph.edges import NONE, Edges, Kind
-from overlaptrace.analysis.graph.graph import Graph
 from overlaptrace.analysis.graph.ordering import deciding_edges
+from overlaptrace.analysis.graph.program import Program
 from overlaptrace.analysis.graph.replay import Replay
 from overlaptrace.model.spans import Ints, Spans, innermost
 from overlaptrace.support.lookup import as_text, numbers_of, take
@@ -22,80 +22,81 @@ def critical_path(replay: Replay) -> pl.DataFrame:
     start_ns, end_ns        where the stretch lies in the trace, on the rank's own clock
     replayed_start_ns, replayed_end_ns
     time_ns                 its length within the replay's steps
-    step_time_ns            what it adds to the mean step, so that the column sums to about one step
+    step_time_ns            what it adds to the typical step, so the column sums to about one
     """
-    graph, edges = replay.graph, replay.edges
+    edges = replay.edges
     decided = deciding_edges(edges, replay.times, edges.basis <= replay.basis)
     sources = np.where(decided == NONE, NONE, edges.source[decided]).data
-    steps = graph.steps.with_columns(
-        launch=graph.ranks["launch"].gather(graph.steps["owner"]),
-        began=replay.times[graph.steps["first"].to_numpy()],
-        ended=replay.times[graph.steps["last"].to_numpy()],
+    steps = replay.program.steps.with_columns(
+        began=replay.bounds("first"), ended=replay.bounds("last")
     )
-    launches = steps.partition_by("launch")
     parts = []
-    for own in launches:
+    for own in steps.partition_by("launch"):
         last = own.sort("ended", -pl.col("owner")).row(-1, named=True)
-        nodes = [last["last"]]
+        nodes = [replay.program.first_bound + last["last"]]
         while sources[nodes[-1]] != NONE:
             nodes.append(sources[nodes[-1]])
         path = edges[decided[nodes[-2::-1]]] if len(nodes) > 1 else edges[:0]
-        parts.append(_stretches(replay, path, own.filter(owner=last["owner"]), len(launches)))
+        own = own.with_columns(pl.sum("weight").over("step")).filter(owner=last["owner"])
+        parts.append(_stretches(replay, path, own))
     return pl.concat(parts)
 
 
-def _stretches(replay: Replay, path: Edges, steps: pl.DataFrame, launches: int) -> pl.DataFrame:
-    graph = replay.graph
+def _stretches(replay: Replay, path: Edges, steps: pl.DataFrame) -> pl.DataFrame:
+    program, count = replay.program, replay.program.row_count
     # A row can start before the kernel that held it ends, whose rest is then off the path.
     ends = np.minimum.accumulate(replay.times[path.target][::-1])[::-1]
     starts = np.minimum(replay.times[path.source], ends)
-    within = Spans.union_of(steps["began"].to_numpy(), steps["ended"].to_numpy())
-    lengths = within.covered(starts, ends)
-    kept = lengths > 0
+    began, ended, weights = (steps[key].to_numpy() for key in ("began", "ended", "weight"))
+    lengths = Spans.union_of(began, ended).covered(starts, ends)
+    kept = (lengths > 0) & (path.target < program.first_bound)
     path, starts, ends, lengths = path[kept], starts[kept], ends[kept], lengths[kept]
-    # A change may add nodes, which stand for the row that follows them.
-    known = np.where(path.target < graph.node_count, path.target, NONE)
-    known = pl.Series(known).replace(NONE, None).backward_fill().fill_null(0).to_numpy()
-    owners, rows = graph.owners[known], graph.row_of(known)
-    shifts, is_host = graph.shifts[owners], path.kind == Kind.HOST
-    is_work = (known >= graph.row_count) & rows.is_not_null().to_numpy()
-    recorded_end = graph.recorded[known]
-    own_length = np.zeros(len(known), np.int64)
-    own_length[is_work] = graph.edges.length[known[is_work] - graph.row_count]
-    own_length[is_host] = graph.edges.length[known[is_host] + graph.row_count]
-    recorded_start = recorded_end - np.where(is_work | is_host, own_length, ends - starts)
+    so_far = np.cumsum(np.append(0, weights * (ended - began)))
+    knots = np.stack([began, ended]).T.ravel(), np.repeat(so_far, 2)[1:-1]
+    nodes, is_host = path.target, path.kind == Kind.HOST
+    rows, is_work = program.row_of(nodes), path.kind == Kind.WORK
     moments = take(
-        graph.moments.select("step"), np.where(is_host, known - 2 * graph.row_count, NONE)
+        program.moments.select("step", "owner", "time_ns", "recorded_ns"), nodes - 2 * count
     )
-    middles = (recorded_start + recorded_end) // 2 - shifts
-    of_row = graph.rows.select("kind", "step", *_ROW_COLUMNS)
+    of_row = program.rows.select(
+        "kind", "step", "owner", "row", "start_ns", "end_ns", "recorded_ns", *_ROW_COLUMNS
+    )
     of_row = as_text(take(of_row, numbers_of(rows)))
+    owners = of_row["owner"].fill_null(moments["owner"]).to_numpy()
+    of_kernel = of_row["end_ns"].zip_with(pl.Series(is_work), of_row["start_ns"])
+    recorded_end = of_kernel.fill_null(moments["time_ns"]).to_numpy()
+    recorded_start = recorded_end - np.where(
+        is_work | is_host,
+        of_row["recorded_ns"].fill_null(moments["recorded_ns"]).to_numpy(),
+        ends - starts,
+    )
+    shifts, middles = program.shifts[owners], (recorded_start + recorded_end) // 2
     kinds = pl.Series(np.where(is_host, "host", "latency"), dtype=pl.String)
     kinds = of_row["kind"].replace("comm", "transfer").zip_with(pl.Series(is_work), kinds)
     return (
-        graph.ranks.select("launch", "rank")[owners]
+        program.ranks.select("launch", "rank")[owners]
         .hstack(of_row.select(_ROW_COLUMNS))
         .with_columns(
-            label=pl.coalesce(ranges_at(graph, owners, middles, is_host), "label"),
+            label=pl.coalesce(ranges_at(program, owners, middles, is_host), "label"),
             kind=kinds,
             step=pl.coalesce(of_row["step"], moments["step"]),
-            row=rows,
-            start_ns=recorded_start - shifts,
-            end_ns=recorded_end - shifts,
+            row=of_row["row"],
+            start_ns=recorded_start,
+            end_ns=recorded_end,
             replayed_start_ns=starts - shifts,
             replayed_end_ns=ends - shifts,
             time_ns=lengths,
-            step_time_ns=lengths / (steps.height * launches),
+            step_time_ns=np.interp(ends, *knots) - np.interp(starts, *knots),
         )
     )
 
 
-def ranges_at(graph: Graph, owners: Ints, times: Ints, asked: Ints) -> pl.Series:
+def ranges_at(program: Program, owners: Ints, times: Ints, asked: Ints) -> pl.Series:
     """The innermost of the user's ranges around each time, or else the innermost long operator."""
     found = np.full(len(times), NONE)
-    every, at = graph.ranges["owner"].to_numpy(), np.flatnonzero(asked)
+    every, at = program.ranges["owner"].to_numpy(), np.flatnonzero(asked)
     starts, ends, library = (
-        graph.ranges[key].to_numpy() for key in ("start_ns", "end_ns", "library")
+        program.ranges[key].to_numpy() for key in ("start_ns", "end_ns", "library")
     )
     at = at[np.argsort(owners[at], kind="stable")]
     for own in np.split(at, np.flatnonzero(np.diff(owners[at])) + 1) if len(at) else ():
@@ -103,4 +104,4 @@ def ranges_at(graph: Graph, owners: Ints, times: Ints, asked: Ints) -> pl.Series
         for chosen in (theirs[library[theirs]], theirs[~library[theirs]]):
             inner = innermost(starts[chosen], ends[chosen], times[own])
             found[own[inner != NONE]] = chosen[inner[inner != NONE]]
-    return take(graph.ranges.select("name"), found)["name"]
+    return take(program.ranges.select("name"), found)["name"]

@@ -27,20 +27,22 @@ class Kind(IntEnum):
     """From the end of the row before it on its stream."""
     WAIT = 2
     """From the end of a row on another stream, which it was told to wait for."""
-    SMS = 3
+    COMMUNICATOR = 3
+    """From the end of the collective before it on its communicator, on another stream."""
+    SMS = 4
     """From the end of a kernel that it was not told to wait for, but that held the device."""
-    LAUNCH = 4
-    HOST = 5
+    LAUNCH = 5
+    HOST = 6
     """The host's own time between two of its moments."""
-    SYNC = 6
+    SYNC = 7
     """From a row to the moment at which a host that waited for it can go on."""
-    QUEUE = 7
+    QUEUE = 8
     """From a row to the launch that needed its place in the launch queue."""
-    ARRIVAL = 8
+    ARRIVAL = 9
     """From a member's start to the point at which its collective can begin."""
-    ORDER = 9
+    ORDER = 10
     """Takes no time: it gathers moments, such as those that end a step."""
-    ORIGIN = 10
+    ORIGIN = 11
     """A recorded time: a rank's first moment, or work that was queued before the capture."""
 
 
@@ -86,8 +88,6 @@ class Edges:
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self:
-        if not parts:
-            return cls.of(Kind.ORDER, NONE, np.zeros(0, np.int64))
         return cls(
             *(np.concatenate([getattr(part, f.name) for part in parts]) for f in fields(cls))
         )
@@ -97,6 +97,10 @@ class Edges:
 
     def __len__(self) -> int:
         return len(self.target)
+
+    @property
+    def node_count(self) -> int:
+        return int(max(self.source.max(initial=NONE), self.target.max(initial=NONE))) + 1
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,23 @@
-"""How well an unchanged replay reproduces the trace, and whether that is well enough to predict."""
+"""How well an unchanged replay reproduces the trace, and why a trace or an order is refused."""
 
 import numpy as np
 import polars as pl
 
 from overlaptrace.analysis import cpu_noise
-from overlaptrace.analysis.graph.edges import Basis, Kind
+from overlaptrace.analysis.graph.edges import NONE, Basis, Edges, Kind
 from overlaptrace.analysis.graph.graph import Graph
-from overlaptrace.analysis.graph.replay import Replay
+from overlaptrace.analysis.graph.ordering import shortest_cycle
+from overlaptrace.analysis.graph.program import Program
+from overlaptrace.analysis.graph.replay import Timing
 from overlaptrace.model.prediction import Fit
 from overlaptrace.model.warnings import Code
-from overlaptrace.support.text import duration, percent
+from overlaptrace.support.lookup import numbers_of
+from overlaptrace.support.text import duration, percent, shorten
+from overlaptrace.tables.kernel_names import short_name
 
 _GPU_ERROR_PCT = 2
 _UNEXPLAINED_PCT = 15
+_NAMED_IN_A_CYCLE = 8
 _LOST_WORK = {
     Code.OPAQUE_GRAPHS: "The kernels inside CUDA graphs are missing: record them, under nsys with "
     "--cuda-graph-trace=node.",
@@ -23,43 +28,61 @@ _LOST_WORK = {
 }
 
 
-def fit_of(replay: Replay, measured: Replay) -> Fit:
-    graph = replay.graph
+def fit_of(graph: Graph, replay: Timing, measured: Timing) -> Fit:
     by_step = (
-        graph.steps.select(
-            launch=graph.ranks["launch"].gather(graph.steps["owner"]),
-            place=pl.int_range(pl.len()).over("owner"),
-            replayed=replay.step_durations,
-            measured=measured.step_durations,
-        )
-        .group_by("launch", "place", maintain_order=True)
+        graph.steps.with_columns(replayed=replay.step_durations, measured=measured.step_durations)
+        .group_by("launch", "step", maintain_order=True)
         .agg(error=100 * (pl.sum("replayed") / pl.sum("measured").clip(1) - 1))
     )
-    errors, total = by_step["error"].to_numpy(), max(int(measured.step_durations.sum()), 1)
-    waits = graph.edges.basis[graph.edges.kind == Kind.WAIT]
-    exposed = measured.overlap_ns[1]
+    errors, step = by_step["error"].to_numpy(), max(measured.step_ns, 1)
+    waits, exposed = (
+        graph.waits.filter(kind=Kind.WAIT.value)["basis"].to_numpy(),
+        measured.exposed_ns,
+    )
     return Fit(
-        step_error_pct=100 * (int(replay.step_durations.sum()) / total - 1),
+        step_error_pct=100 * (replay.step_ns / step - 1),
         worst_step_error_pct=float(errors[np.abs(errors).argmax()]) if len(errors) else 0.0,
-        exposed_error_pct=100 * (replay.overlap_ns[1] / exposed - 1) if exposed else None,
-        row_start_error_ns=_row_start_error(replay),
-        unexplained_pct=100 * int(graph.ranks["unexplained_ns"].sum()) / total,
+        exposed_error_pct=100 * (replay.exposed_ns / exposed - 1) if exposed else None,
+        row_start_error_ns=_row_start_error(graph, replay),
+        unexplained_pct=100
+        * float(graph.steps["unexplained_ns"].to_numpy() @ graph.steps["weight"].to_numpy())
+        / step,
         recorded_waits=int((waits == Basis.RECORDED).sum()),
         inferred_waits=int(((waits == Basis.LOOSE) | (waits == Basis.POOLED)).sum()),
     )
 
 
-def _row_start_error(replay: Replay) -> int:
-    graph, key = replay.graph, ["owner", "step"]
+def _row_start_error(graph: Graph, replay: Timing) -> int:
+    key, late = ["owner", "step"], replay.times - graph.recorded
     rows = graph.rows.select(*key, "row").join(graph.steps.select(*key, "first"), on=key)
-    own, first = (rows[column].to_numpy() for column in ("row", "first"))
-    within = replay.times[own] - graph.recorded[own] - replay.times[first] + graph.recorded[first]
+    within = late[rows["row"].to_numpy()] - late[graph.first_bound + rows["first"].to_numpy()]
     return int(np.median(np.abs(within))) if len(within) else 0
 
 
-def refusal(replay: Replay, measured: Replay, fit: Fit) -> str | None:
+def describe_cycle(program: Program, edges: Edges) -> str:
+    """Names a short cycle among edges that all lie on one."""
+    starts = np.append(program.numbers("start_ns") + program.shifts[program.numbers("owner")], 0)
+    source, target = (numbers_of(program.row_of(own)) for own in (edges.source, edges.target))
+    backwards = (starts[source] - starts[target]) * (source != NONE) * (target != NONE)
+    at = program.row_of(np.array(shortest_cycle(edges, int(backwards.argmax())))).drop_nulls()
+    rows = program.rows[at.unique(maintain_order=True)]
+    several = rows["rank"].n_unique() > 1
+    names = [
+        f"{shorten(row['label'] or row['collective'] or short_name(row['name']), 50)!r}"
+        + (f" ({row['collective']})" if row["label"] and row["collective"] else "")
+        + (f" on rank {row['rank']}" if several else "")
+        for row in rows.iter_rows(named=True)
+    ]
+    names = [name for at, name in enumerate(names) if name not in names[max(at - 1, 0) : at]]
+    shown = names if len(names) <= _NAMED_IN_A_CYCLE else [*names[:4], "…", *names[-3:]]
+    return (
+        "that order cannot run, because it makes a cycle in which each must come before the "
+        f"next: {' → '.join([*shown, names[0]])}. Move it less far, or move what needs it too."
+    )
+
+
+def refusal(graph: Graph, replay: Timing, measured: Timing, fit: Fit) -> str | None:
     """Why nothing can be predicted from this trace, and what to record instead."""
-    graph = replay.graph
     if not measured.step_ns:
         return "no step holds any work. Check that the capture covered it."
     limit = cpu_noise.REPLAY_ERROR_PCT if graph.on_cpu else _GPU_ERROR_PCT

@@ -13,34 +13,39 @@ _CHUNK = 1 << 16
 
 
 class CycleError(Exception):
-    def __init__(self, on_cycles: Mask) -> None:
-        self.on_cycles = on_cycles
+    def __init__(self, edges: Edges, on_cycles: Mask) -> None:
+        self.edges, self.on_cycles = edges, on_cycles
         """For each edge, whether it lies on a cycle."""
 
 
-def _matrix(edges: Edges, nodes: int) -> csr_array:
-    real = edges.source != NONE
+def _matrix(edges: Edges) -> csr_array:
+    real, nodes = edges.source != NONE, edges.node_count
     ends = edges.source[real], edges.target[real]
     return csr_array((np.ones(len(ends[0]), bool), ends), shape=(nodes, nodes))
 
 
-def topological_order(edges: Edges, nodes: int) -> Positions:
+def topological_order(edges: Edges) -> Positions:
     """The edges' positions, each after every edge into its source. Raises `CycleError`."""
-    _, labels = connected_components(_matrix(edges, nodes), connection="strong")
+    _, labels = connected_components(_matrix(edges), connection="strong")
     # The search numbers a component once it has numbered all that the component leads to.
-    labels = np.append(labels, np.int32(nodes))
+    labels = np.append(labels, np.int32(len(labels)))
     sources, targets = labels[edges.source], labels[edges.target]
     if (sources <= targets).any():
         assert (sources >= targets).all(), "scipy no longer numbers components in order"
-        raise CycleError(sources == targets)
+        raise CycleError(edges, sources == targets)
     del sources
     return np.argsort(-targets, kind="stable").astype(np.int32)
 
 
-def longest_paths(edges: Edges, order: Positions, nodes: int) -> Ints:
-    """The earliest time of each node, and then of the origin, which is 0."""
+def longest_paths(edges: Edges, order: Positions, known: Ints | None = None) -> Ints:
+    """The earliest time of each node, and then of the origin, which is 0.
+
+    `known` are times for the first nodes, which the edges can only put later.
+    """
     # Python reads and writes a memoryview faster than an array, and in less memory than a list.
-    result = np.zeros(nodes + 1, np.int64)
+    result = np.zeros(edges.node_count + 1, np.int64)
+    if known is not None:
+        result[: len(known)] = known
     times = result.data
     for first in range(0, len(order), _CHUNK):
         chunk = order[first : first + _CHUNK]
@@ -76,10 +81,10 @@ def deciding_edges(edges: Edges, times: Ints, taken: Mask) -> Ints:
     return best
 
 
-def shortest_cycle(edges: Edges, nodes: int, through: int) -> list[int]:
+def shortest_cycle(edges: Edges, through: int) -> list[int]:
     """The nodes of the shortest cycle that holds the edge at position `through`."""
     first, last = int(edges.target[through]), int(edges.source[through])
-    _, before = breadth_first_order(_matrix(edges, nodes), first)
+    _, before = breadth_first_order(_matrix(edges), first)
     cycle = [last]
     while cycle[-1] != first:
         cycle.append(int(before[cycle[-1]]))

@@ -1,94 +1,111 @@
-"""Replays a graph: every node happens as early as its edges allow."""
+"""Replays a program: every node happens as early as its edges allow."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
-from overlaptrace.analysis.graph.edges import Basis, Edges, Positions
-from overlaptrace.analysis.graph.graph import Graph
+from overlaptrace.analysis.graph.edges import NONE, Basis, Edges, Positions
 from overlaptrace.analysis.graph.ordering import longest_paths
+from overlaptrace.analysis.graph.program import Program
 from overlaptrace.model.spans import Ints, Spans
 from overlaptrace.model.trace import IS_COMM, IS_COMPUTE
 
+Floats = NDArray[np.floating]
+
 
 @dataclass(frozen=True, eq=False)
-class Replay:
-    graph: Graph
-    edges: Edges
-    """Those of the graph, as the changes left them."""
-    basis: Basis
+class Timing:
+    """A time for each node of a program, on the job's clock: the trace's, or a replay's."""
+
+    program: Program
     times: Ints
-    """Of each node, on the job's clock."""
+
+    def bounds(self, column: str) -> Ints:
+        """For each step, the time of the bound that a column of `steps` names."""
+        return np.asarray(self.times[self.program.first_bound + self.program.steps[column]])
+
+    @cached_property
+    def step_durations(self) -> Ints:
+        lender = self.program.steps["lender"].to_numpy()
+        lent = self.bounds("lender") - self.times[self.program.first_bound + lender - 1]
+        return np.where(lender == NONE, 0, lent) + np.subtract(
+            self.bounds("last"), self.bounds("first"), dtype=np.int64
+        )
+
+    @property
+    def step_ns(self) -> int:
+        """The typical step of one rank."""
+        return round(float(self.step_durations @ self.program.steps["weight"].to_numpy()))
+
+    @cached_property
+    def steps(self) -> pl.DataFrame:
+        """`launch`, `rank`, `step`, and `start_ns` and `end_ns` on the rank's own clock."""
+        program, owners = self.program, self.program.steps["owner"].to_numpy()
+        return program.ranks.select("launch", "rank")[owners].with_columns(
+            program.steps["step"],
+            start_ns=self.bounds("first") - program.shifts[owners],
+            end_ns=self.bounds("last") - program.shifts[owners],
+        )
+
+    @cached_property
+    def rows(self) -> pl.DataFrame:
+        """The rows that run, with `replayed_start_ns` and `replayed_end_ns` on the rank's clock."""
+        count, shifts = self.program.row_count, self.program.shifts[self.program.numbers("owner")]
+        return self.program.rows.with_columns(
+            replayed_start_ns=self.times[:count] - shifts,
+            replayed_end_ns=self.times[count : 2 * count] - shifts,
+        ).drop_nulls("kind")
+
+    def _end_to_end(self) -> tuple[Ints, Ints]:
+        """The rows' starts and ends, with the devices laid end to end for one search."""
+        count = self.program.row_count
+        offsets = self.program.runs("device")[self.program.numbers("row")] * (self.times.max() + 1)
+        return self.times[:count] + offsets, self.times[count : 2 * count] + offsets
+
+    def covered(self) -> Floats:
+        """For each compute row, the share of its time with communication beside it."""
+        (starts, ends), is_comm = self._end_to_end(), self.program.where(IS_COMM)
+        comm = Spans.union_of(starts[is_comm], ends[is_comm])
+        return np.where(
+            self.program.where(IS_COMPUTE), comm.covered(starts, ends) / (ends - starts).clip(1), 0
+        )
+
+    @property
+    def exposed_ns(self) -> int:
+        """Summed over all steps and ranks."""
+        starts, ends = self._end_to_end()
+        chosen = map(self.program.where, (IS_COMM & pl.col("step").is_not_null(), IS_COMPUTE))
+        comm, compute = (Spans.union_of(starts[own], ends[own]) for own in chosen)
+        return (comm - compute).length
+
+
+@dataclass(frozen=True, eq=False)
+class Replay(Timing):
+    edges: Edges
+    order: Positions
+    basis: Basis
 
     @classmethod
-    def of(cls, graph: Graph, edges: Edges, order: Positions, nodes: int, basis: Basis) -> "Replay":
-        taken = order[edges.basis[order] <= basis]
-        return cls(graph, edges, basis, longest_paths(edges, taken, nodes))
+    def of(cls, program: Program, edges: Edges, order: Positions, basis: Basis) -> "Replay":
+        times = longest_paths(edges, order[edges.basis[order] <= basis])
+        return cls(program, times, edges, order, basis)
 
-    @classmethod
-    def as_recorded(cls, graph: Graph) -> "Replay":
-        """The trace itself, measured as a replay is."""
-        return cls(graph, graph.edges, Basis.LOOSE, graph.recorded)
-
-    def under(self, basis: Basis, order: Positions) -> "Replay":
+    def under(self, basis: Basis) -> "Replay":
         """The replay of another basis: this one, if the edges that differ decide nothing."""
         low, high = sorted((self.basis, basis))
         differing = self.edges[(self.edges.basis > low) & (self.edges.basis <= high)]
         slack = self.times[differing.target] - self.times[differing.source] - differing.length
         if (slack >= 0 if basis > self.basis else slack > 0).all():
             return replace(self, basis=basis)
-        return Replay.of(self.graph, self.edges, order, len(self.times) - 1, basis)
+        return Replay.of(self.program, self.edges, self.order, basis)
 
-    @cached_property
-    def step_durations(self) -> Ints:
-        """One for each line of `graph.steps`."""
-        steps = self.graph.steps
-        first, last = (self.times[steps[key].to_numpy()] for key in ("first", "last"))
-        return np.asarray(last - first, np.int64)
-
-    @property
-    def step_ns(self) -> int:
-        """The mean step of one rank."""
-        return round(float(self.step_durations.mean())) if self.graph.steps.height else 0
-
-    @cached_property
-    def steps(self) -> pl.DataFrame:
-        """`launch`, `rank`, `step`, and the replayed `start_ns` and `end_ns`, on its own clock."""
-        graph, steps = self.graph, self.graph.steps
-        shifts = graph.shifts[steps["owner"].to_numpy()]
-        return graph.ranks.select("launch", "rank")[steps["owner"]].with_columns(
-            steps["step"],
-            start_ns=self.times[steps["first"].to_numpy()] - shifts,
-            end_ns=self.times[steps["last"].to_numpy()] - shifts,
-        )
-
-    @cached_property
-    def rows(self) -> pl.DataFrame:
-        """`graph.rows`, with `replayed_start_ns` and `replayed_end_ns` on the rank's clock."""
-        count = self.graph.row_count
-        shifts = self.graph.shifts[self.graph.owners[:count]]
-        return self.graph.rows.with_columns(
-            replayed_start_ns=self.times[:count] - shifts,
-            replayed_end_ns=self.times[count : 2 * count] - shifts,
-        )
-
-    @cached_property
-    def overlap_ns(self) -> tuple[int, int]:
-        """Hidden and exposed communication in the mean step of one rank."""
-        graph, count = self.graph, self.graph.row_count
-        starts, ends = self.times[:count], self.times[count : 2 * count]
-        stepped = graph.where(pl.col("step").is_not_null())
-        is_comm, is_compute = graph.where(IS_COMM) & stepped, graph.where(IS_COMPUTE)
-        devices = graph.runs("device")
-        hidden = total = 0
-        for first, stop in pairwise([0, *np.flatnonzero(np.diff(devices)) + 1, count]):
-            comm, compute = (
-                Spans.union_of(starts[at], ends[at])
-                for at in (first + np.flatnonzero(own[first:stop]) for own in (is_comm, is_compute))
-            )
-            hidden, total = hidden + (comm & compute).length, total + comm.length
-        steps = max(graph.steps.height, 1)
-        return hidden // steps, (total - hidden) // steps
+    def costing(self, work: Floats, gaps: Floats) -> "Replay":
+        """The replay with these times for the rows' work and the host's gaps."""
+        lengths, own = self.edges.length.copy(), np.rint(np.append(work, gaps))
+        if (lengths[: len(own)] == own).all() and len(self.times):
+            return self
+        lengths[: len(own)] = own
+        return Replay.of(self.program, replace(self.edges, length=lengths), self.order, self.basis)

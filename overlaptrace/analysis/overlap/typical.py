@@ -101,5 +101,6 @@ def with_typical(summary: Summary, typical: TypicalStep, entries: Sequence[RankF
 
 
 def typical_of(analysis: Analysis) -> TypicalStep:
-    """Also for a result that was saved without one."""
-    return analysis.summary.typical or typical_of_ranks(analysis.ranks)
+    """The typical step, which every analysis has once it is made or loaded."""
+    assert analysis.summary.typical is not None
+    return analysis.summary.typical

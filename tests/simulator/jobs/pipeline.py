@@ -36,8 +36,11 @@ class Pipeline(Job):
 
     def balanced(self):
         job = super().balanced()
-        mean = fmean(self.heavy_stage.get(stage, 1) for stage in range(self.replica_size))
-        return replace(job, compute_scale=job.compute_scale * mean, heavy_stage={})
+        mean = fmean(
+            self.heavy_stage.get(stage, 1) * (1 + self.extra_layers.get(stage, 0) / self.layers)
+            for stage in range(self.replica_size)
+        )
+        return replace(job, compute_scale=job.compute_scale * mean, heavy_stage={}, extra_layers={})
 
     def prepare(self, host):
         return _Stage(self, host).step

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
+from overlaptrace.analysis.changes.durations import FasterHost
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.host.starved import starved_rows
 from overlaptrace.analysis.findings.pattern import Pattern, places
-from overlaptrace.analysis.graph.changes.durations import FasterHost
 from overlaptrace.analysis.graph.critical_path import critical_path
-from overlaptrace.analysis.graph.edges import Kind
 from overlaptrace.analysis.overlap.idle import RANGE_PATTERNS
 from overlaptrace.support.text import percent
 
@@ -59,13 +58,13 @@ def _share_of_the_path(context: Context) -> float:
     graph, simulation = context.graph, context.simulation
     if simulation.refusal is not None:
         return 0
-    path = critical_path(simulation.replayed)
+    path = critical_path(simulation.base)
     is_stall = pl.col("label").str.contains(
         "|".join(f"({each})" for each in RANGE_PATTERNS.values())
     )
     own = path.filter(~is_stall.fill_null(False), kind="host")["time_ns"].sum()
-    edges = graph.edges[graph.edges.kind == Kind.HOST]
-    busy = np.bincount(graph.owners[edges.target], edges.length, graph.ranks.height)
+    gaps = graph.moments.filter(~pl.col("fixed"))
+    busy = np.bincount(gaps["owner"], gaps["gap_ns"], graph.ranks.height)
     if np.median(busy) * len(busy) < _LEAST_SHARE_OF_THE_PATH * context.step_time_ns:
         return 0
     return float(own) / max(float(path["time_ns"].sum()), 1)

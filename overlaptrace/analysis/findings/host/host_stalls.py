@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
+from overlaptrace.analysis.changes.durations import ScaleHost
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, largest, places
-from overlaptrace.analysis.graph.changes.durations import ScaleHost
 from overlaptrace.analysis.overlap.exposure import label_family
 from overlaptrace.analysis.overlap.idle import RANGE_PATTERNS
 from overlaptrace.model.explanation import Activity
@@ -44,7 +44,7 @@ def find(context: Context) -> Iterator[Pattern]:
             code=code,
             message=f"the device idles while the host {_DOING[activity]}, in {shorten(name, 70)}.",
             places=places(ranges, pl.col("time_ns") * share),
-            change=ScaleHost(name, 0),
+            change=ScaleHost(((name, 0),)),
             proven=True,
         )
 

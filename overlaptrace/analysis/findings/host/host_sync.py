@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
+from overlaptrace.analysis.changes.durations import RemoveSync
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.host.starved import starved_rows
 from overlaptrace.analysis.findings.pattern import Pattern, largest, places
-from overlaptrace.analysis.graph.changes.durations import RemoveSync
 from overlaptrace.analysis.graph.critical_path import ranges_at
 from overlaptrace.analysis.overlap.exposure import label_family
 from overlaptrace.model.explanation import Activity
@@ -46,11 +46,15 @@ def find(context: Context) -> Iterator[Pattern]:
             pl.col("starved_ns").filter(pl.col("step") == pl.col("step").first()).sum(),
         )
     )
-    waits = graph.host_waits.filter("is_sync", pl.col("blocked_ns") > 0).select(
-        "owner",
-        freed_ns=pl.col("start_ns") + pl.col("blocked_ns"),
-        call=pl.coalesce("op", "name"),
-        at="start_ns",
+    waits = (
+        graph.synchronisations()
+        .filter("is_sync", pl.col("blocked_ns") > 0)
+        .select(
+            "owner",
+            freed_ns=pl.col("start_ns") + pl.col("blocked_ns"),
+            call=pl.coalesce("op", "name"),
+            at="start_ns",
+        )
     )
     found = after_wait.filter(
         pl.col("done").is_between(*_MID_STEP), activity=Activity.SYNCHRONIZATION.value

@@ -3,8 +3,8 @@
 import numpy as np
 import polars as pl
 
+from overlaptrace.analysis.changes.selection import time_in_ranges
 from overlaptrace.analysis.findings.context import Context
-from overlaptrace.analysis.graph.changes.selection import time_in_ranges
 from overlaptrace.analysis.overlap.idle import RANGE_PATTERNS
 from overlaptrace.model.explanation import Activity
 from overlaptrace.model.warnings import Code
@@ -40,8 +40,10 @@ def starved_rows(context: Context) -> pl.DataFrame:
         .unique(["owner", "device", "end_ns"], keep="first")
         .sort("end_ns")
     )
-    waits = graph.host_waits.filter(pl.col("blocked_ns") > 0).select(
-        "owner", freed_ns=pl.col("start_ns") + pl.col("blocked_ns")
+    waits = (
+        graph.synchronisations()
+        .filter(pl.col("blocked_ns") > 0)
+        .select("owner", freed_ns=pl.col("start_ns") + pl.col("blocked_ns"))
     )
     found = found.join_asof(
         waits.sort("freed_ns"),

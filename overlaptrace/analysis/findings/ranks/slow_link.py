@@ -1,12 +1,16 @@
-"""A group whose transfers are much slower than those of groups that send the same messages."""
+"""Transfers that are much slower than other groups' same messages, or than the job's link."""
 
 from collections.abc import Iterator
 
 import polars as pl
 
+from overlaptrace.analysis.changes.durations import Scale
+from overlaptrace.analysis.changes.link import OtherLinks
+from overlaptrace.analysis.changes.selection import select_rows
+from overlaptrace.analysis.costs.transfers import SIZE_UNKNOWN, on_link, transfers_of
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, largest, places
-from overlaptrace.analysis.graph.changes.durations import Scale
+from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import duration, number_ranges, size
 
 _SLOWER = 1.5
@@ -17,6 +21,44 @@ _MESSAGE = ("launch", "collective", "bytes", "size", "axis", "label")
 
 
 def find(context: Context) -> Iterator[Pattern]:
+    yield from _against_other_groups(context)
+    yield from _against_the_given_links(context)
+
+
+def _against_the_given_links(context: Context) -> Iterator[Pattern]:
+    if not context.links:
+        return
+    graph, axes = context.graph, [axis for axis, _ in context.links if axis]
+    rows = graph.numbered.join(transfers_of(graph.numbered, graph.source), on="at", suffix="_call")
+    rows = rows.with_columns(stride="stride_call").filter(~SIZE_UNKNOWN)
+    if rows.is_empty():
+        raise InputError("the trace has no message of a known size to compare with --link.")
+    rows = rows.filter(pl.col("bytes") >= _SMALLEST_BYTES)
+    for axis, link in context.links:
+        assert not isinstance(link, float)
+        on_axis = (
+            select_rows(graph, f"axis:{axis}") if axis else ~graph.where(pl.col("axis").is_in(axes))
+        )
+        own = rows.filter(on_axis[rows["at"]])
+        own = own.hstack(on_link(own, link)).filter(pl.col("usual_ns") > _SLOWER * pl.col("time"))
+        found = context.calls.join(own.select("row", "usual_ns", "time"), on="row")
+        if found.height < _FEWEST_CALLS:
+            continue
+        top = largest(found)
+        yield Pattern(
+            code="slow_link",
+            message=f"each {top['collective']} of {size(top['bytes'])} takes "
+            f"{duration(top['usual_ns'])}, against {duration(top['time'])} on {link.name} with "
+            "idle GPUs.",
+            places=places(
+                found, pl.min_horizontal("stall_ns", pl.col("usual_ns") - pl.col("time")), "name"
+            ),
+            change=OtherLinks(((axis, link),) if axis else context.links),
+            axis=top["axis"],
+        )
+
+
+def _against_other_groups(context: Context) -> Iterator[Pattern]:
     calls = context.calls.filter(
         pl.col("transfer_ns").is_not_null() & ~pl.col("between_two"),
         pl.col("bytes") >= _SMALLEST_BYTES,
@@ -50,7 +92,7 @@ def find(context: Context) -> Iterator[Pattern]:
         places=places(
             found, pl.min_horizontal("stall_ns", pl.col("usual_ns") - pl.col("fastest_ns")), "name"
         ),
-        change=Scale(f"{selector} & {own_ranks}", round(factor, 2)),
+        change=Scale(((f"{selector} & {own_ranks}", round(factor, 2)),)),
         proven=True,
         axis=top["axis"],
         ranks=tuple(ranks),

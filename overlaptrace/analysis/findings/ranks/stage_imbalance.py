@@ -5,9 +5,9 @@ from statistics import median
 
 import polars as pl
 
+from overlaptrace.analysis.changes.straggler import FixStraggler
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, places
-from overlaptrace.analysis.graph.changes.straggler import FixStraggler
 from overlaptrace.analysis.graph.devices import IS_GEMM
 from overlaptrace.model.trace import DURATION
 from overlaptrace.support.text import duration, number_ranges

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import polars as pl
 
 from overlaptrace.analysis import cpu_noise
+from overlaptrace.analysis.changes.straggler import FixStraggler
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, main_axis, places
 from overlaptrace.analysis.findings.ranks.reasons import reason_for
-from overlaptrace.analysis.graph.changes.straggler import FixStraggler
+from overlaptrace.analysis.ranks.calls import HAS_ROOT
 from overlaptrace.support.text import number_ranges, percent
 
 _ID = "collective_id"
@@ -83,7 +84,10 @@ def _waiting(context: Context) -> pl.DataFrame:
     return calls.with_columns(
         stake=stake,
         call_stake=stake.sum().over(_ID),
-        is_late=pl.col("wait_ns") <= _AS_LATE * pl.col("wait_ns").max().over(_ID),
+        # A member can leave a call with a root early, and so wait for nobody without being late.
+        is_late=pl.when(HAS_ROOT)
+        .then(pl.col("rank") == pl.col("last_rank"))
+        .otherwise(pl.col("wait_ns") <= _AS_LATE * pl.col("wait_ns").max().over(_ID)),
     )
 
 

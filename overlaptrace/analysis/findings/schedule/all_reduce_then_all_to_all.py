@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from overlaptrace.analysis.changes.link import AsReduceScatter
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, largest, main_axis, places
 from overlaptrace.analysis.findings.selectors import selector_for_calls
-from overlaptrace.analysis.graph.changes.link import AsReduceScatter
 from overlaptrace.support.text import size
 
 # Token counts and routing weights may be exchanged before the tokens.

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from overlaptrace.analysis.changes.overlap import Overlap
 from overlaptrace.analysis.findings.context import SHARDS_DATA, Context
 from overlaptrace.analysis.findings.pattern import Pattern, main_axis, places
 from overlaptrace.analysis.findings.schedule.gather_between_dgrad_and_wgrad import second_gathers
 from overlaptrace.analysis.findings.schedule.one_hardware_queue import needlessly_serial
 from overlaptrace.analysis.findings.selectors import selector_for_calls
-from overlaptrace.analysis.graph.changes.overlap import Overlap
 
 
 def find(context: Context) -> Iterator[Pattern]:

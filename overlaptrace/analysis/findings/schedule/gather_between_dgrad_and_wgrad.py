@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from overlaptrace.analysis.changes.overlap import IssueEarly
 from overlaptrace.analysis.findings.context import SHARDS_DATA, Context
 from overlaptrace.analysis.findings.pattern import Pattern, main_axis, places
 from overlaptrace.analysis.findings.selectors import selector_for_calls
-from overlaptrace.analysis.graph.changes.overlap import IssueEarly
 
 # dgrad and wgrad do the same arithmetic, and the two gathers move the same tensor.
 _SIMILAR_WITHIN = 3

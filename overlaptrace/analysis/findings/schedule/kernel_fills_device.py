@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from overlaptrace.analysis.changes.durations import FreeSms
+from overlaptrace.analysis.costs.slowdown import MOST_BLOCKS_ON_AN_SM
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, largest, main_axis, places
 from overlaptrace.analysis.findings.selectors import kernel_selector
-from overlaptrace.analysis.graph.changes.durations import FreeSms
-from overlaptrace.analysis.overlap.cost import MOST_BLOCKS_ON_AN_SM
 from overlaptrace.support.text import shorten
 from overlaptrace.tables.kernel_names import short_name
 

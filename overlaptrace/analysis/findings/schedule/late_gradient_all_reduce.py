@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from overlaptrace.analysis.changes.overlap import IssueEarly
 from overlaptrace.analysis.findings.context import SHARDS_DATA, Context
 from overlaptrace.analysis.findings.pattern import Pattern, largest, main_axis, places
 from overlaptrace.analysis.findings.schedule.blocking_all_reduce import activation_reductions
 from overlaptrace.analysis.findings.schedule.unbucketed_gradients import parameter_reductions
 from overlaptrace.analysis.findings.selectors import selector_for_calls
-from overlaptrace.analysis.graph.changes.overlap import IssueEarly
 from overlaptrace.support.lookup import take
 from overlaptrace.support.text import count_of, size
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
+from overlaptrace.analysis.changes.order import Prefetch
+from overlaptrace.analysis.changes.selection import launched_in_ranges, range_names
 from overlaptrace.analysis.findings.context import SHARDS_DATA, Context
 from overlaptrace.analysis.findings.pattern import Pattern, main_axis, places
 from overlaptrace.analysis.findings.schedule.one_hardware_queue import needlessly_serial
 from overlaptrace.analysis.findings.selectors import selector_for_calls
-from overlaptrace.analysis.graph.changes.order import Prefetch
-from overlaptrace.analysis.graph.changes.selection import launched_in_ranges, range_names
 
 _PASS = ("launch", "rank", "device", "step", "group", "phase")
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from overlaptrace.analysis.changes.durations import FreeSms
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, main_axis, places
 from overlaptrace.analysis.findings.schedule.kernel_fills_device import held_by_full_device
 from overlaptrace.analysis.findings.selectors import selector_for_calls
-from overlaptrace.analysis.graph.changes.durations import FreeSms
 from overlaptrace.model.trace import IS_COMPUTE
 
 _FEWEST_CALLS = 3

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
+from overlaptrace.analysis.changes.order import Move
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, largest, main_axis, places
 from overlaptrace.analysis.findings.selectors import selector_for_kernels
-from overlaptrace.analysis.graph.changes.order import Move
-from overlaptrace.analysis.graph.edges import NONE, Mask
+from overlaptrace.analysis.graph.edges import NONE, Basis, Kind, Mask
 from overlaptrace.model.explanation import Cause
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import DURATION
@@ -121,8 +121,8 @@ def _with_unrelated_work(context: Context, stalls: pl.DataFrame) -> pl.DataFrame
 
 def _recorded_ready_times(context: Context) -> Ints:
     """For each row, when the last thing that it is recorded to wait for ended; else NONE."""
-    waits = context.graph.waits.filter(kind="wait", basis="recorded")
-    sources, devices = waits["source_row"].to_numpy(), context.devices
+    waits = context.graph.waits.filter(kind=Kind.WAIT.value, basis=Basis.RECORDED.value)
+    sources, devices = waits["source"].to_numpy(), context.devices
     ready = np.full(len(devices.end), NONE)
     np.maximum.at(ready, waits["row"].to_numpy(), (devices.end - devices.offset)[sources])
     return ready

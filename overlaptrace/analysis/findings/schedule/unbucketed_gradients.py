@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
+from overlaptrace.analysis.changes.order import Hide
 from overlaptrace.analysis.findings.context import SHARDS_DATA, Context
 from overlaptrace.analysis.findings.pattern import Pattern, main_axis, places
 from overlaptrace.analysis.findings.selectors import selector_for_calls
-from overlaptrace.analysis.graph.changes.order import Hide
 from overlaptrace.support.text import count_of, size
 
 # DDP fills buckets of 25 MiB.

@@ -9,6 +9,7 @@ from enum import IntEnum
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from overlaptrace.analysis.graph.building.rows import BEFORE_THE_CAPTURE, Rows
 from overlaptrace.analysis.graph.edges import NONE, Mask
@@ -20,6 +21,8 @@ SYNC_KINDS = ("event_sync", "stream_sync", "device_sync")
 # A thread that runs beside the others this often does not take turns with them.
 _PARALLEL_SHARE = 0.1
 _SHORTEST_BLOCKING_COPY_NS = 20_000
+# The profiler also prepares the record of the work on the device, which costs as much as two.
+_EVENTS_OF_A_LAUNCH = 3
 
 
 class Phase(IntEnum):
@@ -95,6 +98,18 @@ def host_of(rows: Rows, steps: pl.DataFrame) -> Host:
     lost = np.flatnonzero((host.launch_of == NONE) & (rows.issued != BEFORE_THE_CAPTURE))
     host.launch_of[lost] = np.searchsorted(host.times, rows.issued[lost], side="right") - 1
     return host
+
+
+def event_counts(rows: Rows, host: Host) -> NDArray[np.float32]:
+    """How many events the profiler recorded in the gap before each moment."""
+    calls = rows.calls.sort("start_ns")
+    if rows.on_cpu or calls.is_empty():  # There each op is a moment.
+        return np.ones(len(host.before), np.float32)
+    own = np.where(calls["kind"] == "launch", _EVENTS_OF_A_LAUNCH, 1)
+    zero, ended = calls["start_ns"][0], np.cumsum(calls["events"].fill_null(1).to_numpy() - 1 + own)
+    times = np.maximum.accumulate(calls.select("start_ns", "end_ns").to_numpy().ravel() - zero)
+    so_far = np.interp(host.times - zero, times, np.stack([ended - own, ended], axis=1).ravel())
+    return np.asarray(so_far - so_far[host.before], np.float32)
 
 
 def _moments(frame: pl.DataFrame, time: str, phase: Phase) -> pl.DataFrame:

@@ -9,7 +9,7 @@ from overlaptrace.analysis import cpu_noise
 from overlaptrace.analysis.graph.building.host import Host, Phase
 from overlaptrace.analysis.graph.building.recorded_waits import RecordedWaits
 from overlaptrace.analysis.graph.building.rows import Rows
-from overlaptrace.analysis.graph.edges import NONE, Basis, Mask
+from overlaptrace.analysis.graph.edges import NONE, Basis, Kind, Mask
 from overlaptrace.model.spans import Ints, Spans
 
 Found = tuple[Ints, Ints, Basis]
@@ -17,19 +17,43 @@ Found = tuple[Ints, Ints, Basis]
 
 _SHORTEST_POLL_NS = 200_000
 _AFTER_A_POLL_NS = 250_000
+_FEWEST_IN_STEP, _STEADIER = 4, 0.25
 _QUEUE_DEPTH = 1024
 _SHALLOWEST_QUEUE = 500
 
 
-def host_waits(rows: Rows, host: Host, recorded: RecordedWaits) -> pl.DataFrame:
-    """`row`, `moment` and `basis`."""
+def host_waits(rows: Rows, host: Host, recorded: RecordedWaits) -> tuple[pl.DataFrame, Spans]:
+    """The waits, and the times at which the host seems blocked and no wait accounts for it.
+
+    The replay keeps those as the host's own, so it fits, but no change could shorten them.
+    """
     at, launched = host.find(Phase.RETURN, "row")
     found = [(launched, at, Basis.RECORDED), *_synchronisations(rows, host, recorded)]
-    found += _gloo_waits(rows, host) if rows.on_cpu else [_polls(rows, host)]
+    blocking = host.find(Phase.RETURN, "sync")[0]
+    if rows.on_cpu:
+        found += _gloo_waits(rows, host)
+    else:
+        drained, doubtful = _drains(rows, host)
+        found, blocking = [*found, _polls(rows, host), drained], np.append(blocking, doubtful)
     awaited, moments = (np.concatenate([each[side] for each in found]) for side in (0, 1))
     basis = np.repeat([each[2].value for each in found], [len(each[0]) for each in found])
-    waits = pl.DataFrame({"row": awaited, "moment": moments, "basis": basis})
-    return waits.sort("basis").unique(["row", "moment"], keep="first", maintain_order=True)
+    # Other threads' calls may lie within a call, and their time is accounted for.
+    free, shown = host.times[np.maximum(host.before, 0)], basis <= Basis.LOOSE
+    np.maximum.at(free, moments[shown], rows.end[awaited[shown]])
+    at = blocking[host.on_chain[blocking]]
+    at = at[host.times[at] - free[at] > rows.tolerances.stall_ns]
+    waits = _waits(awaited, moments, Kind.SYNC, basis).sort("basis")
+    waits = waits.unique(["row", "moment"], keep="first", maintain_order=True)
+    return waits, Spans.union_of(free[at], host.times[at])
+
+
+def _waits(rows: Ints, moments: Ints, kind: Kind, basis: Ints | Basis) -> pl.DataFrame:
+    columns = {"row": rows.astype(np.int32), "moment": moments.astype(np.int32)}
+    more = {
+        "kind": np.full(len(rows), kind, np.uint8),
+        "basis": np.full(len(rows), basis, np.uint8),
+    }
+    return pl.DataFrame(columns | more)
 
 
 def _synchronisations(rows: Rows, host: Host, recorded: RecordedWaits) -> Iterator[Found]:
@@ -123,6 +147,43 @@ def _polls(rows: Rows, host: Host) -> Found:
     return launched[chosen], at[chosen], Basis.LOOSE
 
 
+def _drains(rows: Rows, host: Host) -> tuple[Found, Ints]:
+    """Finds a host that waits, with no call, for a stream to run dry in the middle of a long gap.
+
+    It did if that stream's last row copies to the host, or if at this place the host keeps going
+    on at a steady distance from that row's end. Where it went on at once, but only now and then,
+    that may be chance. Those moments are returned apart.
+    """
+    is_call = host.moments["phase"].to_numpy() != Phase.RETURN
+    gaps = np.where(host.before == NONE, 0, host.times - host.times[host.before])
+    at = np.flatnonzero(host.on_chain & is_call & (gaps >= _SHORTEST_POLL_NS))
+    if not len(at):
+        return (at, at, Basis.LOOSE), at
+    began, resumed = host.times[at] - gaps[at], host.times[at]
+    last, ended = np.full(len(at), NONE), began + _SHORTEST_POLL_NS
+    for lane in rows.streams:
+        own = rows.last_issued(lane, began)
+        later = (own != NONE) & (rows.end[own] > ended) & (rows.end[own] <= resumed)
+        last[later], ended[later] = own[later], rows.end[own[later]]
+    lag, gap, runs_dry = pl.col("lag"), pl.col("gap"), pl.col("runs_dry")
+    seen = host.moments.select(
+        after=pl.col("name").gather(host.before[at]), name=pl.col("name").gather(at)
+    )
+    seen = seen.with_columns(gap=gaps[at], lag=resumed - ended, runs_dry=last != NONE)
+    is_prompt = runs_dry & (lag <= rows.tolerances.follows_ns)
+    in_step = lag.filter(runs_dry).std() < _STEADIER * gap.filter(runs_dry).std()
+    recurs = ((is_prompt.sum() >= 2) & (2 * is_prompt.sum() > pl.len())) | (
+        (runs_dry.sum() >= _FEWEST_IN_STEP) & (2 * runs_dry.sum() > pl.len()) & in_step
+    )
+    found = seen.select(
+        waited=runs_dry & recurs.over("after", "name").fill_null(False), at_once=is_prompt
+    )
+    reads_back = rows.where(pl.col("name").str.contains("DtoH|Device-to-Host"))[last]
+    is_next = host.launch_of[last] == host.before[at]
+    waited = found["waited"].to_numpy() | ((last != NONE) & reads_back & is_next)
+    return (last[waited], at[waited], Basis.LOOSE), at[found["at_once"].to_numpy() & ~waited]
+
+
 def _gloo_waits(rows: Rows, host: Host) -> list[Found]:
     """`Work.wait()` leaves no trace: it shows as a gap in which a collective ends.
 
@@ -185,29 +246,15 @@ def _closed_late(rows: Rows, host: Host, collectives: Ints, moments: Ints) -> Fo
     return following[waited], moments[waited], Basis.LOOSE
 
 
-def unexplained_blocking(rows: Rows, host: Host, waits: pl.DataFrame) -> Spans:
-    """When the host stayed in a synchronising call long after all that it is known to need.
-
-    The replay keeps that time as the host's own, so it fits, but no change could shorten it.
-    """
-    shown = waits.filter(pl.col("basis") <= Basis.LOOSE.value)
-    # Other threads' calls may lie within the call, and their time is accounted for.
-    free = host.times[np.maximum(host.before, 0)]
-    np.maximum.at(free, shown["moment"].to_numpy(), rows.end[shown["row"].to_numpy()])
-    at, _ = host.find(Phase.RETURN, "sync")
-    at = at[host.on_chain[at] & (host.times[at] - free[at] > rows.tolerances.stall_ns)]
-    return Spans.union_of(free[at], host.times[at])
-
-
 def _returns_of_posted(rows: Rows, host: Host) -> Ints:
     at, launched = host.find(Phase.RETURN, "row")
     return at[rows.where(pl.col("posted"))[launched]]
 
 
-def queue_waits(rows: Rows, host: Host) -> tuple[Ints, Ints, Ints]:
+def queue_waits(rows: Rows, host: Host) -> tuple[pl.DataFrame, Ints]:
     """A launch into a full queue waits for an earlier row to leave it.
 
-    Returns those rows, the launches' moments, and how long each launch was held in the trace.
+    Returns the waits, and how long each moment was held in the trace.
     """
     at, launched = host.find(Phase.CALL, "row")
     times, by_end = host.times[at], launched[np.argsort(rows.end[launched], kind="stable")]
@@ -218,7 +265,7 @@ def queue_waits(rows: Rows, host: Host) -> tuple[Ints, Ints, Ints]:
     is_held = (depth >= 0.98 * deepest) & (took > 2 * usual + rows.tolerances.late_ns)
     is_full = deepest >= _SHALLOWEST_QUEUE and is_held.sum() >= 10
     capacity = deepest if is_full else max(deepest, _QUEUE_DEPTH)
-    if rows.on_cpu or len(at) <= capacity:
-        return at[:0], at[:0], at[:0]
-    held = np.where(is_held & is_full, took - usual, 0)
-    return by_end[:-capacity], at[capacity:], held[capacity:]
+    freed, launches = by_end[: 0 if rows.on_cpu else -capacity], at[capacity:]
+    held = np.zeros(len(host.before), np.int64)
+    held[launches] = np.where(is_held & is_full & (not rows.on_cpu), took - usual, 0)[capacity:]
+    return _waits(freed, launches[: len(freed)], Kind.QUEUE, Basis.RECORDED), held

@@ -1,22 +1,25 @@
-"""Joins the ranks' parts into one graph, through their matched collectives."""
+"""Joins the ranks' programs through their matched collectives, and takes the waiting out."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from overlaptrace.analysis.graph.building.parts import Parts, RankFacts
 from overlaptrace.analysis.graph.building.rank_graph import rank_graph
-from overlaptrace.analysis.graph.edges import GPU, NONE, Basis, Edges, Kind, Positions
+from overlaptrace.analysis.graph.derivation import ordered_edges
+from overlaptrace.analysis.graph.edges import GPU, NONE, Basis, Edges, Kind, Mask
 from overlaptrace.analysis.graph.graph import Graph
-from overlaptrace.analysis.graph.ordering import CycleError, topological_order
-from overlaptrace.analysis.overlap.cost import kernel_costs
+from overlaptrace.analysis.graph.ordering import longest_paths
+from overlaptrace.analysis.graph.program import Program
+from overlaptrace.analysis.overlap.typical import weighted_steps
 from overlaptrace.analysis.ranks.calls import SYNCHRONISES
 from overlaptrace.analysis.ranks.matching import Matching, match_ranks
 from overlaptrace.model.job import Job
-from overlaptrace.model.results import Source
+from overlaptrace.model.results import RankFigures, Source
 from overlaptrace.model.spans import Ints
+from overlaptrace.model.trace import DURATION
 from overlaptrace.model.warnings import TraceWarning
 from overlaptrace.support.lookup import as_text, take
 
@@ -27,70 +30,38 @@ def build_graph(job: Job) -> Graph:
     return join_ranks(parts, reduced.source, reduced.warnings)
 
 
-@dataclass
-class _Nodes:
-    """The recorded time and the owner of each node."""
-
-    times: Ints
-    owners: Positions
-    edges: list[Edges] = field(default_factory=list)
-
-    def add(self, times: Ints, owners: Ints) -> Ints:
-        first = len(self.times)
-        self.times = np.append(self.times, times)
-        self.owners = np.concatenate([self.owners, owners], dtype=np.int32)
-        return np.arange(first, len(self.times))
-
-
 def join_ranks(parts: Parts, source: Source, warnings: Sequence[TraceWarning] = ()) -> Graph:
     """Builds the job's graph, and empties `parts`."""
     matching = match_ranks(parts.calls, source.world_size)
     parts.calls.clear()
-    ranks = _ranks(parts.ranks, matching)
-    shifts = ranks["shift_ns"].to_numpy()
-    sections = [parts.counts[name] for name in ("rows", "rows", "moments")]
-    sizes = np.array([*sections, list(map(len, parts.bounds_ns))]).T
-    rows = _with_collectives(parts.take_table("rows"), ranks, matching)
-    moments, steps, ranges = map(parts.take_table, ("moments", "steps", "ranges"))
-    owners = np.repeat(np.tile(np.arange(len(sizes), dtype=np.int32), 4), sizes.T.ravel())
-    times = [own.to_numpy() for own in (rows["start_ns"], rows["end_ns"], moments["time_ns"])]
-    nodes = _Nodes(np.concatenate([*times, *parts.bounds_ns]) + shifts[owners], owners)
-    numbering = _Numbering(sizes)
+    program = _stacked(parts, _ranks(parts.ranks, matching))
+    program.rows = _with_collectives(program.rows, program.ranks, matching)
+    timed = [(program.rows, "start_ns"), (program.rows, "end_ns"), (program.moments, "time_ns")]
+    times = np.concatenate([own[key] + program.shifts[own["owner"]] for own, key in timed])
+    _take_out_waiting_for_ranks(program, times)
+    _take_out_blocking(program, times)
 
-    def placed(name: str) -> Edges:
-        edges, owner = parts.take_edges(name), parts.owners(name)
-        length = np.where(edges.kind == Kind.ORIGIN, edges.length + shifts[owner], edges.length)
-        length[(edges.source == NONE) & (edges.kind != Kind.ORIGIN)] = 0
-        for ends in (edges.source, edges.target):
-            ends[:] = numbering.node(owner, ends)
-        return replace(edges, length=length)
+    def suspects(edges: Edges) -> Iterator[Mask]:
+        """Clock error or a wrong inference can make a cycle. The fit shows what a cut costs."""
+        known = np.append(times, np.zeros(edges.node_count + 1 - len(times), np.int64))
+        for _ in range(2):  # Any other node follows a known one, or another such node.
+            np.maximum.at(
+                known, (later := edges[edges.target >= len(times)]).target, known[later.source]
+            )
+        backwards, is_inferred = (
+            known[edges.target] < known[edges.source],
+            edges.basis > Basis.RECORDED,
+        )
+        is_wait = np.isin(edges.kind, (Kind.WAIT, Kind.COMMUNICATOR, Kind.SYNC, Kind.QUEUE))
+        is_wait |= (edges.kind == Kind.WORK) & (edges.source >= len(times))
+        yield from (is_inferred & backwards, is_wait & backwards, is_inferred, is_wait)
 
-    at = np.arange(rows.height)
-    durations = (rows["end_ns"] - rows["start_ns"]).to_numpy()
-    work, host = Edges.of(Kind.WORK, at, rows.height + at, durations), placed("host_edges")
-    _join_collectives(rows, work, nodes)
-    _block_hosts(rows, host, numbering.waits(parts.take_table("host_waits")), nodes)
-    stream, launch, others = map(placed, ("stream_edges", "launch_edges", "other_edges"))
-    edges = Edges.concat([work, stream, launch, host, others, *nodes.edges])
-    recorded, owners = np.append(nodes.times, 0), nodes.owners
-    del work, stream, launch, host, others, nodes, times  # Ordering the edges needs the room.
-    owner = steps["owner"].to_numpy()
-    bounds = {key: numbering.node(owner, steps[key].to_numpy()) for key in ("first", "last")}
-    return Graph(
-        source=source,
-        warnings=list(warnings),
-        matching=matching,
-        ranks=ranks,
-        rows=rows,
-        moments=moments,
-        steps=steps.with_columns(**bounds),
-        ranges=as_text(ranges),
-        edges=edges,
-        order=_order_without_cycles(edges, recorded, rows.height),
-        recorded=recorded,
-        owners=owners,
-        kernel_costs=kernel_costs(parts.take_table("kernel_samples")),
-    )
+    program.rows = program.rows.with_columns(recorded_ns="cost_ns")
+    program.moments = program.moments.with_columns(recorded_ns="gap_ns")
+    edges, order = ordered_edges(program, suspects)
+    recorded = longest_paths(edges, order[edges.target[order] >= len(times)], times)
+    known: dict[str, Any] = {"source": source, "warnings": list(warnings), "matching": matching}
+    return Graph(**vars(program), **known, edges=edges, order=order, recorded=recorded)
 
 
 def _ranks(facts: Sequence[RankFacts], matching: Matching) -> pl.DataFrame:
@@ -103,12 +74,56 @@ def _ranks(facts: Sequence[RankFacts], matching: Matching) -> pl.DataFrame:
     return ranks.with_columns(shift_ns=shift).drop("offset", "first_ns")
 
 
+def _stacked(parts: Parts, ranks: pl.DataFrame) -> Program:
+    """The ranks' frames as one, in which each reference is to a line of the whole."""
+    counts = {**parts.counts, "bounds": ranks["bounds"].to_list()}
+
+    def placed(frame: pl.DataFrame, **tables: str) -> pl.DataFrame:
+        def moved(column: str) -> pl.Expr:
+            firsts = np.cumsum([0, *counts[tables[column]]], dtype=np.int32)[frame["owner"]]
+            return pl.col(column) + pl.Series(firsts) * (pl.col(column) != NONE)
+
+        return frame.with_columns(map(moved, tables))
+
+    rows = placed(parts.take_table("rows"), order="rows", moment="moments", bound="bounds")
+    steps = placed(parts.take_table("steps"), first="bounds", last="bounds", lender="bounds")
+    return Program(
+        ranks=placed(ranks.with_row_index("owner"), first_row="rows").drop("owner"),
+        rows=rows.with_columns(pl.col("pinned_ns") + ranks["shift_ns"].gather(rows["owner"])),
+        waits=placed(parts.take_table("waits"), source="rows", row="rows").drop("owner"),
+        moments=placed(parts.take_table("moments"), before="moments", bound="bounds"),
+        host_waits=placed(parts.take_table("host_waits"), row="rows", moment="moments").drop(
+            "owner"
+        ),
+        steps=_with_weights(steps, ranks, parts.figures),
+        ranges=as_text(parts.take_table("ranges")),
+    )
+
+
+def _with_weights(
+    steps: pl.DataFrame, ranks: pl.DataFrame, figures: Sequence[RankFigures]
+) -> pl.DataFrame:
+    """Each rank's share of the weight that its step has in the typical step."""
+    weights = [
+        (each.steps.launch, each.sampling.cycle, *pair)
+        for each in weighted_steps(figures)
+        for pair in zip(each.steps.numbers, each.weights, strict=True)
+    ]
+    known = pl.DataFrame(
+        weights, {"launch": int, "cycle": int, "step": int, "weight": float}, orient="row"
+    )
+    steps = steps.with_columns(launch=ranks["launch"].gather(steps["owner"]))
+    steps = steps.join(known, on=["launch", "step"], how="left", maintain_order="left")
+    share = pl.col("weight").fill_null(0) / pl.len().over("launch", "step")
+    return steps.with_columns(weight=(share / share.sum()).fill_nan(0))
+
+
 def _with_collectives(rows: pl.DataFrame, ranks: pl.DataFrame, matching: Matching) -> pl.DataFrame:
     """Adds what matching knows of each row's call, whose group may have come from another rank."""
     rows = rows.hstack(ranks.select("launch", "rank").cast(pl.Int32)[rows["owner"]])
     key = ("launch", "rank", "device", "call")
     known = matching.calls.select(
-        pl.col("launch", "rank", "call", "collective_id").cast(pl.Int32),
+        pl.col("launch", "rank", "call", "collective_id", "partner").cast(pl.Int32),
         pl.col("device", "transfer_ns", "between_two"),
         pl.col("group").cast(pl.Categorical),
         group_size="size",
@@ -129,72 +144,39 @@ def _with_collectives(rows: pl.DataFrame, ranks: pl.DataFrame, matching: Matchin
     )
 
 
-class _Numbering:
-    """From a rank's own numbers to the job's, in which all starts come first, then all ends."""
+def _take_out_waiting_for_ranks(program: Program, times: Ints) -> None:
+    """Gives each row its cost: for a matched collective, the time after the arrival that it needs.
 
-    def __init__(self, sizes: Ints) -> None:
-        self._own_ends = np.cumsum(sizes, axis=1)
-        flat = sizes.T.ravel()
-        self._firsts = (np.cumsum(flat) - flat).reshape(4, -1).T
-        self._moves = self._firsts - (self._own_ends - sizes)
-
-    def node(self, owners: Ints, nodes: Ints) -> Ints:
-        section = sum((nodes >= self._own_ends[owners, at]).astype(np.int8) for at in range(3))
-        return np.where(nodes == NONE, NONE, nodes + self._moves[owners, section])
-
-    def waits(self, waits: pl.DataFrame) -> Edges:
-        """From the awaited rows' starts to the moments."""
-        owners, rows, moments = (waits[key].to_numpy() for key in ("owner", "row", "moment"))
-        firsts = self._firsts[owners]
-        basis = waits["basis"].to_numpy()
-        return Edges.of(Kind.SYNC, firsts[:, 0] + rows, firsts[:, 2] + moments, 0, basis)
-
-
-def _join_collectives(rows: pl.DataFrame, work: Edges, nodes: _Nodes) -> None:
-    """Makes each member's end follow the arrival of the others, by the time of the transfer.
-
-    Each arrival has a node that follows all earlier ones. A member that can leave early, such as
-    a broadcast's root, follows the last arrival before it left.
+    A member that can leave early, such as a broadcast's root, needs the last before it left.
     """
-    count = rows.height
+    rows, count = program.rows, program.row_count
     member, operation = ("owner", "device", "call"), "collective_id"
-    needs_all = SYNCHRONISES | pl.col("collective").is_in(["recv", "send_recv"]) | pl.col("posted")
     matched = (
         rows.select(
             *(*member, operation, "row", "transfer_ns", "posted"),
-            start=nodes.times[:count],
-            end=nodes.times[count : 2 * count],
-            needs_all=needs_all,
+            start=times[:count],
+            end=times[count : 2 * count],
+            needs_all=SYNCHRONISES
+            | pl.col("collective").is_in(["recv", "send_recv"])
+            | pl.col("posted"),
             # For a call of one row no clock is then needed: the shortest stay is the transfer.
             by_duration=SYNCHRONISES & pl.col("device").is_not_null(),
         )
         .drop_nulls(operation)
         .sort("start", "row")
     )
-    if matched.is_empty():
-        return
     members = (
         matched.group_by(member, maintain_order=True)
         .agg(pl.exclude("end").first(), pl.max("end"), pl.len())
-        .with_columns(pl.col("by_duration") & (pl.col("len") == 1))
-        .sort(operation, "start", maintain_order=True)
-    )
-    gates = nodes.add(members["start"].to_numpy(), members["owner"].to_numpy())
-    follows = np.flatnonzero(np.diff(members[operation].to_numpy()) == 0)
-    nodes.edges.append(Edges.of(Kind.ARRIVAL, members["row"].to_numpy(), gates))
-    nodes.edges.append(Edges.of(Kind.ARRIVAL, gates[follows], gates[follows + 1]))
-    arrivals = members.select(operation, arrival="start", gate=gates)
-    left = pl.when("needs_all").then(pl.col("start").max().over(operation)).otherwise("end")
-    members = (
-        members.with_columns(left=left, by_duration=pl.col("by_duration").all().over(operation))
-        .sort("left")
-        .join_asof(
-            arrivals.sort("arrival", "gate"),
-            left_on="left",
-            right_on="arrival",
-            by=operation,
-            check_sortedness=False,
+        .with_columns(
+            (pl.col("by_duration") & (pl.col("len") == 1)).all().over(operation),
+            turn=pl.int_range(pl.len(), dtype=pl.Int32).over(operation),
+            left=pl.when("needs_all").then(pl.col("start").max().over(operation)).otherwise("end"),
         )
+    )
+    arrivals = members.select(operation, arrival="start", needs="turn")
+    members = members.sort("left").join_asof(
+        arrivals, left_on="left", right_on="arrival", by=operation, check_sortedness=False
     )
     # Of a call's rows, the one that waited is the one that the last arrival fell in.
     tail = (pl.col("end") - pl.max_horizontal("arrival", "start")).clip(0)
@@ -213,58 +195,37 @@ def _join_collectives(rows: pl.DataFrame, work: Edges, nodes: _Nodes) -> None:
             .otherwise(tail)
         )
     )
-    at, tails = waiting["row"].to_numpy(), waiting["tail"].to_numpy()
-    work.source[at], work.length[at] = waiting["gate"].to_numpy(), tails
-    later = ~np.isin(at, members["row"].to_numpy())
-    nodes.edges.append(Edges.of(Kind.ORDER, at[later], count + at[later], tails[later]))
-    posted = waiting["posted"].to_numpy()
-    nodes.times[count + at[posted]] = (waiting["arrival"].to_numpy() + tails)[posted]
+    unset, at = pl.Series(dtype=pl.Int32).clear(count), waiting["row"]
+    program.rows = rows.drop("transfer_ns").with_columns(
+        cost_ns=rows.select(DURATION).to_series().scatter(at, waiting["tail"]),
+        turn=unset.clone().scatter(members["row"], members["turn"]),
+        needs=unset.clone().scatter(at, waiting["needs"]),
+    )
+    posted = waiting.filter("posted")
+    times[count + posted["row"].to_numpy()] = posted["arrival"] + posted["tail"]
 
 
-def _block_hosts(rows: pl.DataFrame, host: Edges, waits: Edges, nodes: _Nodes) -> None:
-    """Gives each wait a node at which the host is free again, and takes the blocked time out of
-    the host's own. A wait that is only presumed takes nothing out."""
-    count, first = rows.height, 2 * rows.height
-    on_cpu = rows["device"].null_count() == count
-    times = nodes.times
-    # A CUDA call that returned before its row had ended waited only for the row's turn.
-    has_ended = (times[count + waits.source] <= times[waits.target] + GPU.skew_ns) | on_cpu
-    waits.source[has_ended] += count
-    waits.length[:] = np.minimum(times[waits.target] - times[waits.source], 0)
-    shown = (waits.basis <= Basis.LOOSE) & (host.source[waits.target - first] != NONE)
-    moments, which = np.unique(waits.target[shown] - first, return_inverse=True)
-    free = times[host.source[moments]]
-    np.maximum.at(free, which, times[waits.source[shown]] + waits.length[shown])
-    freed = nodes.add(free, nodes.owners[first + moments])
-    waits.target[shown] = freed[which]
-    nodes.edges += [waits, Edges.of(Kind.ORDER, host.source[moments], freed)]
-    host.source[moments], host.length[moments] = freed, times[first + moments] - free
+def _take_out_blocking(program: Program, times: Ints) -> None:
+    """Gives each moment its gap: the time since the one before, less what the host was blocked.
 
-
-def _order_without_cycles(edges: Edges, recorded: Ints, rows: int) -> Positions:
-    """Cuts the cycles that clock error or a wrong inference made. The fit then shows the cost.
-
-    What happened has no cycle, so each has an edge that runs backwards in time, or not forwards.
+    A wait that is only presumed takes nothing out.
     """
-    while True:
-        try:
-            return topological_order(edges, len(recorded) - 1)
-        except CycleError as error:
-            elapsed = recorded[edges.target] - recorded[edges.source]
-            is_inferred = edges.basis > Basis.RECORDED
-            crosses = (edges.kind == Kind.WORK) & (edges.source >= 2 * rows)
-            is_wait = np.isin(edges.kind, (Kind.WAIT, Kind.SYNC, Kind.QUEUE))
-            suspects = (
-                is_inferred & (elapsed < 0),
-                (is_wait | crosses) & (elapsed < 0),
-                is_inferred,
-                is_wait | crosses,
-                elapsed <= 0,
-            )
-            cut = next(
-                each & error.on_cycles for each in suspects if (each & error.on_cycles).any()
-            )
-            alone, dropped = np.flatnonzero(cut & crosses), cut & ~crosses
-            edges.source[alone] = alone
-            edges.length[alone] = recorded[rows + alone] - recorded[alone]
-            edges.source[dropped], edges.length[dropped], edges.kind[dropped] = NONE, 0, Kind.ORDER
+    count, waits, moments = program.row_count, program.host_waits, program.moments
+    row, moment, kind, basis = (each.to_numpy() for each in waits)
+    happened, before = times[2 * count :], moments["before"].to_numpy()
+    is_sync = kind == Kind.SYNC
+    # A CUDA call that returned before its row had ended waited only for the row's turn.
+    to_start = (
+        is_sync & (times[count + row] > happened[moment] + GPU.skew_ns) & (not program.on_cpu)
+    )
+    done = times[row + count * ~to_start]
+    lead = np.maximum(done - happened[moment], 0) * is_sync
+    free = np.where(before == NONE, 0, happened[before])
+    shown = is_sync & (basis <= Basis.LOOSE) & (before[moment] != NONE)
+    blocked = np.maximum(done - lead - free[moment], 0) * shown
+    np.maximum.at(free, moment[shown], (done - lead)[shown])
+    gaps = np.maximum(happened - free - moments["held_ns"].to_numpy(), 0)
+    program.host_waits = waits.with_columns(to_start=to_start, lead_ns=lead, blocked_ns=blocked)
+    density = pl.col("events") / pl.col("gap_ns").clip(1) * ~pl.col("fixed")
+    moments = moments.with_columns(gap_ns=gaps).with_columns(events_per_ns=density.cast(pl.Float32))
+    program.moments = moments.drop("held_ns", "events")

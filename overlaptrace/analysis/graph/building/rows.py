@@ -2,15 +2,25 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 
 import numpy as np
 import polars as pl
 
 from overlaptrace.analysis.graph.edges import CPU, GPU, NONE, Mask, Tolerances
+from overlaptrace.analysis.graph.program import IS_QUEUED
 from overlaptrace.analysis.ranks.calls import IS_PIECE, call_numbers
-from overlaptrace.model.spans import Ints, innermost
-from overlaptrace.model.trace import DURATION, INTERVALS, IS_COMM, IS_COMPUTE, Trace
+from overlaptrace.model.spans import Ints, Spans, innermost
+from overlaptrace.model.trace import (
+    DURATION,
+    INTERVALS,
+    IS_COMM,
+    IS_COMPUTE,
+    IS_POINT_TO_POINT,
+    Trace,
+)
 from overlaptrace.parsers.host_ranges import surrounding
+from overlaptrace.support.grouping import grouped
 from overlaptrace.support.lookup import numbers_of, take
 
 _DROPPED = ("launch", "rank", "seq", "peer")
@@ -65,7 +75,7 @@ class Rows:
 
     @cached_property
     def queued(self) -> Mask:
-        return self.where(~pl.col("inline") & ~pl.col("posted"))
+        return self.where(IS_QUEUED)
 
     @cached_property
     def lanes(self) -> list[slice]:
@@ -107,6 +117,34 @@ class Rows:
     def launch_order(self) -> Ints:
         return np.lexsort((self.start, self.numbers("correlation"), self.issued))
 
+    @cached_property
+    def order(self) -> Ints:
+        """Each row's place among the rank's launches. It rises along every stream."""
+        places = np.argsort(self.launch_order)
+        return places[np.lexsort((places, self.lane))]
+
+    def communicators(self) -> tuple[Ints, Ints]:
+        """For each row its NCCL communicator, and the call before it there; or NONE.
+
+        NCCL runs a communicator's collectives one at a time, by waits that no profiler records.
+        Sends have a communicator for each pair, and a group whose calls do overlap has several.
+        """
+        numbers, ahead = np.full((2, len(self)), NONE)
+        is_nccl = pl.col("name").str.starts_with("nccl") & ~IS_POINT_TO_POINT
+        at = np.flatnonzero(self.is_comm & self.where(is_nccl & pl.col("group").is_not_null()))
+        at = at[np.argsort(self.order[at])]
+        keys = zip(self.numbers("device")[at], self.frame["group"].gather(at), strict=True)
+        for number, own in enumerate(grouped(zip(keys, at, strict=True), itemgetter(0)).values()):
+            calls = np.array([row for _, row in own])
+            if (self.end[calls[:-1]] <= self.start[calls[1:]] + self.tolerances.late_ns).all():
+                numbers[calls], ahead[calls[1:]] = number, calls[:-1]
+        return numbers, ahead
+
+    def launched_in(self, ranges: pl.DataFrame, name: str) -> Mask:
+        """For each row, whether it was launched in a range whose name holds this text."""
+        spans = Spans.of_rows(ranges.filter(pl.col("name").str.contains(name, literal=True)))
+        return spans.covered(self.issued, self.issued + 1) > 0
+
     def last_issued(self, lane: slice, times: Ints) -> Ints:
         """For each time, the last row that had been launched on `lane`."""
         return _last(self.issued, lane, times)
@@ -138,7 +176,7 @@ def rows_of(trace: Trace) -> Rows:
 
 
 def _without_nccls_waits(trace: Trace) -> pl.DataFrame:
-    """NCCL ties each launch to streams of its own with waits that order none of the job's work."""
+    """NCCL's own waits only keep a communicator's calls in order, which is known without them."""
     calls = trace.calls
     ranges = trace.ranges.filter(pl.col("name").str.starts_with("nccl"))
     is_nccls = (calls["kind"] == "wait").to_numpy().copy()

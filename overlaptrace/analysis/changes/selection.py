@@ -7,15 +7,16 @@ last condition such as `nth:1,5-9/2` counts what the others selected in each ste
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from functools import reduce
+from typing import TypeVar
 
 import numpy as np
 import polars as pl
 
 from overlaptrace.analysis.graph.edges import Mask
-from overlaptrace.analysis.graph.graph import Graph
+from overlaptrace.analysis.graph.program import Program
 from overlaptrace.model.spans import Ints, Spans
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import shorten
@@ -25,26 +26,53 @@ _COLUMNS = {"label": "label", "collective": "collective", "group": "group", "ker
 _FIELDS = (*_COLUMNS, "range", "category", "axis", "phase", "rank")
 _NTH = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})(?:/([1-9][0-9]{0,8}))?)?")
 _NEAREST = 5
+_Value = TypeVar("_Value")
 
 
-def select_rows(graph: Graph, selector: str) -> Mask:
-    chosen = np.ones(graph.row_count, bool)
+def select_rows(program: Program, selector: str) -> Mask:
+    chosen = np.ones(program.row_count, bool)
     for term in selector.split(" & "):
         if term.startswith("nth:"):
-            chosen = _nth(graph, chosen, term)
+            chosen = _nth(program, chosen, term)
         else:
-            chosen &= reduce(np.logical_or, (_rows(graph, each) for each in term.split(" | ")))
+            chosen &= reduce(np.logical_or, (_rows(program, each) for each in term.split(" | ")))
     if not chosen.any():
         raise InputError(f"no row meets all the conditions of {selector!r}. Try them one by one.")
     return chosen
 
 
-def select_communication(graph: Graph, selector: str) -> Mask:
-    chosen = select_rows(graph, selector) & graph.where(pl.col("kind") == "comm")
+def select_communication(program: Program, selector: str) -> Mask:
+    chosen = select_rows(program, selector) & program.where(pl.col("kind") == "comm")
     if not chosen.any():
-        kinds = ", ".join(graph.rows["collective"].drop_nulls().unique().sort()) or "none"
+        kinds = ", ".join(program.rows["collective"].drop_nulls().unique().sort()) or "none"
         raise InputError(f"{selector!r} selects no communication. The collectives here: {kinds}.")
     return chosen
+
+
+def narrowest_first(
+    flag: str, asked: Sequence[tuple[str, Mask, _Value]]
+) -> list[tuple[Mask, _Value]]:
+    """Gives each thing one value, from the text, the things and the value of each use of a flag.
+
+    A choice that lies wholly inside another overrides it. Any other disagreement is refused.
+    """
+    ordered, found = sorted(asked, key=lambda each: each[1].sum()), []
+    for at, (text, chosen, value) in enumerate(ordered):
+        rest = chosen.copy()
+        for other_text, other, other_value in ordered[:at]:
+            is_inside = not (other & ~chosen).any() and other.sum() < chosen.sum()
+            if other_value != value and (other & chosen).any() and not is_inside:
+                raise contradiction(flag, other_text, text)
+            rest &= ~other
+        found.append((rest, value))
+    return found
+
+
+def contradiction(flag: str, first: object, second: object) -> InputError:
+    return InputError(
+        f"{flag} {first} and {flag} {second} give one thing two values. Keep one, or try each in "
+        "a run of its own."
+    )
 
 
 def matching_names(pattern: str, names: Iterable[str]) -> list[str]:
@@ -73,15 +101,17 @@ def nothing_matches(what: str, pattern: str, names: Iterable[str]) -> InputError
     return InputError(f"{pattern!r} matches no {what}. {hint}")
 
 
-def time_in_ranges(graph: Graph, names: list[str], owners: Ints, starts: Ints, ends: Ints) -> Ints:
+def time_in_ranges(
+    program: Program, names: list[str], owners: Ints, starts: Ints, ends: Ints
+) -> Ints:
     """How much of each stretch of a rank's own time lies in its ranges of these names."""
-    ranges = graph.ranges.filter(pl.col("name").is_in(names))
+    ranges = program.ranges.filter(pl.col("name").is_in(names))
     if ranges.is_empty():
         return np.zeros(len(owners), np.int64)
     # The ranks' ranges are laid end to end on one axis, so that one search serves them all.
     own, own_starts, own_ends = (ranges[key].to_numpy() for key in ("owner", "start_ns", "end_ns"))
     extents = ranges.group_by("owner").agg(pl.min("start_ns"), pl.max("end_ns"))
-    first, last = np.zeros((2, graph.ranks.height), np.int64)
+    first, last = np.zeros((2, program.ranks.height), np.int64)
     first[extents["owner"]], last[extents["owner"]] = extents["start_ns"], extents["end_ns"]
     offsets = np.cumsum(last - first) - last
     spans = Spans.union_of(own_starts + offsets[own], own_ends + offsets[own])
@@ -89,24 +119,26 @@ def time_in_ranges(graph: Graph, names: list[str], owners: Ints, starts: Ints, e
     return spans.covered(np.clip(starts, low, high) + offset, np.clip(ends, low, high) + offset)
 
 
-def launched_in_ranges(graph: Graph, names: list[str]) -> Mask:
-    launches = graph.rows["launch_ns"].fill_null(0).to_numpy()
-    return time_in_ranges(graph, names, graph.rows["owner"].to_numpy(), launches, launches + 1) > 0
+def launched_in_ranges(program: Program, names: list[str]) -> Mask:
+    launches = program.rows["launch_ns"].fill_null(0).to_numpy()
+    return (
+        time_in_ranges(program, names, program.rows["owner"].to_numpy(), launches, launches + 1) > 0
+    )
 
 
-def range_names(graph: Graph) -> list[str]:
-    return graph.ranges["name"].drop_nulls().unique().to_list()
+def range_names(program: Program) -> list[str]:
+    return program.ranges["name"].drop_nulls().unique().to_list()
 
 
-def _nth(graph: Graph, chosen: Mask, term: str) -> Mask:
+def _nth(program: Program, chosen: Mask, term: str) -> Mask:
     place, wanted = pl.col("place"), pl.lit(False)
     for part in term.removeprefix("nth:").split(","):
         if not (match := _NTH.fullmatch(part.strip())):
             raise InputError(f"{term!r}: expected numbers from 1, such as nth:1,3 or nth:2-64/2.")
         first, last, stride = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)
         wanted |= place.is_between(first, last) & ((place - first) % stride == 0)
-    rows = with_places(graph.rows.filter(chosen))
-    return graph.where(pl.col("row").is_in(rows.filter(wanted)["row"].implode()))
+    rows = with_places(program.rows.filter(chosen))
+    return program.where(pl.col("row").is_in(rows.filter(wanted)["row"].implode()))
 
 
 def with_places(rows: pl.DataFrame) -> pl.DataFrame:
@@ -117,21 +149,21 @@ def with_places(rows: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _rows(graph: Graph, term: str) -> Mask:
+def _rows(program: Program, term: str) -> Mask:
     field, _, rest = term.partition(":")
     if field in _FIELDS and not rest.startswith(":"):
         fields, pattern = [field], rest
     else:
         fields, pattern = [*_COLUMNS, "range"], term
-    chosen = np.zeros(graph.row_count, bool)
+    chosen = np.zeros(program.row_count, bool)
     for field in fields:
-        chosen |= _in_field(graph, field, pattern)
+        chosen |= _in_field(program, field, pattern)
     if not chosen.any() and "kernel" in fields and pattern:
         # Kernels' names are too long to type, so a part of one will do.
-        chosen = _in_field(graph, "kernel", f"*{pattern}*")
+        chosen = _in_field(program, "kernel", f"*{pattern}*")
     if chosen.any():
         return chosen
-    known = (name for field in fields for name in _names(graph, field))
+    known = (name for field in fields for name in _names(program, field))
     what = fields[0] if len(fields) == 1 else "label, collective, group or kernel"
     raise nothing_matches(what, pattern, map(_shown, known))
 
@@ -144,17 +176,17 @@ def _column(field: str) -> pl.Expr:
     return pl.col("rank").cast(pl.String) if field == "rank" else pl.col(_COLUMNS.get(field, field))
 
 
-def _names(graph: Graph, field: str) -> list[str]:
+def _names(program: Program, field: str) -> list[str]:
     if field == "range":
-        return range_names(graph)
-    return graph.rows.select(_column(field).drop_nulls().unique()).to_series().to_list()
+        return range_names(program)
+    return program.rows.select(_column(field).drop_nulls().unique()).to_series().to_list()
 
 
-def _in_field(graph: Graph, field: str, pattern: str) -> Mask:
-    names = _names(graph, field)
+def _in_field(program: Program, field: str, pattern: str) -> Mask:
+    names = _names(program, field)
     found = matching_names(pattern, names)
     if field == "range":
-        return launched_in_ranges(graph, found)
+        return launched_in_ranges(program, found)
     if field == "kernel":
         found += [name for name in names if pattern in (short_name(name), function_name(name))]
-    return graph.where(_column(field).is_in(pl.Series(found, dtype=pl.String).implode()))
+    return program.where(_column(field).is_in(pl.Series(found, dtype=pl.String).implode()))

@@ -1,0 +1,163 @@
+"""Changes to the time of transfers. Waiting for other ranks stays as the replay makes it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from overlaptrace.analysis.changes.selection import (
+    narrowest_first,
+    select_communication,
+    select_rows,
+)
+from overlaptrace.analysis.costs.transfers import (
+    ASSUMED_LATENCY_NS,
+    BUS_BYTES,
+    LATENCY,
+    MOVES_DATA,
+    SIZE_UNKNOWN,
+    USUAL,
+    on_link,
+    transfers_of,
+)
+from overlaptrace.analysis.graph.draft import Draft
+from overlaptrace.analysis.graph.edges import Mask
+from overlaptrace.links.link import Link, Rate
+from overlaptrace.support.errors import InputError
+from overlaptrace.support.text import duration
+
+AxisLinks = tuple[tuple[str | None, Link | float], ...]
+
+
+@dataclass(frozen=True)
+class OtherLinks:
+    """Each axis, or with None the whole job, gets that link, or one that many times as fast."""
+
+    links: AxisLinks
+
+    @property
+    def arguments(self) -> list[str]:
+        return [word for each in self.links for word in ("--link", _typed(*each))]
+
+    def apply(self, draft: Draft) -> None:
+        moving = draft.where(MOVES_DATA)
+        if not moving.any():
+            raise InputError("the trace has no communication, so a link changes nothing.")
+        asked = [
+            (_typed(axis, link), select_rows(draft, f"axis:{axis}") & moving, link)
+            for axis, link in self.links
+            if axis
+        ]
+        chosen = narrowest_first("--link", asked)
+        rest = moving & ~np.any([rows for rows, _ in chosen], axis=0)
+        for rows, link in [*chosen, *((rest, link) for axis, link in self.links if not axis)]:
+            if isinstance(link, Rate) and draft.graph.source.link is not None:
+                link = link.bytes_per_s / draft.graph.source.link.bytes_per_s
+            if isinstance(link, float):
+                _speed_up(draft, transfers(draft, rows), link)
+            else:
+                _put_on(draft, transfers(draft, rows), link)
+
+
+def _typed(axis: str | None, link: Link | float) -> str:
+    return f"{axis}=" * bool(axis) + (f"{link:g}x" if isinstance(link, float) else link.name)
+
+
+@dataclass(frozen=True)
+class AsReduceScatter:
+    """All-reduces become reduce-scatters, which put half the bytes on the link."""
+
+    selector: str
+
+    @property
+    def arguments(self) -> list[str]:
+        return ["--as-reduce-scatter", self.selector]
+
+    def apply(self, draft: Draft) -> None:
+        rows = select_communication(draft, self.selector)
+        rows &= draft.where(MOVES_DATA & (pl.col("collective") == "all_reduce"))
+        if not rows.any():
+            raise InputError(f"{self.selector!r} selects no all-reduce. Try 'all_reduce'.")
+        own = transfers(draft, rows).filter(pl.col("halved").is_null())
+        _speed_up(draft, own, 2)
+        draft.update(own["at"], halved=1)
+        draft.assume("Each rank needs only its own share of the sum.")
+
+
+def transfers(draft: Draft, chosen: Mask) -> pl.DataFrame:
+    """Those of these rows that move data, with what `transfers_of` says, as changes left it."""
+    if "usual_ns" not in draft.rows.columns:
+        found = transfers_of(draft.numbered, draft.graph.source)
+        draft.update(found["at"], halved=None, **found.drop("at").to_dict())
+    return draft.numbered.filter(pl.Series(chosen), MOVES_DATA, ~pl.col("fixed"))
+
+
+def retime(draft: Draft, own: pl.DataFrame) -> None:
+    """Gives `transfers` a new usual `time`, between `least` and `most`, and a new `latency`."""
+    # What a call took beyond twice the usual was a stall or waiting, which no link removes.
+    moved, time = pl.min_horizontal("cost_ns", 2 * USUAL), pl.col("time")
+    cost = pl.col("cost_ns") + moved * (time / USUAL - 1).fill_nan(0)
+    below, above = ((pl.col(key) - time).abs() / cost.clip(1) for key in ("least", "most"))
+    draft.set_cost(own["at"], *own.select(cost, below, above).to_numpy().T)
+    draft.update(own["at"], usual_ns=own["time"], latency_ns=own["latency"])
+
+
+def _within(own: pl.DataFrame, time: pl.Expr, doubt: pl.Expr) -> pl.DataFrame:
+    return own.with_columns(time=time, least=time - doubt, most=time + doubt)
+
+
+def matter(own: pl.DataFrame, condition: pl.Expr, share: float = 0.01) -> bool:
+    """Whether those of the transfers that meet the condition hold a notable part of their time."""
+    return bool(own.filter(condition)["cost_ns"].sum() > share * float(own["cost_ns"].sum()))
+
+
+def _speed_up(draft: Draft, own: pl.DataFrame, speed: float) -> None:
+    wire, own = USUAL - LATENCY, own.with_columns(latency=LATENCY)
+    unsure = pl.min_horizontal(LATENCY, wire) * pl.col("is_assumed")
+    retime(draft, _within(own, LATENCY + wire / speed, unsure * abs(1 - 1 / speed)))
+    if own.select(unsure.sum() > 0.05 * USUAL.sum()).item():
+        draft.assume(
+            "A group's messages all have one size, which does not show their latency. "
+            f"{duration(ASSUMED_LATENCY_NS)} of each is taken to be latency, and stays."
+        )
+    if matter(own, pl.col("bytes").is_null()):
+        draft.is_bound = True
+        draft.assume(
+            "Transfers without a recorded size are scaled whole, with their latency. Record "
+            "shapes (torch.profiler) or NCCL's ranges (Nsight Systems) to have sizes."
+        )
+    _note_what_else_they_hold(draft, own, is_bound=True)
+
+
+def _put_on(draft: Draft, own: pl.DataFrame, link: Link) -> None:
+    if matter(own, SIZE_UNKNOWN):
+        raise InputError(
+            f"the trace lacks the sizes of its messages or groups, so their time on {link.name} "
+            "is unknown. Give a factor, such as --link 2x, or record shapes (torch.profiler) or "
+            "NCCL's ranges (Nsight Systems)."
+        )
+    own = own.filter(~SIZE_UNKNOWN)
+    if isinstance(link, Rate):
+        draft.assume("The rate is bus bandwidth, as nccl-tests counts it. Latency stays.")
+        time = LATENCY + 1e9 * BUS_BYTES / link.bytes_per_s
+        own = _within(own.with_columns(latency=LATENCY), time, LATENCY * pl.col("is_assumed"))
+    else:
+        draft.assume(f"Transfers on {link.name} take what they do on idle GPUs, which is a floor.")
+        own = _within(
+            own.hstack(on_link(own, link)), pl.col("time"), pl.col("time") * pl.col("doubt")
+        )
+    retime(draft, own)
+    # If a call held waiting, the old link was faster than it looks, and a loss is greater.
+    _note_what_else_they_hold(draft, own, own.select(pl.sum("time") < USUAL.sum()).item())
+
+
+def _note_what_else_they_hold(draft: Draft, own: pl.DataFrame, is_bound: bool) -> None:
+    if matter(own, pl.col("unmatched")):
+        draft.is_bound |= is_bound
+        draft.assume(
+            "Collectives that were not matched across ranks may hold waiting for other ranks, "
+            "which is taken for transfer."
+        )
+    if matter(own, pl.col("role") == "fused"):
+        draft.is_bound |= is_bound
+        draft.assume("Kernels that also compute are changed as if they only moved data.")

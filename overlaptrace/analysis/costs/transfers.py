@@ -1,0 +1,101 @@
+"""What a trace shows of its links: the usual time of each message, and how much is latency."""
+
+from collections.abc import Callable
+
+import numpy as np
+import polars as pl
+
+from overlaptrace.links.link import Link
+from overlaptrace.model.results import Source
+from overlaptrace.model.trace import BUS_FACTOR, IS_COMM, IS_POINT_TO_POINT
+
+MOVES_DATA = IS_COMM & (pl.col("role") != "wait")
+SIZE_UNKNOWN = (pl.col("bytes") * BUS_FACTOR).is_null()
+# A call may take several rows, and each has its share of the message.
+BUS_BYTES = pl.col("bytes") * BUS_FACTOR.fill_null(1) * pl.col("share")
+USUAL, LATENCY = pl.col("usual_ns"), pl.col("latency_ns")
+GROUP = ("group_size", "group", "between_two")
+# For a group whose messages have one size. It is about that of a small collective within a node.
+ASSUMED_LATENCY_NS = 10_000
+# On any link a message below this size is nearly all latency.
+_SMALL_BYTES = 32_768
+_CALL = ("owner", "device", "call")
+
+
+def transfers_of(rows: pl.DataFrame, source: Source) -> pl.DataFrame:
+    """Of a graph's rows that move data, `at` and:
+
+    share, stride       its part of its call, and the distance between its group's ranks
+    usual_ns            the usual cost of its message. Unmatched calls hold waiting, so it is
+                        the least of theirs.
+    latency_ns          the part of that which no faster link removes, and `is_assumed`
+    """
+    cost, rank, operation = pl.col("cost_ns"), pl.col("rank"), pl.col("collective_id")
+    apart = ((rank.max() - rank.min()) // (pl.col("group_size") - 1).clip(1)).over(operation)
+    moving = rows.filter(MOVES_DATA).with_columns(
+        share=(cost / cost.sum().over(_CALL)).fill_nan(1),
+        stride=pl.coalesce("stride", pl.when(operation.is_not_null()).then(apart), 1).clip(1),
+    )
+    whole = cost / pl.col("share").clip(1e-9)
+    moving = moving.with_columns(bus=pl.col("bytes") * BUS_FACTOR.fill_null(1), whole=whole)
+    usual = pl.when(pl.col("unmatched").all()).then(pl.min("whole")).otherwise(pl.median("whole"))
+    sizes = moving.drop_nulls("bus").group_by(*GROUP, "collective", "bus").agg(usual=usual)
+    sizes = sizes.sort("bus", "usual")
+    bus, time = pl.col("bus"), pl.col("usual")
+    if source.link is not None:
+        latency = (time - 1e9 * bus / source.link.bytes_per_s).min().clip(0)
+    else:
+        # Where the line through the group's smallest and largest messages starts.
+        slope = (time.last() - time.first()) / (bus.last() - bus.first())
+        start = (time.first() - slope * bus.first()).clip(0, time.min())
+        shows = (bus.last() >= 1.5 * bus.first()) & (slope > 0)
+        latency = pl.when(bus.last() < _SMALL_BYTES).then(time).when(shows).then(start).over(GROUP)
+    assumed = pl.min_horizontal(time.min().over(GROUP) / 2, ASSUMED_LATENCY_NS)
+    sizes = sizes.with_columns(latency=latency.fill_null(assumed), is_assumed=latency.is_null())
+    key = [*GROUP, "collective", "bus"]
+    return moving.join(sizes, on=key, how="left", nulls_equal=True, maintain_order="left").select(
+        *("at", "share", "stride", pl.col("is_assumed").fill_null(False)),
+        usual_ns=(pl.col("usual") * pl.col("share")).fill_null(cost),
+        latency_ns=(pl.col("latency") * pl.col("share")).fill_null(0),
+    )
+
+
+def at_other_sizes(transfers: pl.DataFrame, sizes: pl.Series) -> pl.Series:
+    """The usual time of each of one group's calls at another size, between those recorded."""
+    known = transfers.group_by("bytes").agg(pl.mean("usual_ns", "latency_ns")).sort("bytes")
+    latency, largest = known["latency_ns"].to_numpy().min(), known["bytes"][-1]
+    times = np.maximum.accumulate(np.append(latency, known["usual_ns"]))
+    within = np.interp(sizes, np.append(0, known["bytes"]), times)
+    beyond = np.maximum(sizes.to_numpy() / largest - 1, 0) * (times[-1] - latency)
+    return pl.Series(within + beyond)
+
+
+def on_link(transfers: pl.DataFrame, link: Link) -> pl.DataFrame:
+    """Each transfer's `time` and `latency` on a link, and the link's `doubt` of that time."""
+    rank, partner = pl.col("rank"), pl.col("partner")
+    is_pair = IS_POINT_TO_POINT & partner.is_not_null()
+    messages = transfers.select(
+        pl.col("collective").cast(pl.String).fill_null("broadcast"),
+        pl.col("bytes").fill_null(0),
+        first=pl.when(is_pair).then(pl.min_horizontal(rank, partner)).otherwise(0),
+        stride=pl.when(is_pair).then((rank - partner).abs().clip(1)).otherwise("stride"),
+        size=pl.when(IS_POINT_TO_POINT).then(2).otherwise(pl.col("group_size").fill_null(2)),
+    )
+    distinct = messages.unique(maintain_order=True)
+
+    def each(ask: Callable[[str, float, range], float], of_size: bool = True) -> pl.Series:
+        answers = (
+            ask(kind, size * of_size, range(first, first + count * stride, stride))
+            for kind, size, first, stride, count in distinct.iter_rows()
+        )
+        return pl.Series(answers, dtype=pl.Float64)
+
+    answers = {
+        "time": each(link.time_ns),
+        "latency": each(link.time_ns, False),
+        "doubt": each(link.doubt),
+    }
+    found = messages.join(
+        distinct.with_columns(**answers), on=messages.columns, maintain_order="left"
+    )
+    return found.select(pl.col("time", "latency") * transfers["share"], "doubt")

@@ -1,0 +1,199 @@
+"""A copy of a job's program, and the four edits of which every change is made."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import polars as pl
+from numpy.typing import ArrayLike
+
+from overlaptrace.analysis.graph.edges import NONE, Basis, Kind, Mask
+from overlaptrace.analysis.graph.graph import Graph
+from overlaptrace.analysis.graph.program import DELAYS, IS_QUEUED, Program
+from overlaptrace.model.spans import Ints
+
+_LANE = ("owner", "lane")
+
+
+class Change(Protocol):
+    @property
+    def arguments(self) -> list[str]:
+        """The words that ask `overlaptrace predict` for this change."""
+
+    def apply(self, draft: "Draft") -> None:
+        """Raises InputError if the change cannot be made to this job."""
+
+
+@dataclass(eq=False, repr=False)
+class Draft(Program):
+    """Here a kernel's cost is its time alone. Rows keep their positions, and new ones are added.
+
+    A row may take the share `below` less than its cost, or `above` more.
+    """
+
+    graph: Graph
+    is_reordered: bool = False
+    is_bound: bool = False
+    """The gain is at most what the replay shows."""
+    assumptions: list[str] = field(default_factory=list)
+
+    def assume(self, text: str) -> None:
+        if text not in self.assumptions:
+            self.assumptions.append(text)
+
+    def update(self, at: ArrayLike, **columns: Any) -> None:
+        """Gives the rows at these positions new values."""
+        self.rows = _updated(self.rows, np.asarray(at), columns)
+
+    # Set a cost. What precedes the first step keeps its own, since that step begins when it ends.
+
+    def set_cost(self, at: ArrayLike, cost_ns: Any, below: Any = 0.0, above: Any = 0.0) -> None:
+        old = self.rows.select("fixed", "cost_ns", "below", "above")[np.asarray(at)]
+        fixed, cost, low, high = (each.to_numpy() for each in old)
+        low, high = np.hypot(low, below * ~fixed).clip(max=1), np.hypot(high, above * ~fixed)
+        self.update(at, cost_ns=np.where(fixed, cost, cost_ns), below=low, above=high)
+
+    def scale_cost(self, chosen: Mask, factors: Any) -> None:
+        self.set_cost(np.flatnonzero(chosen), (self.numbers("cost_ns") * factors)[chosen])
+
+    def set_gaps(self, gaps_ns: Any) -> None:
+        """Takes a time for every moment."""
+        gaps = np.where(self.moments["fixed"], self.moments["gap_ns"], np.maximum(gaps_ns, 0))
+        self.moments = self.moments.with_columns(gap_ns=gaps.astype(float))
+
+    def begin_earlier(self, owners: pl.Series, times_ns: pl.Series) -> None:
+        """Moves these ranks' first moments, which count from the start of the job's clock."""
+        earlier = pl.col("owner").replace_strict(owners, times_ns, default=0)
+        gap = pl.col("gap_ns") - earlier * (pl.col("before") == NONE)
+        self.moments = self.moments.with_columns(gap.clip(0))
+
+    # Move.
+
+    def move(self, at: Ints, anchors: Ints, *, after: bool) -> None:
+        """Issues each row just after or before its anchor, and no later than the host does that."""
+        old, moments, order = self.rows, self.numbers("moment"), self.numbers("order")
+        places = order.astype(float)
+        places[at] = order[anchors] + (0.25 if after else -0.25)
+        self.update(at, moment=np.minimum(moments[at], moments[anchors]))
+        self._keep_synchronising(old, places)
+        self._renumber(order, places)
+
+    def move_to_own_stream(self, chosen: Mask) -> None:
+        """The order that their stream gave these rows becomes waits, which can then be dropped."""
+        chosen = chosen & self.where(IS_QUEUED)
+        stays = pl.when(~pl.col("chosen")).then("at")
+        before, after = (
+            fill.over(_LANE, order_by="order").fill_null(NONE)
+            for fill in (stays.forward_fill(), stays.backward_fill())
+        )
+        at, before, after = (
+            self.numbered.with_columns(chosen=chosen)
+            .select("at", a=before, b=after)
+            .filter(chosen)
+            .to_numpy()
+            .T
+        )
+        old, lanes = self.rows, self.numbers("lane")
+        self.update(at, lane=lanes[at] + lanes.max() + 1)
+        self.add_waits(np.append(before, at), np.append(at, after))
+        self._keep_synchronising(old, self.numbers("order").astype(float))
+
+    def add_waits(self, sources: ArrayLike, at: ArrayLike, basis: Any = Basis.RECORDED) -> None:
+        """Leaves out a wait with NONE, and one that a stream's order implies."""
+        source, row = np.asarray(sources, np.int64), np.asarray(at, np.int64)
+        lanes, order, queued = self.numbers("lane"), self.numbers("order"), self.where(IS_QUEUED)
+        implied = (lanes[source] == lanes[row]) & queued[row] & (order[source] <= order[row])
+        kinds, bases = np.full(len(row), Kind.WAIT), np.full(len(row), basis)
+        new = pl.DataFrame([source, row, kinds, bases], self.waits.columns).cast(self.waits.schema)
+        self.waits = pl.concat(
+            [self.waits, new.filter((source != NONE) & (row != NONE) & ~implied)]
+        )
+        self.is_reordered = True
+
+    # Split. To merge calls, give one the bytes of all and drop the others.
+
+    def split(self, at: Ints, counts: Ints) -> Ints:
+        """Cuts each row into equal pieces, and returns them all in order.
+
+        The first takes over what the row waited for. The last keeps its position, and its waiters.
+        """
+        whole, stops = np.repeat(at, counts), np.cumsum(counts)
+        to_come = np.repeat(stops, counts) - np.arange(len(whole)) - 1
+        is_new = to_come > 0
+        pieces = np.where(is_new, self.row_count + np.cumsum(is_new) - 1, whole)
+        self.update(at, cost_ns=self.numbers("cost_ns")[at] / counts)
+        firsts = np.arange(self.row_count)
+        firsts[at] = pieces[stops - counts]
+        # The same piece on every rank is one collective.
+        nth = pl.Series(to_come[is_new])
+        new = self.rows[whole[is_new]].with_columns(
+            (pl.col(key).cast(pl.Int64) + nth * (self.numbers(key).max() + 1))
+            for key in ("collective_id", "call")
+        )
+        self.rows = pl.concat([self.rows, new], how="vertical_relaxed", rechunk=True)
+        self._renumber(np.append(np.zeros(len(firsts)), -to_come[is_new]), self.numbers("order"))
+        self.waits = _updated(
+            self.waits, np.arange(self.waits.height), {"row": firsts[self.waits["row"]]}
+        )
+        self.add_waits(pieces[is_new], pieces[np.flatnonzero(is_new) + 1])
+        return pieces
+
+    # Drop.
+
+    def drop(self, chosen: Mask) -> None:
+        """The rows stay as empty places on their streams, so that what is around them holds."""
+        nothing = dict.fromkeys(("kind", "collective_id", "communicator"))
+        at = np.flatnonzero(chosen & ~self.where(pl.col("fixed")))
+        self.update(at, **nothing, **dict.fromkeys(("cost_ns", *DELAYS), 0))
+        self.is_reordered = True
+
+    def drop_waits(self, chosen: Mask | pl.Series) -> None:
+        self.waits, self.is_reordered = self.waits.filter(~chosen), True
+
+    def drop_host_waits(self, chosen: Mask | pl.Series) -> None:
+        self.host_waits, self.is_reordered = self.host_waits.filter(~chosen), True
+
+    def detach(self, from_inputs: Mask, from_waiters: Mask) -> None:
+        """Drops these rows' waits, and the waits for those. A waiter still needs their inputs."""
+        either = pl.Series(np.flatnonzero(from_inputs | from_waiters), dtype=pl.Int32).implode()
+        waits = self.waits.filter(kind=Kind.WAIT.value)
+        through = waits.filter(pl.col("row").is_in(either)).join(
+            waits, left_on="row", right_on="source"
+        )
+        basis = np.maximum(through["basis"], through["basis_right"])
+        self.add_waits(through["source"], through["row_right"], basis)
+        self.drop_waits(from_inputs[self.waits["row"]] | from_waiters[self.waits["source"]])
+        self.drop_host_waits(from_waiters[self.host_waits["row"]])
+
+    def _renumber(self, ties: ArrayLike, places: ArrayLike) -> None:
+        order = np.argsort(np.lexsort((np.asarray(ties), np.asarray(places))))
+        self.rows, self.is_reordered = self.rows.with_columns(order=order), True
+
+    def _keep_synchronising(self, old: pl.DataFrame, places: ArrayLike) -> None:
+        """A host that synchronised a stream also waits for the row that is now at that place."""
+        name, waits = pl.col("name").cast(pl.String), self.host_waits.filter(kind=Kind.SYNC.value)
+        calls = self.moments[waits["moment"]].select(
+            pl.col("is_sync") & ~name.str.contains("Event")
+        )
+        waits = waits.filter(calls.to_series())
+        asked = old.select(*_LANE, queued=IS_QUEUED, place=pl.col("order") + 0.3)[waits["row"]]
+        now = self.numbered.select(*_LANE, "at", place=np.asarray(places)).sort("place")
+        found = waits.hstack(asked).filter("queued").sort("place")
+        found = found.join_asof(now, on="place", by=_LANE, check_sortedness=False)
+        heirs = found.filter(pl.col("at") != pl.col("row")).with_columns(row="at")
+        self.host_waits = pl.concat([self.host_waits, heirs[waits.columns].cast(waits.schema)])
+
+
+def _updated(frame: pl.DataFrame, at: Ints, columns: dict[str, Any]) -> pl.DataFrame:
+    def column(name: str, values: Any) -> pl.Series:
+        old = (
+            frame[name]
+            if name in frame.columns
+            else pl.Series(name, dtype=pl.Float64).clear(frame.height)
+        )
+        new = pl.Series(np.full(len(at), values)) if values is not None else old.clear(len(at))
+        index = np.arange(frame.height)
+        index[at] = frame.height + np.arange(len(at))
+        return pl.concat([old, new.cast(old.dtype)]).gather(index)
+
+    return frame.with_columns(column(*each) for each in columns.items())

@@ -1,0 +1,58 @@
+"""Turns pairs of replays into a gain and its range."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from overlaptrace.analysis.graph.draft import Draft
+from overlaptrace.analysis.graph.replay import Floats, Timing
+
+# What is left when every cost is known: the share of a gain by which simulated reruns differ.
+_MODEL_DOUBT = 0.08
+_SETTLING_DEVIATIONS = 4
+
+
+def steady_weights(before: Timing, after: Timing) -> tuple[Floats, float]:
+    """Each step's weight in the gain, and two standard errors of that gain.
+
+    A first step starts from how the job stood before the change, such as a host that had not yet
+    run ahead. It is left out if it gains quite otherwise than the rest.
+    """
+    gain, weight = pl.col("gain"), pl.col("weight")
+    steps = before.program.steps.with_columns(gain=before.step_durations - after.step_durations)
+    each = steps.filter(weight > 0).group_by("launch", "cycle", "step").agg(gain.mean())
+    rest = gain.filter(pl.col("step") > pl.min("step"))
+    is_off = (gain - rest.mean()).abs() > _SETTLING_DEVIATIONS * rest.std()
+    settles = (is_off & (pl.col("step") == pl.min("step")) & (pl.col("cycle") == 1)).over("launch")
+    each = each.with_columns(counts=~settles.fill_null(False)).sort("launch", "step")
+    steps = steps.join(each, on=["launch", "step"], how="left", maintain_order="left")
+    kept = weight * pl.col("counts").fill_null(False)
+    weights = steps.select((kept / kept.sum() * weight.sum()).over("launch")).to_series()
+    gains = each.filter("counts").select(gain - gain.mean().over(pl.col("step") % pl.col("cycle")))
+    error = gains.select(2 * gain.std() / pl.len().sqrt()).item()
+    return weights.to_numpy(), error or 0.0
+
+
+def with_range(
+    draft: Draft, gain: float, doubts: Sequence[float], error: float, limits: tuple[float, float]
+) -> tuple[int, tuple[int, int], bool]:
+    """The gain, its range, and whether it is a bound: then it is the far end of a range from 0.
+
+    `doubts` are how far each unknown moves the gain. They are independent, so add as squares.
+    """
+
+    def end(side: int, *more: float) -> int:
+        own = [error, *more, *(each for each in doubts if side * each > 0)]
+        return within(gain + side * float(np.hypot.reduce(own)))
+
+    def within(value: float) -> int:
+        return round(min(max(value, limits[0]), limits[1]))
+
+    least, most = end(-1), end(1)
+    if draft.is_bound and most >= -least:
+        return most, (min(least, 0), most), True
+    # A hopeful new order bounds only what it gains. It may lose more.
+    if draft.is_bound and not draft.is_reordered:
+        return least, (least, max(most, 0)), True
+    return within(gain), (end(-1, _MODEL_DOUBT * gain), end(1, _MODEL_DOUBT * gain)), False
