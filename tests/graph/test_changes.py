@@ -161,7 +161,7 @@ class TestStraggler:
         run = run_steps(both, slow_gpu={1: 2})
         result = overlaptrace.predict(graph_of(run.write(tmp_path)), fix_straggler=1)
         assert result.gain_ns == ms(26 - 10)
-        assert "slow GPU" in result.assumptions[0]
+        assert "gets its peers' speed" in result.assumptions[0]
 
     @pytest.mark.parametrize(("grid", "stage_ms"), [(1000, 4), (200, 2)], ids=["heavy", "slow"])
     def test_a_stage_hands_its_work_to_the_others_unless_its_gpu_is_slow(

@@ -73,7 +73,7 @@ def set_levelled(draft: Draft, kernels: pl.DataFrame) -> None:
     """Gives kernels their `new` cost, and says whether a GPU was slow or the `work` uneven."""
     draft.set_cost(kernels["at"], kernels["new"].to_numpy(), kernels["below"].to_numpy())
     if kernels.select(pl.max("slowness") > 1 + _TELLING).item():
-        draft.assume("A rank that is slower at all its kernels has a slow GPU, which is put right.")
+        draft.assume("A rank that is slower at all its kernels gets its peers' speed.")
     handed_over = (pl.sum("new") - pl.sum("work")).clip(0).alias("taken")
     taken = kernels.group_by("owner", "step").agg(handed_over)["taken"].sum()
     if taken > _TELLING * float(kernels["time"].sum()):
