@@ -87,7 +87,8 @@ class Ranks:
 
     @cached_property
     def path_items(self) -> list[PathItem]:
-        return [] if self.path is None else path_items(self.simulation.base)
+        simulation = self.simulation
+        return [] if self.path is None else path_items(simulation.base, simulation.shrinkage)
 
     @cached_property
     def waits(self) -> list[CollectiveStats]:

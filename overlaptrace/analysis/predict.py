@@ -26,12 +26,12 @@ def prediction_of(simulation: Simulation, question: Question) -> Prediction:
     if simulation.refusal is not None:
         raise InputError(f"{graph.source.name} cannot be replayed: {simulation.refusal}")
     outcome = simulation.outcome(changes)
-    path = path_items(simulation.base)
+    path = path_items(simulation.base, simulation.shrinkage)
     notes = assumptions.of_change(simulation, outcome)
     scaling = _scaling(simulation, question, outcome, notes)
     notes += assumptions.of_trace(simulation, bool(changes))
     path_ns = sum(item.time_ns for item in path)
-    if abs(path_ns / simulation.base.step_ns - 1) > _NOTABLE_SKEW:
+    if abs(path_ns / simulation.shrinkage / simulation.base.step_ns - 1) > _NOTABLE_SKEW:
         notes.append(
             f"The critical path is that of the rank that ends last, and takes {duration(path_ns)}. "
             "Other ranks began or ended at other times, which more steps would even out."
@@ -54,7 +54,7 @@ def prediction_of(simulation: Simulation, question: Question) -> Prediction:
         fit=simulation.fit,
         copied_host_pct=sum(item.share_pct for item in path if item.kind == "host"),
         critical_path=path,
-        predicted_critical_path=path_items(outcome.replay) if changes else [],
+        predicted_critical_path=path_items(outcome.replay, simulation.shrinkage) if changes else [],
         warnings=graph.warnings,
     )
 
@@ -88,8 +88,8 @@ def _scaling(
     ]
 
 
-def path_items(replay: Replay) -> list[PathItem]:
-    """The critical path by rank, kind, name and label, largest first."""
+def path_items(replay: Replay, factor: float = 1.0) -> list[PathItem]:
+    """The critical path by rank, kind, name and label, largest first. `factor` scales its times."""
     graph, kind = replay.program, pl.col("kind")
     is_named = ~kind.is_in(["host", "latency"])
     longest = pl.col("time_ns").arg_max()
@@ -116,7 +116,7 @@ def path_items(replay: Replay) -> list[PathItem]:
     return [
         PathItem(
             **{key: item[key] for key in ("rank", "kind", "name", "label")},
-            time_ns=round(item["time"]),
+            time_ns=round(factor * item["time"]),
             share_pct=item["share"],
             longest=Location(
                 **{key: item[key] for key in ("rank", *place)},

@@ -1,3 +1,4 @@
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,7 +28,7 @@ class _Predict(click.Command):
         words = [
             f"{word}={_EVERY_RANK}"
             if word == "--fix-straggler"
-            and not (after.lstrip("-").isdigit() or after == _EVERY_RANK)
+            and not (re.fullmatch(r"-?[0-9]+(,[0-9]+)*", after) or after == _EVERY_RANK)
             else word
             for word, after in zip(args, [*args[1:], ""], strict=False)
         ]
@@ -108,6 +109,7 @@ def command(
 def _ranks(words: tuple[str, ...]) -> bool | list[int]:
     if _EVERY_RANK in words:
         return True
+    words = tuple(word for each in words for word in each.split(","))
     if not all(word.isdecimal() and len(word) < 10 for word in words):
         raise click.UsageError("--fix-straggler takes a rank's number, or nothing for every rank.")
     return list(map(int, words))

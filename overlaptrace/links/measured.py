@@ -31,6 +31,10 @@ class Measured:
     tables: _Tables = field(compare=False, repr=False)
     _curves: dict[_Key, Curve] = field(compare=False, repr=False, default_factory=dict)
 
+    @property
+    def spans_nodes(self) -> bool:
+        return any(layout.nodes > 1 for _, layout in self.tables)
+
     def time_ns(self, collective: str, size_bytes: float, members: range) -> float:
         if len(members) < 2:
             return 0.0

@@ -40,7 +40,7 @@ def prediction_document(prediction: Prediction, every_row: bool = False) -> Docu
     if prediction.copied_host_pct >= 0.5:
         share = percent(prediction.copied_host_pct, decimals=0)
         text = f"{share} of the unchanged path is host time copied from the trace."
-        blocks.append(Text(f"{text} No change to the devices can move it.", "quiet"))
+        blocks.append(Text(f"{text} No change to the devices can shorten it.", "quiet"))
     if prediction.assumptions:
         blocks += [Heading("This assumes" if prediction.changes else "Notes")]
         blocks += [Bullets(prediction.assumptions)]
@@ -107,7 +107,7 @@ def _is_unprofiled(prediction: Prediction) -> bool:
 def _scaling(prediction: Prediction) -> list[Block]:
     rows = [
         (
-            f"{each.world_size:,}",
+            str(each.world_size),
             duration(each.step_ns),
             " to ".join(dict.fromkeys(map(duration, each.step_range_ns))),
             percent(each.efficiency_pct, decimals=0),

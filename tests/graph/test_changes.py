@@ -184,6 +184,13 @@ class TestStraggler:
             ms(8 * stage_ms, 0.3),
         )
 
+    def test_a_stall_that_comes_once_makes_no_slow_rank(self, traced):
+        def stalling(host, world):
+            kernel(host, "work", 800 if (host.rank, len(host.steps)) == (1, 3) else 10)
+            world.collective("all_reduce", MB)
+
+        assert gain(traced(stalling, steps=6), fix_straggler=True) == ms(0)
+
     def test_an_absent_rank(self, traced):
         with pytest.raises(InputError, match=r"no rank 7\. The ranks here are 0"):
             gain(traced(late), fix_straggler=7)

@@ -10,7 +10,7 @@ from overlaptrace import InputError
 from overlaptrace.analysis.graph.simulation import Simulation
 from overlaptrace.model.results import Overhead
 from tests.graph.programs import IN_PROCESS, MB, gain, graph_of, ms, reducing, run_steps
-from tests.simulator import FSDP, simulate
+from tests.simulator import DDP, FSDP, simulate
 from tests.traces import ALL_REDUCE, Builder
 
 pytestmark = pytest.mark.slow
@@ -152,6 +152,7 @@ class TestProfiler:
     def test_what_the_host_cannot_account_for_comes_off_all_parts(self, traced):
         result = overlaptrace.predict(traced(reducing), scale="*=0", unprofiled_step="18ms")
         assert (result.gain_ns, result.gain_range_ns[1]) == (ms(18), 18 * MB)
+        assert sum(item.time_ns for item in result.critical_path) == ms(18)
 
     @pytest.mark.parametrize("time", ["12us", "12s", "5ms"])
     def test_a_time_that_cannot_be_this_step_is_refused(self, graph, time):
@@ -171,3 +172,13 @@ def test_the_step_is_the_one_that_the_gate_judges(tmp_path):
     result = overlaptrace.predict(graph_of(path), scale="work=1.5")
     assert result.measured_step_ns == overlaptrace.analyze(path).summary.typical.step_ns == 110 * MB
     assert sum(item.time_ns for item in result.critical_path) == ms(110, within=2.1)
+
+
+def test_ranks_that_take_turns_at_being_late_settle(tmp_path):
+    """The early rank's wait covers its compute, which makes it the late one in the next round."""
+    job = DDP(ranks=2, layers=3, statistics="blocking", link_latency_us=180, overlap_slowdown=1.4)
+    job = replace(job, slowdown_mode="while_covered")
+    run = simulate(job)
+    true = run.step_ns - simulate(replace(job, statistics="deferred")).step_ns
+    result = overlaptrace.predict(loaded(run.write(tmp_path)), hide="range:statistics")
+    assert 0 < true <= result.gain_ns < 2 * true

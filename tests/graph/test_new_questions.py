@@ -5,7 +5,17 @@ import pytest
 import overlaptrace
 from overlaptrace import InputError
 from overlaptrace.links.forms import parse_link
-from tests.graph.programs import IN_PROCESS, MB, gain, graph_of, kernel, ms, reducing, run_steps
+from tests.graph.programs import (
+    IN_PROCESS,
+    MB,
+    gain,
+    graph_of,
+    kernel,
+    late,
+    ms,
+    reducing,
+    run_steps,
+)
 from tests.graph.trials import nccl_tests_output
 from tests.simulator import Group, Machine
 from tests.simulator.distributed import ProcessGroup
@@ -68,7 +78,7 @@ class TestWorldSize:
         graph = traced(large, ranks=8, link_gb_s=450)
         usual = overlaptrace.predict(graph, world_size=64)
         assert usual.predicted_step_ns == pytest.approx(2000 * 2 * 63 / 64 / 320 * 1e6, rel=0.05)
-        assert "taken to be h100+ib400" in usual.assumptions[0]
+        assert "taken to be that of h100+ib400" in usual.assumptions[0]
         slow = overlaptrace.predict(graph, world_size=64, link="h100+ib100")
         assert slow.predicted_step_ns == pytest.approx(2000 * 2 * 63 / 64 / 100 * 1e6, rel=0.05)
         assert "taken to be" not in " ".join(slow.assumptions)
@@ -90,6 +100,23 @@ class TestWorldSize:
     def test_a_rank_that_is_always_slow_gets_no_slower(self, tmp_path):
         graph = graph_of(run_steps(reducing, steps=4, slow_gpu={1: 1.5}).write(tmp_path))
         assert gain(graph, world_size=4) == ms(8 - 12)
+
+    def test_among_fewer_ranks_a_slow_one_may_stay_or_go(self, traced):
+        def one_late(host, world):
+            host.work(5000 * (host.rank == 5))
+            kernel(host, "work", 10)
+            world.collective("all_reduce", 4)
+
+        least, most = overlaptrace.predict(traced(one_late, ranks=8), world_size=2).gain_range_ns
+        assert least < 0.1e6 < 4.9e6 < most
+
+    def test_a_file_of_one_node_does_not_pass_for_the_network(self, traced, tmp_path):
+        (log := tmp_path / "node.log").write_text(nccl_tests_output(Machine(ranks=8)))
+        notes = [
+            " ".join(overlaptrace.predict(traced(reducing), world_size=n, link=log).assumptions)
+            for n in (8, 16)
+        ]
+        assert ["measured one node" in each for each in notes] == [False, True]
 
     def test_a_job_with_no_replicas_is_refused(self, traced):
         def split(host, _):
@@ -175,6 +202,10 @@ class TestDrop:
 
         assert gain(traced(chatty), drop="all_reduce") == ms(2)
 
+    def test_a_range_with_no_call_in_it(self, traced):
+        with pytest.raises(InputError, match="use --scale-host"):
+            gain(traced(late), drop="load")
+
     def test_a_group_drops_a_call_together(self, traced):
         result = overlaptrace.predict(traced(reducing), drop="all_reduce & rank:0")
         assert (result.gain_ns, "on every rank" in result.assumptions[0]) == (ms(5), True)
@@ -234,6 +265,29 @@ class TestLinks:
         assert found("1GB/s") == found(None) == []
         with pytest.raises(InputError, match="not a factor"):
             found("2x")
+
+
+class TestOneRankOfTwo:
+    """Its all-reduce takes 13 ms, of which an unknown part, here 5, is waiting."""
+
+    @pytest.mark.parametrize(
+        ("changes", "true_ms"),
+        [
+            ({"world_size": 4}, -4),
+            ({"link": "500MB/s"}, -8),
+            ({"link": "2x", "scale": "consume=10"}, 4 - 18),
+            ({"link": "0.5x", "scale": "produce=0"}, -8 + 10),
+        ],
+        ids=str,
+    )
+    def test_the_range_holds_the_truth_and_no_bound_is_claimed(self, traced, changes, true_ms):
+        result = overlaptrace.predict(traced(late, recorded=(0,)), **changes)
+        assert result.gain_range_ns[0] < true_ms * MB < result.gain_range_ns[1]
+        assert not result.gain_is_bound
+
+    def test_a_slower_link_alone_has_a_bound(self, traced):
+        result = overlaptrace.predict(traced(late, recorded=(0,)), link="0.5x")
+        assert (result.gain_range_ns, result.gain_is_bound) == ((ms(-13), 0), True)
 
 
 class TestRepeatedFlags:

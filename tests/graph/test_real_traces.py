@@ -4,8 +4,10 @@ A replay of an unchanged trace proves little, so the tests of a gain's size also
 with no waits would miss it.
 """
 
+from dataclasses import replace
 from functools import cache
 
+import polars as pl
 import pytest
 
 import overlaptrace
@@ -150,3 +152,11 @@ def test_the_measured_step_is_the_typical_one(real, real_explanation, name):
 )
 def test_calls_issued_early_keep_one_order_on_all_ranks_and_lose_nothing(real, name, selector):
     assert gain(real(name), issue_early=selector) >= 0
+
+
+def test_a_host_whose_synchronising_calls_are_missing_is_still_seen_to_wait(real, real_trace):
+    name = "nsight/ddp_h100_before.sqlite"
+    trace = real_trace(name)
+    calls = trace.calls.filter(~pl.col("kind").str.ends_with("sync"))
+    without = overlaptrace.load_graph(replace(trace, calls=calls))
+    assert gain(without, scale="*=0.5") == pytest.approx(gain(real(name), scale="*=0.5"), rel=0.02)

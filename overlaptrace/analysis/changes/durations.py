@@ -60,7 +60,7 @@ class FasterHost:
         return ["--host", f"{self.speed:g}x"]
 
     def apply(self, draft: Draft) -> None:
-        draft.set_gaps(draft.moments["gap_ns"].to_numpy() / self.speed)
+        draft.scale_gaps(1 / self.speed)
         if draft.on_cpu:
             draft.assume("The host's time is the time between ops. The ops take as long as before.")
 
@@ -100,7 +100,7 @@ class ScaleHost:
                 ops = launched_in_ranges(draft, names) & ~launched_in_ranges(draft, done)
                 draft.scale_cost(ops & draft.where(pl.col("inline") & IS_COMPUTE), factor)
             done += names
-        draft.set_gaps(draft.moments["gap_ns"].to_numpy() * factors)
+        draft.scale_gaps(factors)
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ class FreeSms:
                 "started late as one of them ended."
             )
         draft.drop_waits(rows[waits["source"]] & (waits["kind"].to_numpy() == Kind.SMS))
-        draft.is_bound = True
+        draft.bounds_gain = True
         draft.assume("The kernels take no longer on fewer SMs.")
 
 
@@ -183,11 +183,10 @@ class Drop:
 
 def charge_host(draft: Draft, at: Ints, calls: Ints | int) -> None:
     """Gives the host so many more calls like these rows to make, at each one's launch."""
-    gaps, moments = draft.moments["gap_ns"].to_numpy().astype(float), draft.numbers("moment")
+    gaps, moments = draft.moments["gap_ns"].to_numpy(), draft.numbers("moment")
     # The kernels of a CUDA graph share one launch.
     own = (moments[at] != NONE) & (np.bincount(moments + 1)[moments[at] + 1] == 1)
     if own.any():
         launches = moments[at[own]]
         call_ns = min(float(np.median(gaps[launches])), _LONGEST_CALL_NS)
-        gaps[launches] += call_ns * np.full(len(at), calls)[own]
-        draft.set_gaps(gaps)
+        draft.set_gaps(launches, gaps[launches] + call_ns * np.full(len(at), calls)[own])

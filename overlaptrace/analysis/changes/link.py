@@ -16,6 +16,7 @@ from overlaptrace.analysis.costs.transfers import (
     LATENCY,
     MOVES_DATA,
     SIZE_UNKNOWN,
+    SPANS_NODES,
     USUAL,
     on_link,
     transfers_of,
@@ -23,9 +24,11 @@ from overlaptrace.analysis.costs.transfers import (
 from overlaptrace.analysis.graph.draft import Draft
 from overlaptrace.analysis.graph.edges import Mask
 from overlaptrace.links.link import Link, Rate
+from overlaptrace.links.measured import Measured
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import duration
 
+_MAY_BE_IDLE = pl.col("unmatched") | pl.col("bytes").is_null() | (pl.col("role") == "fused")
 AxisLinks = tuple[tuple[str | None, Link | float], ...]
 
 
@@ -41,7 +44,7 @@ class OtherLinks:
 
     def apply(self, draft: Draft) -> None:
         moving = draft.where(MOVES_DATA)
-        if not moving.any():
+        if not draft.graph.where(MOVES_DATA).any():
             raise InputError("the trace has no communication, so a link changes nothing.")
         asked = [
             (_typed(axis, link), select_rows(draft, f"axis:{axis}") & moving, link)
@@ -92,18 +95,26 @@ def transfers(draft: Draft, chosen: Mask) -> pl.DataFrame:
     return draft.numbered.filter(pl.Series(chosen), MOVES_DATA, ~pl.col("fixed"))
 
 
-def retime(draft: Draft, own: pl.DataFrame) -> None:
-    """Gives `transfers` a new usual `time`, between `least` and `most`, and a new `latency`."""
-    # What a call took beyond twice the usual was a stall or waiting, which no link removes.
-    moved, time = pl.min_horizontal("cost_ns", 2 * USUAL), pl.col("time")
-    cost = pl.col("cost_ns") + moved * (time / USUAL - 1).fill_nan(0)
-    below, above = ((pl.col(key) - time).abs() / cost.clip(1) for key in ("least", "most"))
-    draft.set_cost(own["at"], *own.select(cost, below, above).to_numpy().T)
+def retime(draft: Draft, own: pl.DataFrame, *, scaled: bool = False) -> None:
+    """Gives `transfers` a new usual `time`, between `least` and `most`, and a new `latency`.
+
+    A call changes in proportion, but what it took beyond twice the usual was a stall, and stays.
+    So does all that an unmatched call took beyond the usual, unless it is `scaled` for a bound.
+    """
+    time, keeps_its_excess = pl.col("time"), pl.col("unmatched") & (not scaled)
+    moved = pl.min_horizontal("cost_ns", pl.when(keeps_its_excess).then(USUAL).otherwise(2 * USUAL))
+    share = (moved / USUAL).fill_nan(1)
+    cost = pl.col("cost_ns") + share * (time - USUAL)
+    below, above = (share * (pl.col(end) - time).abs() / cost.clip(1) for end in ("least", "most"))
+    draft.set_cost(own["at"], *own.select(a=cost, b=below, c=above).to_numpy().T)
     draft.update(own["at"], usual_ns=own["time"], latency_ns=own["latency"])
 
 
-def _within(own: pl.DataFrame, time: pl.Expr, doubt: pl.Expr) -> pl.DataFrame:
-    return own.with_columns(time=time, least=time - doubt, most=time + doubt)
+def _within(own: pl.DataFrame, time: pl.Expr, doubt: pl.Expr, if_idle: pl.Expr) -> pl.DataFrame:
+    """`if_idle` is the time of a call that may have spent its own on anything but the link."""
+    other = pl.when(_MAY_BE_IDLE).then(if_idle)
+    least, most = pl.min_horizontal(time - doubt, other), pl.max_horizontal(time + doubt, other)
+    return own.with_columns(time=time, least=least, most=most)
 
 
 def matter(own: pl.DataFrame, condition: pl.Expr, share: float = 0.01) -> bool:
@@ -114,19 +125,21 @@ def matter(own: pl.DataFrame, condition: pl.Expr, share: float = 0.01) -> bool:
 def _speed_up(draft: Draft, own: pl.DataFrame, speed: float) -> None:
     wire, own = USUAL - LATENCY, own.with_columns(latency=LATENCY)
     unsure = pl.min_horizontal(LATENCY, wire) * pl.col("is_assumed")
-    retime(draft, _within(own, LATENCY + wire / speed, unsure * abs(1 - 1 / speed)))
+    own = _within(own, LATENCY + wire / speed, unsure * abs(1 - 1 / speed), if_idle=USUAL)
+    retime(draft, own, scaled=True)
     if own.select(unsure.sum() > 0.05 * USUAL.sum()).item():
         draft.assume(
             "A group's messages all have one size, which does not show their latency. "
             f"{duration(ASSUMED_LATENCY_NS)} of each is taken to be latency, and stays."
         )
     if matter(own, pl.col("bytes").is_null()):
-        draft.is_bound = True
         draft.assume(
             "Transfers without a recorded size are scaled whole, with their latency. Record "
             "shapes (torch.profiler) or NCCL's ranges (Nsight Systems) to have sizes."
         )
-    _note_what_else_they_hold(draft, own, is_bound=True)
+    if _hold_more_than_transfer(draft, own):
+        draft.bounds_gain |= speed > 1
+        draft.bounds_loss |= speed < 1
 
 
 def _put_on(draft: Draft, own: pl.DataFrame, link: Link) -> None:
@@ -136,28 +149,31 @@ def _put_on(draft: Draft, own: pl.DataFrame, link: Link) -> None:
             "is unknown. Give a factor, such as --link 2x, or record shapes (torch.profiler) or "
             "NCCL's ranges (Nsight Systems)."
         )
-    own = own.filter(~SIZE_UNKNOWN)
+    own, time = own.filter(~SIZE_UNKNOWN), pl.col("time")
     if isinstance(link, Rate):
         draft.assume("The rate is bus bandwidth, as nccl-tests counts it. Latency stays.")
-        time = LATENCY + 1e9 * BUS_BYTES / link.bytes_per_s
-        own = _within(own.with_columns(latency=LATENCY), time, LATENCY * pl.col("is_assumed"))
+        own = own.with_columns(time=LATENCY + 1e9 * BUS_BYTES / link.bytes_per_s, latency=LATENCY)
+        doubt = LATENCY * pl.col("is_assumed")
     else:
         draft.assume(f"Transfers on {link.name} take what they do on idle GPUs, which is a floor.")
-        own = _within(
-            own.hstack(on_link(own, link)), pl.col("time"), pl.col("time") * pl.col("doubt")
+        own, doubt = own.hstack(on_link(own, link)), time * pl.col("doubt")
+    if isinstance(link, Measured) and not link.spans_nodes and matter(own, SPANS_NODES):
+        draft.assume(
+            f"{link.name} measured one node, so the network between nodes is taken to be that of "
+            f"{link.shape.name}. Run nccl-tests across nodes."
         )
-    retime(draft, own)
-    # If a call held waiting, the old link was faster than it looks, and a loss is greater.
-    _note_what_else_they_hold(draft, own, own.select(pl.sum("time") < USUAL.sum()).item())
+    retime(draft, _within(own, time, doubt, if_idle=USUAL - LATENCY + time))
+    # If a call held waiting, the old link was faster than it looks, so only a gain is bounded.
+    is_faster = own.select(time.sum() < USUAL.sum()).item()
+    draft.bounds_gain |= _hold_more_than_transfer(draft, own) and is_faster
 
 
-def _note_what_else_they_hold(draft: Draft, own: pl.DataFrame, is_bound: bool) -> None:
+def _hold_more_than_transfer(draft: Draft, own: pl.DataFrame) -> bool:
     if matter(own, pl.col("unmatched")):
-        draft.is_bound |= is_bound
         draft.assume(
             "Collectives that were not matched across ranks may hold waiting for other ranks, "
             "which is taken for transfer."
         )
     if matter(own, pl.col("role") == "fused"):
-        draft.is_bound |= is_bound
         draft.assume("Kernels that also compute are changed as if they only moved data.")
+    return matter(own, _MAY_BE_IDLE)

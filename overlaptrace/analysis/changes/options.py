@@ -69,7 +69,7 @@ class Options(TypedDict, total=False):
 @dataclass(frozen=True)
 class Question:
     changes: list[Change]
-    """Of several sizes, they have the last."""
+    """Of several sizes, they have the largest."""
     world_sizes: list[int]
     unprofiled_step_ns: int | None
 
@@ -99,7 +99,7 @@ def _changes(options: Options, sizes: Sequence[int]) -> list[Change]:
         *_straggler(options.get("fix_straggler")),
         *map(Drop, _each(options.get("drop"))),
         *map(Rebucket, _one("--bucket-mb", options.get("bucket_mb"), _bucket_mb)),
-        *(WorldSize(size, named) for size in sizes[-1:]),
+        *(WorldSize(size, named) for size in sorted(sizes)[-1:]),
         *([OtherLinks(links)] if links else []),
         *map(AsReduceScatter, _each(options.get("as_reduce_scatter"))),
         *([Scale(scales)] if scales else []),

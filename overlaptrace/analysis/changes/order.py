@@ -36,7 +36,7 @@ class Hide:
         following = draft.steps.select(*_STEP, next=pl.col("step").shift(-1).over("owner"))
         pairs = lasts.join(following, on=_STEP).join(firsts, on=["owner", "next"])
         draft.add_waits(*pairs.select("source", "at").sort("source", "at"))
-        draft.is_bound = True
+        draft.bounds_gain = True
         draft.assume(f"Nothing in the step needs the result of {self.selector!r}.")
 
 

@@ -9,7 +9,7 @@ from overlaptrace.analysis.changes.order import issue_with, leave_compute_stream
 from overlaptrace.analysis.changes.selection import select_communication
 from overlaptrace.analysis.graph.devices import IS_GEMM
 from overlaptrace.analysis.graph.draft import Draft
-from overlaptrace.analysis.graph.edges import Basis
+from overlaptrace.analysis.graph.edges import Basis, Mask
 from overlaptrace.analysis.graph.program import DELAYS
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import IS_COMM, IS_COMPUTE
@@ -67,7 +67,7 @@ class Overlap:
         draft.add_waits(at[gathers], chunk[gathers])
         issue_after(draft, at[~gathers], chunk[~gathers])
         draft.assume("The chunks take no longer together than the whole GEMM and transfer did.")
-        draft.is_bound |= bool(calls["unmatched"].any())
+        draft.bounds_gain |= bool(calls["unmatched"].any())
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class IssueEarly:
         if not (reductions := calls.filter(~_GATHERS)).is_empty():
             _send_as_it_is_made(draft, reductions, compute)
             draft.assume("What is reduced becomes ready evenly, and is not one large tensor.")
-        draft.is_bound |= not reductions.is_empty() or bool(calls["unmatched"].any())
+        draft.bounds_gain |= not reductions.is_empty() or bool(calls["unmatched"].any())
 
 
 def _send_as_it_is_made(draft: Draft, calls: pl.DataFrame, compute: pl.DataFrame) -> None:
@@ -143,7 +143,8 @@ def _send_as_it_is_made(draft: Draft, calls: pl.DataFrame, compute: pl.DataFrame
     sent = sent.join_asof(lasts, on="until", by="window", check_sortedness=False)
     at, producers, last = sent.select("at", "producer", "last").to_numpy().T
     order = draft.numbers("order")
-    issue_after(draft, at, np.where(order[producers] > order[last], last, producers))
+    is_later: Mask = order[producers] > order[last]
+    issue_after(draft, at, np.where(is_later, last, producers))
 
 
 def with_main_lane(rows: pl.DataFrame) -> pl.DataFrame:

@@ -26,13 +26,14 @@ def ranks_by_stage(draft: Draft) -> pl.DataFrame:
 
 
 def places(draft: Draft, ranks: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The kernels and copies, and the host's gaps, that lie in steps.
+    """The kernels and copies, and the host's gaps, of the steps that count.
 
     Each has `at`, its `time`, its step's `weight`, its `PLACE` and the columns of `ranks`.
     """
     steps = draft.steps.select(
         "owner", "step", "weight", step_at=pl.int_range(pl.len()).over("owner")
     )
+    steps = steps.filter(pl.col("weight") > 0)
     rows = draft.numbered.filter(pl.col("kind") != "comm").sort("order")
     moments = draft.moments.with_row_index("at").filter(~pl.col("fixed"))
     kernels, gaps = (
@@ -47,13 +48,6 @@ def places(draft: Draft, ranks: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFram
         )
     )
     return kernels, gaps
-
-
-def set_some_gaps(draft: Draft, gaps: pl.DataFrame) -> None:
-    """Takes `at` and `time`."""
-    every = draft.moments["gap_ns"].to_numpy().astype(float)
-    every[gaps["at"].to_numpy()] = gaps["time"].to_numpy()
-    draft.set_gaps(every)
 
 
 def with_slowness(kernels: pl.DataFrame, comparable: pl.Expr, *kind: str) -> pl.DataFrame:

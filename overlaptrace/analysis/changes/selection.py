@@ -43,6 +43,8 @@ def select_rows(program: Program, selector: str) -> Mask:
 
 def select_communication(program: Program, selector: str) -> Mask:
     chosen = select_rows(program, selector) & program.where(pl.col("kind") == "comm")
+    if not chosen.any() and program.where(pl.col("kind").is_null()).any():
+        raise InputError(f"{selector!r} selects no communication that other changes have left.")
     if not chosen.any():
         kinds = ", ".join(program.rows["collective"].drop_nulls().unique().sort()) or "none"
         raise InputError(f"{selector!r} selects no communication. The collectives here: {kinds}.")
@@ -163,6 +165,11 @@ def _rows(program: Program, term: str) -> Mask:
         chosen = _in_field(program, "kernel", f"*{pattern}*")
     if chosen.any():
         return chosen
+    if "range" in fields and matching_names(pattern, range_names(program)):
+        raise InputError(
+            f"nothing is launched in the range {pattern!r}. For the host's own time in it, use "
+            "--scale-host."
+        )
     known = (name for field in fields for name in _names(program, field))
     what = fields[0] if len(fields) == 1 else "label, collective, group or kernel"
     raise nothing_matches(what, pattern, map(_shown, known))

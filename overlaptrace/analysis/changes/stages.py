@@ -8,7 +8,6 @@ from overlaptrace.analysis.changes.peers import (
     USUAL,
     places,
     set_levelled,
-    set_some_gaps,
     with_slowness,
 )
 from overlaptrace.analysis.graph.draft import Draft
@@ -31,7 +30,7 @@ def level_stages(draft: Draft, ranks: pl.DataFrame, every_stage: bool) -> None:
     longest = longest.group_by("launch").agg(longest=TIME.quantile(0.5, "lower"))
     gaps = _with_factors(gaps, pl.len()).join(longest, on="launch")
     limit = pl.when(_CHOSEN).then("longest")
-    set_some_gaps(draft, gaps.with_columns(time=pl.min_horizontal(TIME * pl.col("factor"), limit)))
+    draft.set_gaps(*gaps.select("at", pl.min_horizontal(TIME * pl.col("factor"), limit)))
 
 
 def _with_slowness(kernels: pl.DataFrame) -> pl.DataFrame:

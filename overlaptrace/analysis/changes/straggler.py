@@ -12,7 +12,6 @@ from overlaptrace.analysis.changes.peers import (
     places,
     ranks_by_stage,
     set_levelled,
-    set_some_gaps,
     with_slowness,
 )
 from overlaptrace.analysis.changes.stages import level_stages
@@ -61,11 +60,9 @@ class FixStraggler:
             )
         calls = graph.matching.calls
         lost = calls.filter(pl.col("unmatched").is_not_null() & (pl.col("unmatched") != "signal"))
-        if (
-            len(present) < 2
-            or calls.is_empty()
-            or lost["comm_ns"].sum() > calls["comm_ns"].sum() / 2
-        ):
+        if calls.is_empty():
+            raise InputError("the trace has no communication, so no rank waits for another.")
+        if len(present) < 2 or lost["comm_ns"].sum() > calls["comm_ns"].sum() / 2:
             raise InputError(
                 "a straggler can be fixed only where collectives are matched across ranks, and "
                 f"{lost.height:,} of {calls.height:,} calls are not. Record every rank, over the "
@@ -115,7 +112,7 @@ def _level_peers(draft: Draft, ranks: pl.DataFrame, every_rank: bool) -> bool:
         ),
     )
     is_late = (TIME.sum() > USUAL.sum()).over("owner", "step")
-    set_some_gaps(draft, gaps.filter(levelled, is_late).with_columns(time=USUAL))
+    draft.set_gaps(*gaps.filter(levelled, is_late).select("at", USUAL))
     # A rank that was behind when the capture began had lost that time in earlier steps.
     began = draft.steps.group_by("owner").agg(pl.min("start_ns")).join(ranks, on="owner")
     time = pl.col("start_ns") + pl.col("shift_ns")

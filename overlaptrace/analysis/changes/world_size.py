@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.analysis.changes.link import matter, retime, transfers
-from overlaptrace.analysis.changes.peers import PLACE, places, ranks_by_stage, set_some_gaps
+from overlaptrace.analysis.changes.peers import PLACE, TIME, places, ranks_by_stage
 from overlaptrace.analysis.costs.resizing import resized
 from overlaptrace.analysis.costs.transfers import SIZE_UNKNOWN
 from overlaptrace.analysis.graph.draft import Draft
@@ -17,6 +17,7 @@ from overlaptrace.model.trace import IS_COMPUTE, IS_POINT_TO_POINT
 from overlaptrace.support.errors import InputError
 
 _SIZE, _AXIS = pl.col("group_size"), pl.col("axis")
+_OFF, _ALWAYS, _PLACE = pl.col("off"), pl.col("always"), ("stage", "what", "nth")
 _SHARDS = pl.col("collective").is_in(["all_gather", "reduce_scatter"])
 # A rank's part of the optimiser, and FSDP's copy of its shard.
 _WORKS_ON_A_SHARD = IS_COMPUTE & (
@@ -62,7 +63,10 @@ class WorldSize:
             )
             draft.assume("The optimiser's work follows the size of a shard, which fits in memory.")
         if matter(replicas, pl.col("unmatched")):
-            draft.assume("Not every rank was recorded, so the wait for the slowest stays as it is.")
+            draft.assume(
+                "Not every rank was recorded, so waiting cannot be told from transfer, and the "
+                "wait for the slowest of more ranks is left out."
+            )
         else:
             _wait_for_the_slowest(draft, size, stride, self.ranks // each)
         draft.assume("Each rank keeps its batch, and data loading and storage keep up.")
@@ -90,8 +94,8 @@ class WorldSize:
             if own.filter(~named)[key].any():
                 draft.assume(
                     f"The trace does not show the link {link} nodes of {GPUS_PER_NODE}. It is "
-                    f"taken to be {preset.name}, unless the recorded links are slower. Give yours "
-                    "with --link."
+                    f"taken to be that of {preset.name}, unless the recorded links are slower. "
+                    "Give yours with --link."
                 )
 
 
@@ -124,30 +128,42 @@ def recorded_size(graph: Graph) -> int:
 
 
 def _wait_for_the_slowest(draft: Draft, size: int, stride: int, new_size: int) -> None:
-    """Stretches how the replicas differ from step to step, until the slowest of the recorded ones
-    is as late as the slowest of `new_size` would be. That takes the differences to be normal."""
+    """Stretches how the recorded replicas differ, until their slowest is as late as the slowest
+    of `new_size` would be. That takes the differences to be normal."""
     ranks = ranks_by_stage(draft).with_columns(replica=pl.col("rank") // stride % size)
+    # How many deviations late the slowest of so many is, by Blom's formula.
     old, new = (NormalDist().inv_cdf((n - 0.375) / (n + 0.25)) for n in (size, new_size))
-    time, weight, place = pl.col("time"), pl.col("weight"), ("stage", "what", "nth")
-
-    def stretched(items: pl.DataFrame) -> pl.DataFrame:
-        items = items.filter(weight > 0).with_columns(
-            off=time.mean().over(*PLACE, "replica") - time.mean().over(PLACE),
-            steps=pl.col("step_at").n_unique().over("stage"),
-            farthest=_FARTHEST * (time - time.median()).abs().median().over(place),
+    changed = _among_more if new_size > size else _among_fewer
+    for items, set_times in zip(
+        places(draft, ranks), (draft.set_cost, draft.set_gaps), strict=True
+    ):
+        off = TIME.mean().over(*PLACE, "replica") - TIME.mean().over(PLACE)
+        found = items.with_columns(off=off).with_columns(
+            always=_OFF.mean().over(*_PLACE, "replica")
         )
-        # What a replica always lacks is its own, and does not grow with the number of others.
-        off, steps = pl.col("off"), pl.col("steps")
-        off = (off - off.mean().over(*place, "replica")).clip(
-            -pl.col("farthest"), pl.col("farthest")
-        )
-        factor = (((new / old) ** 2 * steps - 1) / (steps - 1).clip(1)).clip(0).sqrt()
-        return items.select("at", time=(time + (factor - 1) * off).clip(0))
-
-    kernels, gaps = map(stretched, places(draft, ranks))
-    draft.set_cost(kernels["at"], kernels["time"].to_numpy())
-    set_some_gaps(draft, gaps)
+        time, least, most = ((TIME + own).clip(0) for own in changed(new / old))
+        below, above = (time - least) / time.clip(1), (most - time) / time.clip(1)
+        set_times(*(own.to_numpy() for own in found.select("at", a=time, b=below, c=above)))
     draft.assume(
         "Ranks differ from step to step as the recorded ones do, and none is always slower than "
         "the slowest here."
     )
+
+
+def _among_more(stretch: float) -> tuple[pl.Expr, ...]:
+    """What to add to a time: the estimate, if differences are bounded, and if some went unseen.
+
+    What a replica always lacks is its own, and does not grow with the number of others.
+    """
+    farthest = _FARTHEST * (TIME - TIME.median()).abs().median().over(_PLACE)
+    passing = (_OFF - _ALWAYS).clip(-farthest, farthest)
+    # One step's share of the variance went into `always`, and this makes up for it.
+    steps = pl.col("step_at").n_unique().over("stage")
+    added = passing * (((stretch**2 * steps - 1) / (steps - 1).clip(1)).sqrt() - 1)
+    return added, pl.lit(0), 2 * added
+
+
+def _among_fewer(stretch: float) -> tuple[pl.Expr, ...]:
+    """The same: the estimate, if the slowest replicas go, and if the always slow ones stay."""
+    to_the_median = TIME.median().over(PLACE) - TIME.mean().over(*PLACE, "replica")
+    return (stretch - 1) * _OFF, to_the_median, (stretch - 1) * (_OFF - _ALWAYS)

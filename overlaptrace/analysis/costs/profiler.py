@@ -63,35 +63,41 @@ def profiler_cost(
         return ProfilerCost(0.0, (0.0, usual_most), None)
     noise, largest = _NOISE * unprofiled_ns, _LARGEST_SHARE * between_events
     costs, steps = [0.0, usual_most / 2], [step_at(0.0), step_at(usual_most / 2)]
-    first_slope = (steps[0] - steps[1]) / max(costs[1], 1)
+
+    def slope(at: int = -1) -> float:
+        return max((steps[at - 1] - steps[at]) / max(costs[at] - costs[at - 1], 1), 1e-9)
+
     # The step falls ever more slowly as the device takes over, so a secant never overshoots.
     while True:
-        slope = (steps[-2] - steps[-1]) / max(costs[-1] - costs[-2], 1)
+        host_shows, is_level = slope() * usual_most > noise, slope() < _LEVEL * slope(1)
         # Where the host hardly shows, an unusual cost would only be fitted to noise.
-        most = largest if slope * usual_most > noise else max(usual_most, costs[-1])
-        cost = min(max(costs[-1] + (steps[-1] - unprofiled_ns) / max(slope, 1e-9), 0), most)
-        if len(costs) == _ROUNDS or cost <= costs[-1] or slope * (cost - costs[-1]) < noise / 4:
-            break
-        if cost == largest and slope < _LEVEL * first_slope:
-            cost = costs[-1]  # The device is the limit, and something else makes the difference.
+        most = largest if host_shows else max(usual_most, costs[-1])
+        cost = min(max(costs[-1] + (steps[-1] - unprofiled_ns) / slope(), 0), most)
+        if is_level and cost == largest:  # Something else makes the rest of the difference.
+            cost = costs[-1]
+        if len(costs) == _ROUNDS or slope() * (cost - costs[-1]) < noise / 4:
             break
         costs.append(cost)
         steps.append(step_at(cost))
     least = min(cost, float(np.interp(unprofiled_ns + noise, steps[::-1], costs[::-1])))
-    # The device may be the limit from just here on, and then any greater cost fits as well.
     most = min(max(usual_most, _WIDEST * cost), largest)
     if (step := step_at(most)) < unprofiled_ns - noise:
         most = cost + (most - cost) * noise / (unprofiled_ns - step)
-    elif slope >= _LEVEL * first_slope and slope * usual_most > noise:
+    elif host_shows and not is_level:  # The device is the limit from here on, so any greater fits.
         cost = (cost + most) / 2
     return ProfilerCost(cost, (least, max(most, cost)), unprofiled_ns)
 
 
-def check_unprofiled_step(given_ns: int, least_ns: int, profiled_ns: int) -> None:
-    """Raises InputError for a time that no cost of the profiler comes near."""
-    if not (1 - _ANOTHER_STEP) * least_ns <= given_ns <= (1 + _ANOTHER_STEP) * profiled_ns:
-        raise InputError(
-            f"--unprofiled-step {duration(given_ns)} cannot be this job's step, which takes "
-            f"{duration(profiled_ns)} in the trace and at least {duration(least_ns)} without the "
-            "profiler. Check its unit, and that `analyze` finds the steps that you timed."
-        )
+def check_unprofiled_step(given_ns: int, replayed_ns: int, profiled_ns: int) -> None:
+    """Raises InputError for a time that the replay, with the cost solved for it, is not near."""
+    if given_ns > (1 + _ANOTHER_STEP) * profiled_ns:
+        cause = "the profiler never makes a step shorter"
+    elif given_ns < (1 - _ANOTHER_STEP) * replayed_ns:
+        cause = f"no cost of the profiler brings it below {duration(replayed_ns)}"
+    else:
+        return
+    raise InputError(
+        f"--unprofiled-step {duration(given_ns)} cannot be this job's step, which takes "
+        f"{duration(profiled_ns)} in the trace: {cause}. Check its unit, and that `analyze` finds "
+        "the steps that you timed."
+    )

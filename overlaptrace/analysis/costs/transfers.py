@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.links.link import Link
+from overlaptrace.links.presets import GPUS_PER_NODE
 from overlaptrace.model.results import Source
 from overlaptrace.model.trace import BUS_FACTOR, IS_COMM, IS_POINT_TO_POINT
 
@@ -14,6 +15,11 @@ SIZE_UNKNOWN = (pl.col("bytes") * BUS_FACTOR).is_null()
 # A call may take several rows, and each has its share of the message.
 BUS_BYTES = pl.col("bytes") * BUS_FACTOR.fill_null(1) * pl.col("share")
 USUAL, LATENCY = pl.col("usual_ns"), pl.col("latency_ns")
+SPANS_NODES = (
+    pl.when(IS_POINT_TO_POINT)
+    .then(pl.col("rank") // GPUS_PER_NODE != pl.col("partner") // GPUS_PER_NODE)
+    .otherwise((pl.col("group_size") - 1) * pl.col("stride") >= GPUS_PER_NODE)
+)
 GROUP = ("group_size", "group", "between_two")
 # For a group whose messages have one size. It is about that of a small collective within a node.
 ASSUMED_LATENCY_NS = 10_000

@@ -12,9 +12,10 @@ from overlaptrace.analysis.graph.program import Program
 from overlaptrace.analysis.graph.replay import Floats, Replay
 from overlaptrace.model.trace import IS_COMPUTE
 
-_MOST_ROUNDS = 6
-# Covered shares have settled once they move compute, or the step, by less than this share.
-_SETTLED = 2e-4
+_MOST_ROUNDS = 24
+# Covered shares have settled once they move compute by less than this share of it.
+_SETTLED = 5e-4
+_CONVERGES = 0.7
 _IS_SLOWED = IS_COMPUTE & ~pl.col("fixed")
 
 
@@ -34,8 +35,14 @@ class Contention:
         loss = category.replace_strict(slowdown.by_category, default=slowdown.loss) * _IS_SLOWED
         rows = program.rows.with_columns(loss=loss, covered=covered, below=0.0, above=0.0)
         rows = rows.with_columns(pl.col("cost_ns") * (1 - pl.col("loss") * pl.col("covered")))
+        moments = program.moments.with_columns(
+            pl.col("gap_ns").cast(pl.Float64), below=0.0, above=0.0
+        )
         frames = {each.name: getattr(program, each.name) for each in fields(Program)}
-        return cls(replace(recorded, program=Program(**frames | {"rows": rows})), covered)
+        return cls(
+            replace(recorded, program=Program(**frames | {"rows": rows, "moments": moments})),
+            covered,
+        )
 
     def again(self, *, event_ns: float | None = None, loss: float = 0.0, side: int = 0) -> Replay:
         """One replay: with another cost of the profiler, more loss, or costs at one extreme."""
@@ -43,22 +50,28 @@ class Contention:
         own, was = program.numbers("loss"), program.numbers("covered")
         other = (own + loss * program.where(_IS_SLOWED)).clip(0, LARGEST_LOSS) if loss else own
         alone = program.numbers("cost_ns") * (1 - other * was) / (1 - own * was)
-        alone *= 1 + side * program.numbers("above" if side > 0 else "below")
         gaps = without_overhead(program.moments, self.event_ns if event_ns is None else event_ns)
+        if side:
+            doubt = "above" if side > 0 else "below"
+            alone = alone * (1 + side * program.numbers(doubt)).clip(0)
+            gaps = gaps * (1 + side * program.moments[doubt].to_numpy()).clip(0)
         return self.replay.costing(alone / (1 - other * self.covered), gaps)
 
     def step_at(self, event_ns: float) -> int:
         return self.again(event_ns=event_ns).step_ns
 
     def settled(self) -> Self:
-        now, costs = replace(self, replay=self.again()), self.replay.program.numbers("cost_ns")
-        weights = costs * self.replay.program.numbers("loss")
+        now, program = replace(self, replay=self.again()), self.replay.program
+        costs, steps = program.numbers("cost_ns"), program.numbers("bound") + 1
+        weights, setbacks, last = costs * program.numbers("loss"), 0, np.inf
         for _ in range(_MOST_ROUNDS if weights.any() else 0):
-            covered, before = now.replay.covered(), now.replay.step_ns
-            if weights @ np.abs(covered - now.covered) <= _SETTLED * costs.sum():
+            change = now.replay.covered() - now.covered
+            # Within a rank's step, time that only moves from one kernel to the next is no change.
+            off = np.abs(np.bincount(steps, weights * change)).sum()
+            if off <= _SETTLED * costs.sum():
                 break
-            now = replace(now, covered=covered)
+            # Ranks can take turns at being late, as the early one's wait slows it. Go part way.
+            setbacks, last = setbacks + (off >= _CONVERGES * last), off
+            now = replace(now, covered=now.covered + change / (1 + setbacks))
             now = replace(now, replay=now.again())
-            if abs(now.replay.step_ns - before) <= _SETTLED * before:
-                break
         return now

@@ -28,13 +28,15 @@ class Change(Protocol):
 class Draft(Program):
     """Here a kernel's cost is its time alone. Rows keep their positions, and new ones are added.
 
-    A row may take the share `below` less than its cost, or `above` more.
+    A row or a gap may take the share `below` less than its time, or `above` more.
     """
 
     graph: Graph
     is_reordered: bool = False
-    is_bound: bool = False
+    bounds_gain: bool = False
     """The gain is at most what the replay shows."""
+    bounds_loss: bool = False
+    """The loss from this one change is."""
     assumptions: list[str] = field(default_factory=list)
 
     def assume(self, text: str) -> None:
@@ -48,18 +50,16 @@ class Draft(Program):
     # Set a cost. What precedes the first step keeps its own, since that step begins when it ends.
 
     def set_cost(self, at: ArrayLike, cost_ns: Any, below: Any = 0.0, above: Any = 0.0) -> None:
-        old = self.rows.select("fixed", "cost_ns", "below", "above")[np.asarray(at)]
-        fixed, cost, low, high = (each.to_numpy() for each in old)
-        low, high = np.hypot(low, below * ~fixed).clip(max=1), np.hypot(high, above * ~fixed)
-        self.update(at, cost_ns=np.where(fixed, cost, cost_ns), below=low, above=high)
+        self.rows = _with_times(self.rows, np.asarray(at), "cost_ns", cost_ns, below, above)
 
     def scale_cost(self, chosen: Mask, factors: Any) -> None:
         self.set_cost(np.flatnonzero(chosen), (self.numbers("cost_ns") * factors)[chosen])
 
-    def set_gaps(self, gaps_ns: Any) -> None:
-        """Takes a time for every moment."""
-        gaps = np.where(self.moments["fixed"], self.moments["gap_ns"], np.maximum(gaps_ns, 0))
-        self.moments = self.moments.with_columns(gap_ns=gaps.astype(float))
+    def set_gaps(self, at: ArrayLike, gaps_ns: Any, below: Any = 0.0, above: Any = 0.0) -> None:
+        self.moments = _with_times(self.moments, np.asarray(at), "gap_ns", gaps_ns, below, above)
+
+    def scale_gaps(self, factors: Any) -> None:
+        self.set_gaps(np.arange(self.moments.height), self.moments["gap_ns"].to_numpy() * factors)
 
     def begin_earlier(self, owners: pl.Series, times_ns: pl.Series) -> None:
         """Moves these ranks' first moments, which count from the start of the job's clock."""
@@ -182,6 +182,18 @@ class Draft(Program):
         found = found.join_asof(now, on="place", by=_LANE, check_sortedness=False)
         heirs = found.filter(pl.col("at") != pl.col("row")).with_columns(row="at")
         self.host_waits = pl.concat([self.host_waits, heirs[waits.columns].cast(waits.schema)])
+
+
+def _with_times(
+    frame: pl.DataFrame, at: Ints, column: str, times: Any, below: Any, above: Any
+) -> pl.DataFrame:
+    fixed, old, low, high = (
+        frame[key].to_numpy()[at] for key in ("fixed", column, "below", "above")
+    )
+    new = {column: np.where(fixed, old, np.maximum(times, 0))}
+    return _updated(
+        frame, at, new | {"below": low + below * ~fixed, "above": high + above * ~fixed}
+    )
 
 
 def _updated(frame: pl.DataFrame, at: Ints, columns: dict[str, Any]) -> pl.DataFrame:

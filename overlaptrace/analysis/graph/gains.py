@@ -50,9 +50,8 @@ def with_range(
         return round(min(max(value, limits[0]), limits[1]))
 
     least, most = end(-1), end(1)
-    if draft.is_bound and most >= -least:
+    if draft.bounds_gain and most >= -least and most > 0:
         return most, (min(least, 0), most), True
-    # A hopeful new order bounds only what it gains. It may lose more.
-    if draft.is_bound and not draft.is_reordered:
+    if draft.bounds_loss and -least > most:
         return least, (least, max(most, 0)), True
     return within(gain), (end(-1, _MODEL_DOUBT * gain), end(1, _MODEL_DOUBT * gain)), False

@@ -92,6 +92,11 @@ class Simulation:
     def base_step_ns(self) -> int:
         return self.profiler.unprofiled_step_ns or self.replayed.step_ns
 
+    @property
+    def shrinkage(self) -> float:
+        """The factor on all parts alike for what the profiler's events do not explain."""
+        return min(self.base_step_ns / max(self.base.step_ns, 1), 1)
+
     def outcome(self, changes: Sequence[Change]) -> Outcome:
         """Makes the changes together. Raises InputError for one that cannot be made."""
         if not changes:
@@ -100,7 +105,6 @@ class Simulation:
         weights, error = steady_weights(self.base, after.replay)
 
         def gain_of(before: Timing, changed: Timing) -> float:
-            # What the profiler's events do not explain of a shorter step comes off all parts alike.
             share = min(self.base_step_ns / max(before.step_ns, 1), 1)
             return share * float((before.step_durations - changed.step_durations) @ weights)
 
@@ -141,6 +145,7 @@ class Simulation:
         draft = Draft(**vars(self.base.program), graph=self.graph)
         for change in changes:
             change.apply(draft)
+        draft.bounds_loss &= len(changes) == 1
         replay = replace(self.base, program=draft)
         if draft.is_reordered:
             try:
