@@ -9,7 +9,7 @@ from overlaptrace.analysis.changes.order import issue_with, leave_compute_stream
 from overlaptrace.analysis.changes.selection import select_communication
 from overlaptrace.analysis.graph.devices import IS_GEMM
 from overlaptrace.analysis.graph.draft import Draft
-from overlaptrace.analysis.graph.edges import Basis, Mask
+from overlaptrace.analysis.graph.edges import Basis
 from overlaptrace.analysis.graph.program import DELAYS
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import IS_COMM, IS_COMPUTE
@@ -143,8 +143,7 @@ def _send_as_it_is_made(draft: Draft, calls: pl.DataFrame, compute: pl.DataFrame
     sent = sent.join_asof(lasts, on="until", by="window", check_sortedness=False)
     at, producers, last = sent.select("at", "producer", "last").to_numpy().T
     order = draft.numbers("order")
-    is_later: Mask = order[producers] > order[last]
-    issue_after(draft, at, np.where(is_later, last, producers))
+    issue_after(draft, at, np.asarray(np.where(order[producers] > order[last], last, producers)))
 
 
 def with_main_lane(rows: pl.DataFrame) -> pl.DataFrame:
