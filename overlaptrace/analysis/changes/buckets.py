@@ -50,9 +50,6 @@ class Rebucket:
             )
         new = self._filled(_gradients(draft, old)).sort("call_at", maintain_order=True)
         counts, calls = np.bincount(new["call_at"], minlength=draft.row_count), old["at"].to_numpy()
-        inputs = draft.waits.join(
-            new.filter("ends_call").select(row=_CALL.cast(pl.Int32)), on="row"
-        )
         charge_host(draft, calls, counts[calls] - 1)
         draft.drop(draft.mask(calls[counts[calls] == 0]))
         # Each new bucket is a piece of the old one that held its last gradient.
@@ -64,7 +61,6 @@ class Rebucket:
         )
         draft.drop_waits(leave_compute_stream(draft, at)[draft.waits["row"]])
         issue_after(draft, at, producers)
-        draft.add_waits(inputs["source"], inputs["row"], inputs["basis"].to_numpy())
 
     def _filled(self, gradients: pl.DataFrame) -> pl.DataFrame:
         """The gradients that close a bucket, each with that bucket's `bytes`."""

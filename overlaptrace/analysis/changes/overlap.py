@@ -54,16 +54,16 @@ class Overlap:
         gathers = draft.where(_GATHERS)
         draft.detach(chosen & ~gathers, chosen & gathers)
         gemms, counts = calls.select("gemm", "chunks").unique().sort("gemm").to_numpy().T
-        chunk_rows = draft.split(gemms, counts)
-        pieces = _pieces(draft, calls, calls["chunks"].to_numpy() - 1, "gemm", "gathers")
-        middle = (pl.col("done") - pl.col("part") / 2) * (pl.col("chunks") - 1)
-        nth = (
-            pieces.select(middle.floor().cast(pl.Int64) + pl.col("gathers")).to_series().to_numpy()
-        )
-        chunk = chunk_rows[
-            (np.cumsum(counts) - counts)[np.searchsorted(gemms, pieces["gemm"])] + nth
-        ]
-        at, gathers = pieces["at"].to_numpy(), pieces["gathers"].to_numpy()
+        chunk_rows, cuts = _chunks(draft, gemms, counts), calls["chunks"].to_numpy() - 1
+        at = _chunks(draft, calls["at"].to_numpy(), cuts)
+        pieces = calls[np.repeat(np.arange(calls.height), cuts)]
+        # The pieces of all calls on one side of a GEMM are spread evenly over its chunks.
+        time = pl.col("time")
+        middle = ((time.cum_sum() - time / 2) / time.sum()).over("gemm", "gathers")
+        nth = (middle * (pl.col("chunks") - 1)).floor().cast(pl.Int64) + pl.col("gathers")
+        pieces = pieces.with_columns(time=draft.numbers("cost_ns")[at] + 1).with_columns(nth=nth)
+        firsts = (np.cumsum(counts) - counts)[np.searchsorted(gemms, pieces["gemm"])]
+        chunk, gathers = chunk_rows[firsts + pieces["nth"].to_numpy()], pieces["gathers"].to_numpy()
         draft.add_waits(at[gathers], chunk[gathers])
         issue_after(draft, at[~gathers], chunk[~gathers])
         draft.assume("The chunks take no longer together than the whole GEMM and transfer did.")
@@ -93,57 +93,41 @@ class IssueEarly:
         others = (IS_COMM & ~pl.col("chosen")).any().over("stretch").shift(fill_value=False)
         opens = (pl.col("resumes") & (is_heavy | others)) | pl.struct(_STEP).is_first_distinct()
         rows = rows.with_columns(window=opens.cum_sum())
-        compute = rows.filter(IS_COMPUTE)
-        firsts = compute.group_by("window").agg(anchor=pl.first("at"), begins=pl.first("order"))
-        calls = rows.filter("chosen").join(firsts, on="window", maintain_order="left")
-        calls = calls.filter(pl.col("begins") < pl.col("order"))
-        if not (gathers := calls.filter(_GATHERS)).is_empty():
-            issue_with(draft, gathers["at"].to_numpy(), gathers["anchor"].to_numpy(), after=False)
+        calls = _with_anchors(draft, rows)
+        gathers, reductions = calls.filter(_GATHERS), calls.filter(~_GATHERS)
+        # With even readiness only the first piece and the last decide when a reduction ends.
+        at, cost = reductions["at"].to_numpy(), reductions["cost_ns"].to_numpy()
+        early, last = draft.split(at, np.full(len(at), 2)).reshape(-1, 2).T
+        draft.set_cost(np.append(early, last), np.append(cost - cost / _PIECES, cost / _PIECES))
+        draft.update(early, **dict.fromkeys(DELAYS, 0))
+        anchors = np.append(gathers["anchor"], reductions["anchor"])
+        issue_with(draft, np.append(gathers["at"], early), anchors, after=False)
+        if not gathers.is_empty():
             draft.assume("The gather does not need the compute that it now runs beside.")
-        if not (reductions := calls.filter(~_GATHERS)).is_empty():
-            _send_as_it_is_made(draft, reductions, compute)
+        if not reductions.is_empty():
             draft.assume("What is reduced becomes ready evenly, and is not one large tensor.")
         draft.bounds_gain |= not reductions.is_empty() or bool(calls["unmatched"].any())
 
 
-def _send_as_it_is_made(draft: Draft, calls: pl.DataFrame, compute: pl.DataFrame) -> None:
-    # A call needs no compute that came after the row that it waited for.
+def _with_anchors(draft: Draft, rows: pl.DataFrame) -> pl.DataFrame:
+    """The chosen calls that can go earlier, each with the compute row that opens its `window`.
+
+    Gradients come only from the backward pass, so for a reduction that opens it, if it has one.
+    """
+    compute, at = rows.filter(IS_COMPUTE), pl.col("at")
+    firsts = compute.group_by("window").agg(
+        first=at.first(), backward=at.filter(pl.col("phase") == "backward").first()
+    )
     waits = draft.waits.filter(pl.col("basis") <= Basis.POOLED.value).cast(pl.Int64)
     awaited = waits.join(compute.select("order", source="at"), on="source").group_by(at="row")
+    calls = rows.filter("chosen").join(firsts, on="window", maintain_order="left")
     calls = calls.join(
         awaited.agg(until=pl.max("order")), on="at", how="left", maintain_order="left"
     )
-    as_the_one_ahead = pl.col("until").forward_fill().over("window", "lane")
-    calls = calls.with_columns(pl.coalesce(as_the_one_ahead, "order"))
-    compute = compute.join(
-        calls.group_by("window").agg(pl.max("until")), on="window", maintain_order="left"
-    )
-    is_backward = pl.col("phase") == "backward"
-    compute = compute.filter(pl.col("order") <= pl.col("until")).filter(
-        is_backward.fill_null(False) | ~is_backward.any().over("window")
-    )
-    firsts = compute.group_by("window").agg(first=pl.min("order"))
-    calls = calls.join(firsts, on="window", maintain_order="left")
-    calls = calls.filter(pl.col("first") <= pl.col("until"))
-    chosen = leave_compute_stream(draft, calls["at"].to_numpy())
-    draft.detach(chosen, np.zeros_like(chosen))
-    # A long kernel is cut too, so that no piece is much later than its share.
-    cuts = (2 * _PIECES * _COST / _COST.sum().over("window")).fill_nan(1).ceil().clip(1)
-    made = _pieces(
-        draft, compute, compute.select(cuts.cast(pl.Int64)).to_series().to_numpy(), "window"
-    )
-    sent = _pieces(draft, calls, np.full(calls.height, _PIECES), "window").join_asof(
-        made.select("window", "done", producer="at"),
-        on="done",
-        by="window",
-        strategy="nearest",
-        check_sortedness=False,
-    )
-    lasts = made.select("window", until="order", last="at")
-    sent = sent.join_asof(lasts, on="until", by="window", check_sortedness=False)
-    at, producers, last = sent.select("at", "producer", "last").to_numpy().T
-    order = draft.numbers("order")
-    issue_after(draft, at, np.asarray(np.where(order[producers] > order[last], last, producers)))
+    calls = calls.with_columns(anchor=pl.coalesce(pl.when(~_GATHERS).then("backward"), "first"))
+    # A call that waits only for earlier compute, as the one ahead of it does, is early already.
+    until = pl.coalesce(pl.col("until").forward_fill().over("window", "lane"), "order")
+    return calls.filter(until >= pl.Series(draft.numbers("order")[calls["anchor"]]))
 
 
 def with_main_lane(rows: pl.DataFrame) -> pl.DataFrame:
@@ -167,13 +151,8 @@ def _in_order(draft: Draft, selector: str) -> pl.DataFrame:
     return with_main_lane(rows.filter(~pl.col("fixed")).sort("owner", "device", "order"))
 
 
-def _pieces(draft: Draft, rows: pl.DataFrame, counts: Ints, *together: str) -> pl.DataFrame:
-    """Splits the rows. Each piece has its `part` of the rows that go `together`, and how much of
-    them is `done` with it."""
-    at = draft.split(rows["at"].to_numpy(), counts)
-    later = np.delete(at, np.cumsum(counts) - counts)
-    draft.update(later, **dict.fromkeys(DELAYS, 0))
-    pieces = rows[np.repeat(np.arange(rows.height), counts)]
-    pieces = pieces.with_columns(at=at, part=draft.numbers("cost_ns")[at] + 1)
-    pieces = pieces.with_columns(pl.col("part") / pl.col("part").sum().over(together))
-    return pieces.with_columns(done=pl.col("part").cum_sum().over(together))
+def _chunks(draft: Draft, at: Ints, counts: Ints) -> Ints:
+    """Splits the rows into pieces that take no longer together than each did whole."""
+    pieces = draft.split(at, counts)
+    draft.update(np.delete(pieces, np.cumsum(counts) - counts), **dict.fromkeys(DELAYS, 0))
+    return pieces

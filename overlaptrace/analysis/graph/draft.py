@@ -115,7 +115,7 @@ class Draft(Program):
     def split(self, at: Ints, counts: Ints) -> Ints:
         """Cuts each row into equal pieces, and returns them all in order.
 
-        The first takes over what the row waited for. The last keeps its position, and its waiters.
+        The last keeps the row's position and its waiters. The first gets its waits too.
         """
         whole, stops = np.repeat(at, counts), np.cumsum(counts)
         to_come = np.repeat(stops, counts) - np.arange(len(whole)) - 1
@@ -132,9 +132,9 @@ class Draft(Program):
         )
         self.rows = pl.concat([self.rows, new], how="vertical_relaxed", rechunk=True)
         self._renumber(np.append(np.zeros(len(firsts)), -to_come[is_new]), self.numbers("order"))
-        self.waits = _updated(
-            self.waits, np.arange(self.waits.height), {"row": firsts[self.waits["row"]]}
-        )
+        inputs = self.waits.filter(firsts[self.waits["row"]] != self.waits["row"].to_numpy())
+        copies = inputs.with_columns(row=pl.Series(firsts[inputs["row"]], dtype=pl.Int32))
+        self.waits = pl.concat([self.waits, copies])
         self.add_waits(pieces[is_new], pieces[np.flatnonzero(is_new) + 1])
         return pieces
 
