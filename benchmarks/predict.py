@@ -120,18 +120,20 @@ def inference(bench: Bench) -> Iterator[Row]:
 def reruns(bench: Bench) -> Iterator[Row]:
     yield (
         *("Change", "Step, ms", "Controlled step", "Controlled gain", "Blind step"),
-        *("“Nothing changes”, controlled", "blind"),
+        *("“Nothing changes”, controlled", "blind", "Within 3 % and 20 %"),
     )
     for rerun in (each for each in RERUNS if each.workload in bench.workloads):
         own = pl.DataFrame(rerun_figures(bench.work, rerun, bench.repeats))
         step = {key: 100 * (own[key] / own["after"] - 1) for key in own.columns}
         gain = (own["unchanged"] - own["controlled"]) / (own["before_controlled"] - own["after"])
+        held = (step["controlled"].abs() <= 3) & ((gain - 1).abs() <= 0.2)
         yield (
             f"`{rerun.workload}`, {rerun.name}",
             " → ".join(f"{median(own[key]) / 1e6:,.0f}" for key in ("before", "after")),
             spread(step["controlled"]),
             spread(100 * (gain - 1), 0),
             *(spread(step[key]) for key in ("blind", "before_controlled", "before")),
+            f"{held.sum()} of {len(held)}",
         )
 
 

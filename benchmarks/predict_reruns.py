@@ -84,13 +84,18 @@ def rerun_figures(work: Path, rerun: Rerun, repeats: int) -> Iterator[dict[str, 
         other = recorded(work, rerun.workload, rerun.variant, rerun.link, repeat)
         again, changes = overlaptrace.load_graph(other), question_from(rerun.change).changes
         drift = ComputeOf(again.graph)
-        unchanged = base.outcome([drift]).replay.step_ns
+        # The reruns were profiled, so the profiler's cost goes back in.
+        overhead = base.replayed.step_ns - base.base.step_ns
+        unchanged, blind, controlled = (
+            base.timing_after(own).step_ns + overhead
+            for own in ([drift], changes, [drift, *changes])
+        )
         yield {
             "before": base.measured.step_ns,
             "after": again.measured.step_ns,
-            "blind": base.outcome(changes).replay.step_ns,
-            "controlled": base.outcome([drift, *changes]).replay.step_ns,
+            "blind": blind,
+            "controlled": controlled,
             "unchanged": unchanged,
             # The baseline as it would have been measured at the rerun's speed of compute.
-            "before_controlled": base.measured.step_ns + unchanged - base.base.step_ns,
+            "before_controlled": base.measured.step_ns + unchanged - base.replayed.step_ns,
         }
