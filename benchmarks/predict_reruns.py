@@ -15,7 +15,7 @@ import polars as pl
 import overlaptrace
 from overlaptrace.analysis.changes.options import Options, question_from
 from overlaptrace.analysis.graph.draft import Draft
-from overlaptrace.analysis.graph.graph import Graph
+from overlaptrace.analysis.graph.program import Program
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,9 @@ def recorded(work: Path, workload: str, variant: str, link: str, repeat: int) ->
 
 @dataclass(frozen=True)
 class ComputeOf:
-    """A change that gives each compute task its duration in another launch."""
+    """A change that gives each compute task its time alone in another launch."""
 
-    other: Graph
+    other: Program
 
     @property
     def arguments(self) -> list[str]:
@@ -66,14 +66,10 @@ class ComputeOf:
             graph.rows.filter(kind="compute")
             .sort("start_ns")
             .with_columns(nth=pl.int_range(pl.len()).over(key[:-1]))
-            for graph in (draft.graph, self.other)
+            for graph in (draft, self.other)
         )
-        times = theirs.select(*key, time=pl.col("end_ns") - pl.col("start_ns"))
-        found = ours.join(times, on=key, nulls_equal=True)
-        # A draft's cost is a time alone, so it changes by the ratio of the two recorded times.
-        at = found["row"].to_numpy()
-        ratios = found["time"].to_numpy() / found["cost_ns"].to_numpy().clip(1)
-        draft.set_cost(at, draft.numbers("cost_ns")[at] * ratios)
+        found = ours.join(theirs.select(*key, time="cost_ns"), on=key, nulls_equal=True)
+        draft.set_cost(found["row"], found["time"].to_numpy())
 
 
 def rerun_figures(work: Path, rerun: Rerun, repeats: int) -> Iterator[dict[str, float]]:
@@ -83,7 +79,7 @@ def rerun_figures(work: Path, rerun: Rerun, repeats: int) -> Iterator[dict[str, 
         base = overlaptrace.load_graph(recorded(work, rerun.workload, "baseline", link, repeat))
         other = recorded(work, rerun.workload, rerun.variant, rerun.link, repeat)
         again, changes = overlaptrace.load_graph(other), question_from(rerun.change).changes
-        drift = ComputeOf(again.graph)
+        drift = ComputeOf(again.base.program)
         # The reruns were profiled, so the profiler's cost goes back in.
         overhead = base.replayed.step_ns - base.base.step_ns
         unchanged, blind, controlled = (

@@ -24,7 +24,7 @@ _WIDEST_SPREAD_OVERLAPPED = 0.75
 _FASTEST_OVERLAPPED = 0.8
 
 # Compute on A100 to MI250 was 19 % slower on average, and 40 % at worst (arXiv 2507.03114).
-DEFAULT_LOSS, _DEFAULT_DEVIATION = 1 - 1 / 1.19, 0.07
+_DEFAULT_LOSS, _DEFAULT_DEVIATION = 1 - 1 / 1.19, 0.07
 # Beyond twice as long, kernels wait for SMs, which the graph has edges for.
 LARGEST_LOSS = 0.5
 # Kernels of one job lose this unequally, so a few of them tell only so much of the rest.
@@ -119,14 +119,15 @@ def _spread(times: pl.Expr) -> pl.Expr:
 def slowdown_of(samples: pl.DataFrame, compute_ns: float, on_cpu: bool) -> Slowdown:
     """Pools `like_kernels` over the job. The less they show, the nearer it stays to the default.
 
-    On a CPU the default is none.
+    On a CPU there is none: what gloo takes from compute goes with its bytes, and not its time.
     """
-    default = 0.0 if on_cpu else DEFAULT_LOSS
+    if on_cpu:
+        return Slowdown(0.0, 0.0, False, {})
     totals = pl.col("lost_ns", "beside_ns").sum()
     kernels = samples.group_by("kernel", maintain_order=True).agg(totals, pl.first("category"))
     lost, beside = (kernels[key].to_numpy() for key in ("lost_ns", "beside_ns"))
     if not len(lost):
-        return Slowdown(default, 0.0 if on_cpu else 2 * _DEFAULT_DEVIATION, False, {})
+        return Slowdown(_DEFAULT_LOSS, 2 * _DEFAULT_DEVIATION, False, {})
     seen, weights = lost.sum() / beside.sum(), beside / beside.sum()
     scatter = ((lost / beside - seen) ** 2) @ weights
     # As many kernels of equal weight would tell as much.
@@ -134,7 +135,7 @@ def slowdown_of(samples: pl.DataFrame, compute_ns: float, on_cpu: bool) -> Slowd
     variance = (_DEVIATION_OF_A_KERNEL**2 / count + scatter) / count
     variance += (_DEFAULT_DEVIATION * _TELLING_SHARE * compute_ns / beside.sum()) ** 2
     trust = _DEFAULT_DEVIATION**2 / (_DEFAULT_DEVIATION**2 + variance)
-    loss = float(np.clip(default + trust * (seen - default), 0, LARGEST_LOSS))
+    loss = float(np.clip(_DEFAULT_LOSS + trust * (seen - _DEFAULT_LOSS), 0, LARGEST_LOSS))
     # A category departs from the whole as far as it holds the evidence.
     own = pl.col("lost_ns") - seen * pl.col("beside_ns")
     own = (loss + trust * own / (pl.col("beside_ns") + beside.mean())).clip(0, LARGEST_LOSS)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from overlaptrace.links.link import Link
 from overlaptrace.links.presets import GPUS_PER_NODE
@@ -42,28 +43,49 @@ def transfers_of(rows: pl.DataFrame, source: Source) -> pl.DataFrame:
         share=(cost / cost.sum().over(_CALL)).fill_nan(1),
         stride=pl.coalesce("stride", pl.when(operation.is_not_null()).then(apart), 1).clip(1),
     )
-    whole = cost / pl.col("share").clip(1e-9)
-    moving = moving.with_columns(bus=pl.col("bytes") * BUS_FACTOR.fill_null(1), whole=whole)
-    usual = pl.when(pl.col("unmatched").all()).then(pl.min("whole")).otherwise(pl.median("whole"))
-    sizes = moving.drop_nulls("bus").group_by(*GROUP, "collective", "bus").agg(usual=usual)
-    sizes = sizes.sort("bus", "usual")
-    bus, time = pl.col("bus"), pl.col("usual")
-    if source.link is not None:
-        latency = (time - 1e9 * bus / source.link.bytes_per_s).min().clip(0)
+    if source.link is None:
+        moving = _with_fitted_latencies(moving)
     else:
-        # Where the line through the group's smallest and largest messages starts.
-        slope = (time.last() - time.first()) / (bus.last() - bus.first())
-        start = (time.first() - slope * bus.first()).clip(0, time.min())
-        shows = (bus.last() >= 1.5 * bus.first()) & (slope > 0)
-        latency = pl.when(bus.last() < _SMALL_BYTES).then(time).when(shows).then(start).over(GROUP)
+        # An emulated link's rate is known, and the rest of each call is gloo's own work.
+        wire = 1e9 * BUS_BYTES / source.link.bytes_per_s * pl.Series(_flows_beside(moving))
+        latency = (cost - wire).clip(0).fill_null(0)
+        moving = moving.with_columns(usual_ns=cost, latency_ns=latency, is_assumed=False)
+    return moving.select("at", "share", "stride", "usual_ns", "latency_ns", "is_assumed")
+
+
+def _with_fitted_latencies(moving: pl.DataFrame) -> pl.DataFrame:
+    """The latency is where the line through a group's smallest and largest messages starts."""
+    bus, time, share = pl.col("bus"), pl.col("usual"), pl.col("share")
+    moving = moving.with_columns(
+        bus=pl.col("bytes") * BUS_FACTOR.fill_null(1), whole=pl.col("cost_ns") / share.clip(1e-9)
+    )
+    key = [*GROUP, "collective", "bus"]
+    usual = pl.when(pl.col("unmatched").all()).then(pl.min("whole")).otherwise(pl.median("whole"))
+    sizes = moving.drop_nulls("bus").group_by(key).agg(usual=usual).sort(bus, time)
+    slope = (time.last() - time.first()) / (bus.last() - bus.first())
+    start = (time.first() - slope * bus.first()).clip(0, time.min())
+    shows = (bus.last() >= 1.5 * bus.first()) & (slope > 0)
+    latency = pl.when(bus.last() < _SMALL_BYTES).then(time).when(shows).then(start).over(GROUP)
     assumed = pl.min_horizontal(time.min().over(GROUP) / 2, ASSUMED_LATENCY_NS)
     sizes = sizes.with_columns(latency=latency.fill_null(assumed), is_assumed=latency.is_null())
-    key = [*GROUP, "collective", "bus"]
-    return moving.join(sizes, on=key, how="left", nulls_equal=True, maintain_order="left").select(
-        *("at", "share", "stride", pl.col("is_assumed").fill_null(False)),
-        usual_ns=(pl.col("usual") * pl.col("share")).fill_null(cost),
-        latency_ns=(pl.col("latency") * pl.col("share")).fill_null(0),
+    return moving.join(sizes, on=key, how="left", nulls_equal=True).with_columns(
+        pl.col("is_assumed").fill_null(False),
+        usual_ns=(time * share).fill_null(pl.col("cost_ns")),
+        latency_ns=(pl.col("latency") * share).fill_null(0),
     )
+
+
+def _flows_beside(moving: pl.DataFrame) -> NDArray[np.floating]:
+    """Among how many transfers each shared its rank's emulated link, on average."""
+    factors = np.ones(moving.height)
+    for own in moving.with_row_index("line").partition_by("owner"):
+        ends, cost = own["end_ns"].to_numpy(), own["recorded_ns"].to_numpy()
+        times, which = np.unique(np.append(ends - cost, ends), return_inverse=True)
+        flows = np.cumsum(np.bincount(which, np.repeat([1, -1], own.height)))
+        alone = np.append(0, np.cumsum(np.diff(times) / flows[:-1].clip(1)))
+        had = alone[which[own.height :]] - alone[which[: own.height]]
+        factors[own["line"].to_numpy()] = cost.clip(1) / had.clip(1)
+    return factors
 
 
 def at_other_sizes(transfers: pl.DataFrame, sizes: pl.Series) -> pl.Series:
