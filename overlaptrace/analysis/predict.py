@@ -30,11 +30,12 @@ def prediction_of(simulation: Simulation, question: Question) -> Prediction:
     notes = assumptions.of_change(simulation, outcome)
     scaling = _scaling(simulation, question, outcome, notes)
     notes += assumptions.of_trace(simulation, bool(changes))
-    path_ns = sum(item.time_ns for item in path)
-    if abs(path_ns / simulation.shrinkage / simulation.base.step_ns - 1) > _NOTABLE_SKEW:
+    changed_path = path_items(outcome.replay, simulation.shrinkage) if changes else []
+    path_ns = sum(item.time_ns for item in changed_path or path)
+    if abs(path_ns - simulation.shrinkage * outcome.replay.step_ns) > _NOTABLE_SKEW * path_ns:
         notes.append(
             f"The critical path is that of the rank that ends last, and takes {duration(path_ns)}. "
-            "Other ranks began or ended at other times, which more steps would even out."
+            "The step is a mean with other ranks, which began or ended at other times."
         )
     return Prediction(
         source=graph.source,
@@ -54,7 +55,7 @@ def prediction_of(simulation: Simulation, question: Question) -> Prediction:
         fit=simulation.fit,
         copied_host_pct=sum(item.share_pct for item in path if item.kind == "host"),
         critical_path=path,
-        predicted_critical_path=path_items(outcome.replay, simulation.shrinkage) if changes else [],
+        predicted_critical_path=changed_path,
         warnings=graph.warnings,
     )
 

@@ -198,6 +198,17 @@ def test_predict_draws_any_change(visit, straggling, tmp_path, link, title):
     ]
 
 
+def test_predict_shows_each_size_from_the_step_without_the_profiler(visit, straggling, tmp_path):
+    page, step_ns = tmp_path / "page.html", result_of("predict", straggling)["replayed_step_ns"]
+    words = ["--world-size", "8,64", "--unprofiled-step", f"{round(0.98 * step_ns)}ns"]
+    predicted = result_of("predict", straggling, *words, "--html", page)
+    view = visit(page)
+    expect(view.locator("[data-predicted=replayed]")).to_have_text(duration(0.98 * step_ns))
+    steps = view.locator("[data-predicted=scaling] td:nth-child(2)").all_inner_texts()
+    assert steps == [duration(each["step_ns"]) for each in predicted["scaling"]]
+    assert len(steps) == 3
+
+
 def test_a_pipeline_shows_its_stages_and_the_path_across_them(visit, tmp_path):
     job = Pipeline(ranks=3, layers=1, steps=2, micro_batches=3, heavy_stage={1: 1.6})
     traces = simulate(job).write(tmp_path / "traces")

@@ -61,7 +61,7 @@ class WorldSize:
             draft.set_cost(
                 at, cost + (cost - _SHORTEST_KERNEL_NS).clip(0) * (world / self.ranks - 1)
             )
-            draft.assume("The optimiser's work follows the size of a shard, which fits in memory.")
+            draft.assume("The optimiser's work follows the size of a shard. Memory is not checked.")
         if matter(replicas, pl.col("unmatched")):
             draft.assume(
                 "Not every rank was recorded, so waiting cannot be told from transfer, and the "
