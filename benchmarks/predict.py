@@ -2,8 +2,8 @@
 
     PYTHONPATH=. python benchmarks/predict.py --traces FOLDER --work FOLDER [PART]...
 
-The parts are replay, inference, laws, reruns, pairs and speed. `--traces` holds the
-real traces of docs/predict.md. Launches and generated inputs are kept in `--work` for reuse.
+The parts are replay, inference, laws, reruns, pairs, speed and size. `--traces` holds
+the real traces of docs/predict.md. Launches and generated inputs are kept in `--work` for reuse.
 """
 
 import shutil
@@ -201,8 +201,16 @@ def speed(bench: Bench) -> Iterator[Row]:
             yield path.name, f"`{' '.join(words)}`", time, *ratios[:1], size, *ratios[1:]
 
 
+def size(bench: Bench) -> Iterator[Row]:
+    yield "Folder", "Lines", "In the older"
+    for name in ("graph", "changes", "costs"):
+        checkouts = filter(None, (Path(__file__).parents[1], bench.before))
+        files = ((each / "overlaptrace/analysis" / name).rglob("*.py") for each in checkouts)
+        yield name, *(sum(file.read_text().count("\n") for file in own) for own in files)
+
+
 PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
-    part.__name__: part for part in (replay, inference, laws, reruns, pairs, speed)
+    part.__name__: part for part in (replay, inference, laws, reruns, pairs, speed, size)
 }
 
 
