@@ -186,8 +186,10 @@ def speed(bench: Bench) -> Iterator[Row]:
         tiling.tile_kineto(bench.traces / "kineto/recsys_2022.json.gz", million, 10)
     if not ranks.exists():
         simulate(DDP(ranks=256, layers=2, steps=3)).write(ranks)
+    if not (collectives := bench.work / "collectives").exists():
+        tiling.many_collectives(collectives, 200_000)
     link = ["predict", "--link", "2x"]
-    for path in (million, ranks, bench.traces / "kineto/nanogpt_8_ranks"):
+    for path in (million, ranks, collectives, bench.traces / "kineto/nanogpt_8_ranks"):
         step = f"{0.95 * overlaptrace.analyze(path).summary.step_time_ns / 1e6:.0f}ms"
         for words in (link, [*link, "--unprofiled-step", step], ["explain"]):
             sides = [(Path(__file__).parents[1], words), (bench.before, words[:3])]
