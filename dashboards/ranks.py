@@ -88,7 +88,9 @@ class Ranks:
     @cached_property
     def path_items(self) -> list[PathItem]:
         simulation = self.simulation
-        return [] if self.path is None else path_items(simulation.base, simulation.shrinkage)
+        if self.path is None:
+            return []
+        return path_items(simulation.base, simulation.shrinkage(simulation.base))
 
     @cached_property
     def waits(self) -> list[CollectiveStats]:

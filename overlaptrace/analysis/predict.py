@@ -26,13 +26,14 @@ def prediction_of(simulation: Simulation, question: Question) -> Prediction:
     if simulation.refusal is not None:
         raise InputError(f"{graph.source.name} cannot be replayed: {simulation.refusal}")
     outcome = simulation.outcome(changes)
-    path = path_items(simulation.base, simulation.shrinkage)
+    shrinkage = simulation.shrinkage(simulation.base)
+    path = path_items(simulation.base, shrinkage)
     notes = assumptions.of_change(simulation, outcome)
     scaling = _scaling(simulation, question, outcome, notes)
     notes += assumptions.of_trace(simulation, bool(changes))
-    changed_path = path_items(outcome.replay, simulation.shrinkage) if changes else []
+    changed_path = path_items(outcome.replay, shrinkage) if changes else []
     path_ns = sum(item.time_ns for item in changed_path or path)
-    if abs(path_ns - simulation.shrinkage * outcome.replay.step_ns) > _NOTABLE_SKEW * path_ns:
+    if abs(path_ns - shrinkage * outcome.replay.step_ns) > _NOTABLE_SKEW * path_ns:
         notes.append(
             f"The critical path is that of the rank that ends last, and takes {duration(path_ns)}. "
             "The step is a mean with other ranks, which began or ended at other times."

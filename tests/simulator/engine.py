@@ -7,7 +7,7 @@ from itertools import count
 
 OPEN, CLOSE, CALL = range(3)
 # How much of the slowdown each kind of kernel suffers. The ratios are those seen on an A100 beside
-# an all-gather (NCCL's issue 1428).
+# an all-gather (https://github.com/NVIDIA/nccl/issues/1428).
 _SENSITIVITIES = (("gemm", 0.9), ("flash", 1.0))
 _MEMORY_BOUND_SENSITIVITY = 1.7
 

@@ -7,7 +7,7 @@ import polars as pl
 
 from overlaptrace.analysis.changes.selection import select_communication, select_rows
 from overlaptrace.analysis.graph.draft import Draft
-from overlaptrace.analysis.graph.edges import Mask
+from overlaptrace.analysis.graph.edges import NONE, Mask
 from overlaptrace.analysis.graph.program import IS_QUEUED
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import IS_COMPUTE
@@ -83,7 +83,7 @@ class Move:
         draft.move(at, anchor, after=self.after)
         # Rows of another stream stay on it, and wait for the anchor's stream at the new place.
         across = lanes[at] != lanes[anchor]
-        awaited_lane = np.full(draft.row_count, -1)
+        awaited_lane = np.full(draft.row_count, NONE)
         awaited_lane[at[across]] = lanes[anchor[across]]
         draft.drop_waits(awaited_lane[draft.waits["row"]] == lanes[draft.waits["source"]])
         draft.add_waits((anchor if self.after else ahead[anchor])[across], at[across])

@@ -107,16 +107,6 @@ class Devices:
         """When a GEMM runs with no communication beside it, and so could hide some."""
         return self.gemms.spans - self.comm.spans
 
-    @cached_property
-    def free_compute(self) -> Spans:
-        return self.compute.spans - self.comm.spans
-
     def free_time(self, gemms: Ints) -> Ints:
         """How long each of these GEMMs ran with no communication beside it; 0 for NONE."""
         return self.free_gemms.covered(self.start[gemms], self.end[gemms])
-
-    def previous_call_end(self, times: Ints) -> Ints:
-        """When the communication that began before each time had ended, or the device began."""
-        previous = self.comm.preceding(times)
-        begins = self.beginning(times)
-        return np.minimum(np.where(previous == NONE, begins, self.end[previous]), times)

@@ -92,10 +92,9 @@ class Simulation:
     def base_step_ns(self) -> int:
         return self.profiler.unprofiled_step_ns or self.replayed.step_ns
 
-    @property
-    def shrinkage(self) -> float:
+    def shrinkage(self, unchanged: Timing) -> float:
         """The factor on all parts alike for what the profiler's events do not explain."""
-        return min(self.base_step_ns / max(self.base.step_ns, 1), 1)
+        return min(self.base_step_ns / max(unchanged.step_ns, 1), 1)
 
     def outcome(self, changes: Sequence[Change]) -> Outcome:
         """Makes the changes together. Raises InputError for one that cannot be made."""
@@ -105,8 +104,8 @@ class Simulation:
         weights, error = steady_weights(self.base, after.replay)
 
         def gain_of(before: Timing, changed: Timing) -> float:
-            share = min(self.base_step_ns / max(before.step_ns, 1), 1)
-            return share * float((before.step_durations - changed.step_durations) @ weights)
+            saved = float((before.step_durations - changed.step_durations) @ weights)
+            return self.shrinkage(before) * saved
 
         gain, slowdown = gain_of(self.base, after.replay), self.slowdown
         moves = [(name, gain_of(*pair) - gain) for name, *pair in self._extremes(after)]
