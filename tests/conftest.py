@@ -24,6 +24,12 @@ _SHARED = {
     "browser": ("dashboards/",),
     "ranks": ("workloads/", "recordings/test_freshness.py", "test_gpu_check.py"),
     "real traces": ("analysis/test_real_", "graph/test_real_traces.py"),
+    # nsys stores the environment of every process on the machine. So a job that is given a secret
+    # must not run beside a test that expects Nsight's report to stay in the run folder.
+    "secrets": tuple(
+        f"profiling/test_{name}.py"
+        for name in ("clusters", "experiments", "old_nsys", "record", "secrets")
+    ),
 }
 
 with suppress(ModuleNotFoundError):  # The GPU tests run without it.
