@@ -150,7 +150,7 @@ def explain_job(
         pipeline,
         links,
     )
-    frameworks = frozenset().union(*(rank.frameworks for rank in ranks))
+    frameworks = frozenset(reduced.source.frameworks).union(*(rank.frameworks for rank in ranks))
     step_ns = analysis.summary.budget.step_ns if analysis.summary.budget else 0
     patterns = find_patterns(context) if graph.row_count else []
     findings = priced(patterns, context, step_ns, frameworks, command)

@@ -218,6 +218,8 @@ class Source(Struct, frozen=True, kw_only=True):
     """`marker`, `profiler`, `ranges`, `optimizer` or `graphs`: how the steps were found."""
     link: Link | None = None
     overhead: Overhead | None = None
+    frameworks: tuple[str, ...] = ()
+    """Those that `record` saw in use."""
     git_commit: str | None = None
     created: str | None = None
 

@@ -75,6 +75,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     versions: dict[str, str] = {}
     frameworks: dict[str, str | None] = {}
     """The modules of those that the job had imported, each with its version if that is known."""
+    frameworks_in_use: list[str] = []
+    """Those that it ran with, by the names that `explain` gives them."""
     git_commit: str | None = None
     created: str | None = None
     """ISO 8601, in UTC."""

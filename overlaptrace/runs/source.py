@@ -47,6 +47,7 @@ def describe(
         steps_from=_joined(each.steps_from for each in facts),
         link=manifest.link,
         overhead=manifest.overhead,
+        frameworks=tuple(manifest.frameworks_in_use),
         git_commit=manifest.git_commit,
         created=manifest.created,
     )

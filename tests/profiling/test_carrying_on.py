@@ -126,14 +126,16 @@ def test_only_our_own_files_are_cleared_from_an_unfinished_launch(cli, project):
     assert [path.name for path in (run / "launch-1").iterdir()] == ["notes.md"]
 
 
-def test_the_frameworks_that_the_job_imported_are_noted(cli, tmp_path):
+def test_the_frameworks_that_the_job_imported_and_those_it_uses_are_noted(cli, tmp_path):
     files = {
-        "deepspeed.py": "__version__ = '0.20.4'",
-        "megatron/core/__init__.py": "",
+        "deepspeed/__init__.py": "__version__ = '0.20.4'",
+        "deepspeed/runtime/engine.py": "class DeepSpeedEngine: pass",
+        "megatron/core/__init__.py": "class MegatronModule: pass",
         "vllm.py": "",
         "sglang.py": "raise SystemExit('never imported')",
         "vllm-0.36.0.dist-info/METADATA": "Name: vllm\nVersion: 0.36.0\n",
-        "train.py": f"import deepspeed, megatron.core, vllm\n{TRAIN}",
+        "train.py": "import deepspeed.runtime.engine, megatron.core, vllm\n"
+        f"engine = deepspeed.runtime.engine.DeepSpeedEngine()\n{TRAIN}",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -141,3 +143,5 @@ def test_the_frameworks_that_the_job_imported_are_noted(cli, tmp_path):
     assert record(cli, 1, out="run")[0] == 0
     noted = {"deepspeed": "0.20.4", "megatron.core": None, "vllm": "0.36.0"}
     assert manifest(tmp_path / "run")["frameworks"] == noted
+    assert manifest(tmp_path / "run")["frameworks_in_use"] == ["deepspeed"]
+    assert overlaptrace.explain(tmp_path / "run").frameworks == ["deepspeed"]

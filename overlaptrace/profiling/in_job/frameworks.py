@@ -1,6 +1,8 @@
-"""Which training and serving frameworks a process has imported."""
+"""Which training and serving frameworks a process has imported, and which it uses."""
 
+import gc
 import sys
+import traceback
 from contextlib import suppress
 
 # Each one's module, and the name under which it is installed.
@@ -22,11 +24,52 @@ _FRAMEWORKS = {
     "transformers": "transformers",
     "vllm": "vllm",
 }
+# By their names in `explain`: a package of each, and a class in it that a job which uses it holds.
+_SIGNS_OF_USE = {
+    "ddp": ("torch.nn.parallel.distributed", "DistributedDataParallel"),
+    "deepspeed": ("deepspeed.runtime", "DeepSpeedEngine"),
+    "fsdp1": ("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel"),
+    "fsdp2": ("torch.distributed.fsdp._fully_shard", "FSDPModule"),
+    "megatron": ("megatron.core", "MegatronModule"),
+    "pipelining": ("torch.distributed.pipelining", "_PipelineSchedule"),
+    "sglang": ("sglang.srt", "GroupCoordinator"),
+    "torchtitan": ("torchtitan.trainer", "Trainer"),
+    "transformer_engine": ("transformer_engine.pytorch", "TransformerEngineBaseModule"),
+    "vllm": ("vllm", "GroupCoordinator"),
+}
 
 
 def imported_frameworks() -> dict[str, str | None]:
     """Their modules, each with its version where that is known. Nothing more is imported."""
     return {name: _version(name) for name in _FRAMEWORKS if sys.modules.get(name) is not None}
+
+
+def frameworks_in_use() -> tuple[str, ...]:
+    """Those whose model wrapper or engine exists, or whose code is running on this thread.
+
+    An import shows nothing: transformers and accelerate import DeepSpeed wherever it is installed.
+    The stack is for jobs that call gc.freeze(), which hides their objects.
+    """
+    classes = _classes_with_instances()
+    stack = traceback.walk_stack(sys._getframe())
+    running = {frame.f_globals.get("__name__") for frame, _ in stack}
+    return tuple(
+        framework
+        for framework, (package, sign) in _SIGNS_OF_USE.items()
+        if any(_is_in(module, package) for module in running)
+        or any(each.__name__ == sign and _is_in(each.__module__, package) for each in classes)
+    )
+
+
+def _classes_with_instances() -> list[type]:
+    # No other thread can run inside this line, so none finds its half-built tuples held by us.
+    types = list(map(type, gc.get_objects()))
+    distinct = dict(zip(map(id, types), types, strict=True))  # Not every class can be hashed.
+    return [base for each in distinct.values() for base in each.__mro__]
+
+
+def _is_in(module: object, package: str) -> bool:
+    return isinstance(module, str) and f"{module}.".startswith(f"{package}.")
 
 
 def _version(name: str) -> str | None:

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 import torch
 
-from .frameworks import imported_frameworks
+from .frameworks import frameworks_in_use, imported_frameworks
 from .identity import identify, in_graph_capture, peak_memory_bytes, select_the_jobs_device
 from .other_profiler import OtherProfiler
 from .plan import CaptureError, CapturePlan
@@ -203,7 +203,11 @@ class Recorder:
             self.notice(f"Several processes are rank {info.rank}; only the first is captured.")
             self._stand_down()
             return
-        self._say(outcome="capturing", frameworks=imported_frameworks())
+        self._say(
+            outcome="capturing",
+            frameworks=imported_frameworks(),
+            frameworks_in_use=frameworks_in_use(),
+        )
         self._profiler = make_profiler(plan, info, self._scratch)
         self._profiler.prepare()
         self._state = _State.PREPARED

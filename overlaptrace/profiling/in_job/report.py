@@ -24,6 +24,7 @@ class Report:
     cuda: bool = False
     versions: dict[str, str] = field(default_factory=dict)
     frameworks: dict[str, str | None] = field(default_factory=dict)
+    frameworks_in_use: tuple[str, ...] = ()
     steps_seen: int = 0
 
     files: tuple[str, ...] = ()

@@ -134,4 +134,7 @@ class LaunchWriter:
             profiled_ranks=self._plan.ranks and self._plan.chosen_ranks(report.world_size or 0),
             versions=versions,
             frameworks=self._manifest.frameworks | report.frameworks,
+            frameworks_in_use=sorted(
+                {*self._manifest.frameworks_in_use, *report.frameworks_in_use}
+            ),
         )
