@@ -20,6 +20,7 @@ from overlaptrace.profiling.experiments.worktrees import keep_all_job_files, rem
 from overlaptrace.profiling.in_job.plan import PLAN_FILE, CapturePlan
 from overlaptrace.profiling.in_job.report import Report
 from overlaptrace.profiling.launch.ending import Ending
+from overlaptrace.profiling.launch.held_back import discard_checkpoints
 from overlaptrace.profiling.launch.peers import Peers
 from overlaptrace.profiling.launch.processes import JobProcesses, same_imports, send
 from overlaptrace.profiling.launch.reports import ReportReader
@@ -86,4 +87,5 @@ if __name__ == "__main__":
     sys.stdin.read()  # Only the parent holds the other end, so this returns however that ends.
     for plan in Path(sys.argv[1]).glob(f"*/{PLAN_FILE}"):
         _end_job(plan.parent, float(sys.argv[2]))
+        discard_checkpoints(plan.parent, print)
     _remove(Path(sys.argv[1]), print)

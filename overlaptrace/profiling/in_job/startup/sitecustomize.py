@@ -39,6 +39,11 @@ def _redirect_imports(scratch: str) -> None:
         checkout.watch_reads(pathlib.Path(scratch))
 
 
+def _guard_files(scratch: str) -> None:
+    if sys.version_info >= (3, 10) and os.access(f"{scratch}{os.sep}held-back", os.W_OK):
+        _load("guard.install").guard(scratch)
+
+
 def _wait_for_peers() -> None:
     if wait := getattr(sys.modules.get(f"{_PACKAGE}.attach"), "wait_for_peers", None):
         wait()
@@ -98,5 +103,6 @@ if __name__ == "sitecustomize":
     if "OVERLAPTRACE_RECORD" in os.environ:
         atexit.register(_wait_for_peers)  # Before any of the job's own, so as to run after them.
         _redirect_imports(os.environ["OVERLAPTRACE_RECORD"])
+        _guard_files(os.environ["OVERLAPTRACE_RECORD"])
         sys.meta_path.insert(0, _AfterTorch(os.environ["OVERLAPTRACE_RECORD"]))
     _run_the_jobs_own()

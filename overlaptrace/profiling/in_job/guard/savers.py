@@ -1,0 +1,119 @@
+"""Puts the guard in front of the savers that do not write through Python's `open`."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import wraps
+from importlib.machinery import ModuleSpec, PathFinder
+from inspect import signature
+from types import ModuleType
+from typing import Any
+
+from .files import Files
+
+
+def guard_savers(files: Files) -> None:
+    """Each is guarded as its module is imported, before anything else can take hold of it."""
+    sys.meta_path.insert(0, _AfterImport(files))
+
+
+def _guard_torch(serialization: Any, files: Files) -> None:
+    def target(file: Any) -> Any:
+        if _is_path(file):
+            return files.for_saving(file)
+        files.note_saving(_path_behind(file))
+        return file
+
+    def source(file: Any) -> Any:
+        return files.for_reading(file) if _is_path(file) else file
+
+    _map_argument(serialization, "save", 1, "f", target)
+    _map_argument(serialization, "load", 0, "f", source)  # With mmap, it opens the file natively.
+    # torch.export and TorchScript.
+    native = sys.modules["torch._C"]
+    _map_argument(native.PyTorchFileWriter, "__init__", 1, "", target)
+    _map_argument(native.ScriptModule, "save", 1, "filename", target)
+
+
+def _guard_safetensors(safetensors: Any, files: Files) -> None:
+    def in_memory(tensors: Any) -> Any:
+        files.note_saving()
+        return tensors
+
+    _map_argument(safetensors, "serialize_file", 1, "filename", files.for_saving)
+    _map_argument(safetensors, "serialize", 0, "tensor_dict", in_memory)
+
+
+def _guard_distributed(saver: Any, files: Files) -> None:
+    """A writer to local files uses `open`. Any other is swapped for one that does."""
+
+    def local(writer: Any) -> Any:
+        path = getattr(writer, "path", None) or getattr(writer, "checkpoint_dir", None)
+        if _is_path(path) and "://" not in str(path):
+            return writer
+        files.ledger.add("remote", str(path or type(writer).__name__))
+        return sys.modules[saver.__package__].FileSystemWriter(files.aside("checkpoint"))
+
+    position = list(signature(saver._save_state_dict).parameters).index("storage_writer")
+    _map_argument(saver, "_save_state_dict", position, "storage_writer", local)
+
+
+_GUARDS: dict[str, Callable[[Any, Files], None]] = {
+    "torch.serialization": _guard_torch,
+    "torch.distributed.checkpoint.state_dict_saver": _guard_distributed,
+    "safetensors": _guard_safetensors,
+}
+
+
+def _is_path(file: Any) -> bool:
+    return isinstance(file, str | os.PathLike)
+
+
+def _path_behind(stream: Any) -> str:
+    """The file that an open stream writes; nothing for a buffer."""
+    with suppress(AttributeError, OSError, ValueError):
+        return os.path.realpath(f"/proc/self/fd/{stream.fileno()}")
+    return ""
+
+
+def _map_argument(
+    owner: Any, function: str, position: int, keyword: str, change: Callable[[Any], Any]
+) -> None:
+    original = getattr(owner, function)
+
+    @wraps(original)
+    def guarded(*arguments: Any, **options: Any) -> Any:
+        if position < len(arguments):
+            arguments = (
+                *arguments[:position],
+                change(arguments[position]),
+                *arguments[position + 1 :],
+            )
+        elif keyword in options:
+            options[keyword] = change(options[keyword])
+        return original(*arguments, **options)
+
+    setattr(owner, function, guarded)
+
+
+class _AfterImport:
+    """An import finder that finds only what Python's own would."""
+
+    def __init__(self, files: Files) -> None:
+        self._files = files
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: object = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in _GUARDS else None
+        if spec is None or spec.loader is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_guard(module: ModuleType) -> None:
+            execute(module)
+            _GUARDS[name](module, self._files)
+
+        spec.loader.exec_module = execute_and_guard  # type: ignore[method-assign]
+        return spec
