@@ -45,6 +45,9 @@ sync_events_option = click.option(
 @click.option("--step-range", metavar="REGEX", help="A step ends with a range of this name.")
 @click.option("--step-module", metavar="CLASS", help="A step ends with this module's forward pass.")
 @sync_events_option
+@click.option(
+    "--stacks", is_flag=True, help="Record modules and Python stacks too, which slows the host."
+)
 @click.option("--stop", is_flag=True, help="End the job once it has been captured and timed.")
 @click.option("--repeats", type=_LAUNCHES, metavar="N", help="Launches of each variant, in turn.")
 @click.option(
@@ -81,6 +84,7 @@ def command(
     step_range: str | None,
     step_module: str | None,
     sync_events: bool | None,
+    stacks: bool,
     stop: bool,
     repeats: int | None,
     max_repeats: int | None,
@@ -114,6 +118,7 @@ def command(
         profiler=profiler,
         nsys=find_nsys(settings.nsys, "--profiler nsight") if profiler == "nsight" else None,
         sync_events=sync_events,
+        stacks=stacks,
         ranks=read_ranks(ranks),
         skip=skip,
         steps=steps,

@@ -56,11 +56,13 @@ def capture(
     delay: float | None = None,
     duration: float | None = None,
     sync_events: bool | None = None,
+    stacks: bool = False,
 ) -> Iterator[Capture]:
     """Captures `steps` steps (default 8) after the first `skip` (default 5) into `folder`.
 
     Or captures `duration` seconds, `delay` seconds from now, whether or not steps are marked.
     Every rank passes the same arguments; `ranks` chooses those that are profiled.
+    `stacks` records modules and Python stacks too, which slows the host.
 
     Unusable arguments raise InputError. Any other failure is logged, and the job goes on.
     """
@@ -68,6 +70,7 @@ def capture(
         profiler=profiler,
         nsys=None,
         sync_events=sync_events,
+        stacks=stacks,
         ranks=ranks,
         skip=skip,
         steps=steps,

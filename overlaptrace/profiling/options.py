@@ -27,10 +27,16 @@ def capture_plan(
     duration: float | None,
     step_range: str | None = None,
     step_module: str | None = None,
+    stacks: bool = False,
     stop: bool = False,
 ) -> CapturePlan:
     if profiler not in get_args(ProfilerName):
         raise InputError(unknown_name("profiler", str(profiler), get_args(ProfilerName)))
+    if stacks and profiler != "torch":
+        raise InputError(
+            "stacks are recorded only by the torch profiler, since Nsight Systems sees no modules. "
+            "Leave out --stacks, or use --profiler torch."
+        )
     _check_step_source(step_range, step_module)
     span = _span(skip, steps, delay, duration)
     # A job that runs on can be timed for longer at no cost.
@@ -39,6 +45,7 @@ def capture_plan(
         profiler=profiler,
         nsys=nsys,
         sync_events=records_sync_events(profiler, sync_events),
+        stacks=bool(stacks),
         ranks=_ranks(ranks),
         timed_steps=min(timed_steps, MAX_TIMED_STEPS),
         step_range=step_range,
@@ -60,6 +67,8 @@ def manifest_settings(plan: CapturePlan) -> dict[str, Any]:
         settings = {"duration": plan.duration_s}
     if plan.sync_events != records_sync_events(plan.profiler, None):
         settings["sync_events"] = plan.sync_events
+    if plan.stacks:
+        settings["stacks"] = True
     named = {"step_range": plan.step_range, "step_module": plan.step_module}
     return settings | {key: value for key, value in named.items() if value is not None}
 

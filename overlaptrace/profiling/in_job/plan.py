@@ -29,6 +29,7 @@ class CapturePlan:
     profiler: ProfilerName = "torch"
     nsys: str | None = None
     sync_events: bool = True
+    stacks: bool = False
     marks_transfers: bool = False
     """Whether the job is known to give its message sizes in comm:* ranges."""
     ranks: list[int] | None = None

@@ -17,6 +17,7 @@ from ..identity import RankInfo, in_process_group
 from ..plan import CaptureError, CapturePlan
 from .base import Profiler
 from .gloo_calls import CallRanges, can_mark_calls, describe_default_group
+from .stacks import Stacks
 
 _LOG_LEVEL = "KINETO_LOG_LEVEL"
 _NO_LOG = "6"
@@ -53,11 +54,13 @@ class TorchProfiler(Profiler):
         self._target = folder / f"rank-{info.rank}.json"
         self._prepared = self._running = False
         self._calls: CallRanges | None = None
+        self._stacks = Stacks() if plan.stacks else None
         self._profile = _Profile(
             activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if info.cuda else [])],
             # Shapes are the only source of gloo's message sizes, but recording them makes the
             # heap grow with every step.
             record_shapes=not (info.cuda or plan.marks_transfers),
+            with_stack=plan.stacks,
             experimental_config=_config(sync_events=info.cuda and plan.sync_events),
         )
         _profilers.add(self)
@@ -74,6 +77,8 @@ class TorchProfiler(Profiler):
 
     def start(self) -> None:
         self._start_trace()
+        if self._stacks is not None:
+            self._stacks.start()
         super().start()
 
     def _start_trace(self) -> None:
@@ -86,6 +91,8 @@ class TorchProfiler(Profiler):
         calls, self._calls = self._calls, None
         if calls is not None:
             calls.remove()
+        if self._stacks is not None:
+            self._stacks.stop()
         self._running = False
         self._profile.stop_trace()
 
@@ -97,6 +104,8 @@ class TorchProfiler(Profiler):
             )
         if self._info.cuda and not _has_kernels(self._target):
             raise CaptureError(_NO_KERNELS)
+        if self._stacks is not None:
+            self._stacks.add_to(self._target, self._profile)
         return [self._target]
 
     def discard(self) -> None:
