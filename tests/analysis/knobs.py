@@ -3,16 +3,17 @@
 import re
 
 _OWNERS = {
-    "bucket_cap_mb|no_sync": "ddp",
-    "auto_wrap_policy|BACKWARD_PRE": "fsdp1",
-    "fully_shard|set_modules_to": "fsdp2",
-    "_micro_pipeline_tp|RowwiseParallel": "dtensor",
-    "n_microbatches|PipelineStage|Schedule[A-Z1]": "pipelining",
-    "tp_comm_overlap|overlap_grad_reduce|overlap_param_gather|Megatron": "megatron",
+    "bucket_cap_mb|register_comm_hook": "ddp",
+    "auto_wrap_policy|limit_all_gathers|ShardingStrategy|use_orig_params": "fsdp1",
+    "fully_shard|set_modules_to|set_requires_|set_separate_": "fsdp2",
+    "_micro_pipeline_tp|`SequenceParallel": "dtensor",
+    "`n_microbatches|PipelineStage": "pipelining",
+    "--tp-comm-overlap|--overlap-|--ddp-|--manual-gc|Megatron": "megatron",
     "NVTE_|ub_overlap": "transformer_engine",
-    "zero_optimization|PipelineModule": "deepspeed",
-    "VLLM_|pass_config|enforce-eager": "vllm",
-    "SGLANG_|--disable-cuda-graph|--tp-size": "sglang",
+    "zero_optimization|PipelineModule|`engine\\.|gradient_accumulation_steps": "deepspeed",
+    "`parallelism\\.|`training\\.|apply_transforms": "torchtitan",
+    "VLLM_|--enable-dbo|--enforce-eager|--max-cudagraph": "vllm",
+    "SGLANG_|--cuda-graph-max-bs|--tp-size|--flashinfer": "sglang",
 }
 
 

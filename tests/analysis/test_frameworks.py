@@ -1,56 +1,132 @@
 """Which frameworks a trace shows, and whose knobs a remedy names."""
 
-import tomllib
+from string import Template
 
 import pytest
 
 import overlaptrace
-from overlaptrace.analysis.findings.frameworks import KNOBS_FILE, frameworks_in, remedy_for
+from overlaptrace.analysis.findings.frameworks import evidence, frameworks_in, remedies, remedy_for
+from overlaptrace.profiling.in_job.frameworks import _SIGNS_OF_USE
 from tests.analysis.knobs import foreign_knobs
 from tests.traces import GEMM, NORM, Builder
 
-KNOBS = tomllib.loads(KNOBS_FILE.read_text())
 AXES = ["dp", "fsdp", "tp", "cp", "pp", "ep", None]
+VALUES = {
+    "bucket_mb": "50",
+    "bucket_elements": "13107200",
+    "micro_batches": "4",
+    "ranks": "ranks 0-2",
+}
+# What is always found together with a framework.
+BUILT_ON = {"zero3": {"deepspeed"}, "torchtitan": {"fsdp2"}}
 
 
-@pytest.mark.parametrize("framework", [None, *KNOBS["frameworks"]])
-def test_a_remedy_is_short_and_names_no_other_frameworks_knob(framework):
-    for code in KNOBS["remedies"]:
-        for axis in AXES:
-            remedy = remedy_for(code, {framework} - {None}, axis)
-            assert len(remedy) <= 220, remedy
-            assert foreign_knobs(remedy, {framework}) == []
-
-
-def test_every_knob_belongs_to_a_framework_that_can_be_found():
-    used = {
-        knob["framework"] for each in KNOBS["remedies"].values() for knob in each.get("knobs", ())
+def every_remedy(framework):
+    frameworks = {framework, *BUILT_ON.get(framework, ())} - {None}
+    return frameworks, {
+        remedy_for(key, frameworks, axis, values)
+        for key in remedies()
+        for axis in AXES
+        for values in ({}, VALUES)
     }
-    assert used == set(KNOBS["frameworks"])
+
+
+@pytest.mark.parametrize("framework", [None, *evidence()])
+def test_a_remedy_is_short_and_whole_and_names_no_other_frameworks_knob(framework):
+    frameworks, texts = every_remedy(framework)
+    for text in texts:
+        assert len(text) <= 220, text
+        assert "$" not in text
+        assert foreign_knobs(text, frameworks) == []
+
+
+def test_every_text_can_be_reached():
+    given = set().union(*(every_remedy(framework)[1] for framework in [None, *evidence()]))
+    written = {
+        Template(each.text).substitute(VALUES) for own in remedies().values() for each in own
+    }
+    assert written == given
+
+
+def test_every_framework_has_knobs_and_can_be_found():
+    used = {each.framework for own in remedies().values() for each in own} - {None}
+    shown = {key for key, own in evidence().items() if own.ranges or own.groups or own.kernels}
+    assert used == set(evidence()) == shown | set(_SIGNS_OF_USE)
 
 
 @pytest.mark.parametrize(
-    ("code", "frameworks", "axis", "knob"),
+    ("key", "frameworks", "axis", "knob"),
     [
-        ("blocking_tp_collective", "megatron transformer_engine", "tp", "tp_comm_overlap"),
+        ("blocking_tp_collective", "megatron transformer_engine", "tp", "--tp-comm-overlap"),
         ("blocking_tp_collective", "fsdp2 dtensor", "tp", "_micro_pipeline_tp"),
-        ("blocking_tp_collective", "dtensor async_tp", "tp", "did not fuse"),
-        ("late_gradient_all_reduce", "megatron", "dp", "overlap_grad_reduce"),
-        ("late_gradient_all_reduce", "megatron deepspeed", "dp", "reduce_bucket_size"),
+        ("blocking_all_reduce", "vllm", None, "--enable-dbo"),
+        ("late_gradient_all_reduce", "megatron", "dp", "--overlap-grad-reduce"),
+        ("late_gradient_all_reduce", "megatron deepspeed", "dp", "`overlap_comm` to true"),
+        ("late_gradient_all_reduce", "deepspeed", None, "`overlap_comm` to true"),
         ("missing_prefetch", "megatron fsdp2", "fsdp", "set_modules_to_forward_prefetch"),
         ("one_hardware_queue", "fsdp2", "fsdp", "CUDA_DEVICE_MAX_CONNECTIONS"),
         ("one_hardware_queue", "megatron fsdp2", "fsdp", "needs 1 for TP"),
+        ("redundant_reductions", "", None, "no_sync"),
+        ("redundant_reductions", "ddp", "dp", "4 micro-batches under `model.no_sync()`"),
+        ("redundant_reductions", "fsdp2", "fsdp", "whole gradients in memory"),
+        ("smaller_buckets", "ddp", "dp", "`bucket_cap_mb=50`"),
+        ("larger_buckets", "megatron", "dp", "`--ddp-bucket-size 13107200`"),
     ],
 )
-def test_the_framework_that_owns_the_axis_gives_the_knob(code, frameworks, axis, knob):
-    assert knob in remedy_for(code, frameworks.split(), axis)
+def test_the_framework_that_owns_the_axis_gives_the_knob(key, frameworks, axis, knob):
+    assert knob in remedy_for(key, frameworks.split(), axis, VALUES)
+
+
+def test_a_text_is_passed_over_if_one_of_its_values_is_missing():
+    assert "about 50 MiB" in remedy_for("smaller_buckets", ["megatron"], "dp", {"bucket_mb": "50"})
+    assert "MiB" not in remedy_for("smaller_buckets", ["megatron"], "dp")
+
+
+def test_a_value_is_not_read_as_a_placeholder():
+    assert "on $bucket_mb," in remedy_for("slow_gpu", [], None, VALUES | {"ranks": "$bucket_mb"})
+
+
+@pytest.mark.parametrize(
+    ("key", "frameworks", "axis", "feature", "knob"),
+    [
+        ("blocking_tp_collective", "megatron", "tp", "userbuffers", "--tp-comm-overlap"),
+        ("blocking_tp_collective", "dtensor", "tp", "async_tp", "_micro_pipeline_tp"),
+        ("blocking_all_reduce", "sglang", "tp", "fused_all_reduce", "fusion-backend"),
+        ("late_gradient_all_reduce", "deepspeed", "fsdp", "zero3", "`overlap_comm` to true"),
+    ],
+)
+def test_what_is_on_already_is_not_advised(key, frameworks, axis, feature, knob):
+    assert knob in remedy_for(key, [frameworks], axis)
+    assert knob not in remedy_for(key, [frameworks, feature], axis)
+
+
+@pytest.mark.parametrize(
+    ("knob", "needs"),
+    [
+        ("_micro_pipeline_tp", "enable_symm_mem_for_group"),
+        ("--async-save", "--use-persistent-ckpt-worker"),
+        ("checkpoint.async_save", "cpu:gloo,cuda:nccl"),
+        ("ub_overlap_", "ub_name"),
+        ("ub_overlap_", "initialize_ub"),
+        ("--ddp-bucket-size $", "counts elements"),
+        ("--ddp-bucket-size $", "first pipeline stage"),
+        ("--tp-comm-overlap", "--sequence-parallel"),
+        ("--overlap-param-gather", "--overlap-grad-reduce"),
+        ("--cuda-graph-impl", "NCCL_GRAPH_REGISTER=0"),
+    ],
+)
+def test_a_knob_comes_with_what_it_needs(knob, needs):
+    texts = [each.text for own in remedies().values() for each in own if knob in each.text]
+    assert texts
+    assert [text for text in texts if needs not in text] == []
 
 
 @pytest.mark.parametrize("axis", ["dp", "ep", None])
 def test_a_knob_of_one_axis_is_not_given_for_another(axis):
-    everything = set(KNOBS["frameworks"])
-    for code in ("blocking_tp_collective", "blocking_all_reduce"):
-        assert remedy_for(code, everything, axis) == remedy_for(code, (), axis)
+    # In a server, a collective between the GEMMs of every layer can only be tensor-parallel.
+    frameworks = set(evidence()) - (set() if axis else {"vllm", "sglang", "fused_all_reduce"})
+    for key in ("blocking_tp_collective", "blocking_all_reduce"):
+        assert remedy_for(key, frameworks, axis) == remedy_for(key, (), axis)
 
 
 @pytest.mark.parametrize(
@@ -60,6 +136,8 @@ def test_a_knob_of_one_axis_is_not_given_for_another(axis):
         (["PP:0F1", "RedistributeBackward"], "mesh_pp", GEMM, {"pipelining", "dtensor"}),
         ([], "TENSOR_MODEL_PARALLEL_GROUP", NORM, {"megatron", "transformer_engine"}),
         (["DeepSpeedEngine.backward"], "undefined", GEMM, {"deepspeed"}),
+        (["PreBackwardFunctionForModuleBackward"], "undefined", GEMM, {"deepspeed", "zero3"}),
+        ([], "undefined", "flashinfer::allreduce_fusion_kernel_twoshot_sync", {"fused_all_reduce"}),
         (["sgl_kernel::rmsnorm"], "undefined", "void vllm::act_kernel<half>(int)", {"sglang"}),
         (["_CopyToModelParallelRegion", "my FSDP step", "Forward pass"], "mesh_tp", GEMM, set()),
     ],

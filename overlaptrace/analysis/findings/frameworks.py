@@ -1,50 +1,53 @@
-"""Which frameworks a trace shows, and a finding's remedy in their terms, from `knobs.toml`."""
+"""Which frameworks a trace shows, and a finding's remedy in their terms."""
 
 import re
 import tomllib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import cache
 from pathlib import Path
+from string import Template
+from typing import Literal
 
 import msgspec
 
 from overlaptrace.model.settings import Axis
 from overlaptrace.model.trace import Trace
 
-KNOBS_FILE = Path(__file__).with_name("knobs.toml")
 
+class Evidence(msgspec.Struct, forbid_unknown_fields=True):
+    """An entry of `frameworks.toml`."""
 
-class _Evidence(msgspec.Struct, forbid_unknown_fields=True):
-    ranges: str
+    ranges: str | None = None
     groups: str | None = None
     kernels: str | None = None
     unless: str | None = None
 
 
-class _Knob(msgspec.Struct, forbid_unknown_fields=True):
-    framework: str
+class Remedy(msgspec.Struct, forbid_unknown_fields=True):
+    """An entry of `knobs.toml`."""
+
     text: str
-    axes: tuple[Axis, ...] = ()
+    framework: str | None = None
+    axes: tuple[Axis | Literal["unknown"], ...] = ()
 
 
-class _Remedy(msgspec.Struct, forbid_unknown_fields=True):
-    general: str
-    knobs: tuple[_Knob, ...] = ()
-
-
-class _KnobsFile(msgspec.Struct, forbid_unknown_fields=True):
-    frameworks: dict[str, _Evidence]
-    remedies: dict[str, _Remedy]
+def _read(name: str) -> object:
+    return tomllib.loads(Path(__file__).with_name(name).read_text(encoding="utf-8"))
 
 
 @cache
-def _knobs_file() -> _KnobsFile:
-    return msgspec.convert(tomllib.loads(KNOBS_FILE.read_text(encoding="utf-8")), _KnobsFile)
+def evidence() -> dict[str, Evidence]:
+    return msgspec.convert(_read("frameworks.toml"), dict[str, Evidence])
+
+
+@cache
+def remedies() -> dict[str, list[Remedy]]:
+    return msgspec.convert(_read("knobs.toml"), dict[str, list[Remedy]])
 
 
 def frameworks_in(trace: Trace) -> frozenset[str]:
     """The frameworks that left their own names in a rank's trace, built with host=True."""
-    frameworks = _knobs_file().frameworks
+    frameworks = evidence()
     sources = {
         "ranges": trace.ranges["name"],
         "groups": trace.groups["description"],
@@ -60,12 +63,15 @@ def frameworks_in(trace: Trace) -> frozenset[str]:
     return frozenset(each for each in found if frameworks[each].unless not in found)
 
 
-def remedy_for(code: str, frameworks: Collection[str], axis: str | None) -> str:
-    """The first remedy that fits one of the job's frameworks and the axis, else the general one."""
-    remedy = _knobs_file().remedies[code]
+def remedy_for(
+    key: str, frameworks: Collection[str], axis: str | None, values: Mapping[str, str] = {}
+) -> str:
+    """The first text that fits the job's frameworks and the axis, and has all of its values."""
     fitting = (
-        knob.text
-        for knob in remedy.knobs
-        if knob.framework in frameworks and (not knob.axes or axis in knob.axes)
+        Template(remedy.text)
+        for remedy in remedies()[key]
+        if (remedy.framework is None or remedy.framework in frameworks)
+        and (not remedy.axes or (axis or "unknown") in remedy.axes)
     )
-    return next(fitting, remedy.general)
+    complete = (text for text in fitting if values.keys() >= set(text.get_identifiers()))
+    return next(complete).substitute(values)

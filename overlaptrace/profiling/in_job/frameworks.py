@@ -36,6 +36,7 @@ _SIGNS_OF_USE = {
     "torchtitan": ("torchtitan.trainer", "Trainer"),
     "transformer_engine": ("transformer_engine.pytorch", "TransformerEngineBaseModule"),
     "vllm": ("vllm", "GroupCoordinator"),
+    "zero3": ("deepspeed.runtime.zero.stage3", "DeepSpeedZeroOptimizer_Stage3"),
 }
 
 
