@@ -47,6 +47,15 @@ _JUDGING_OPTIONS = (
     ),
     click.option("--max-calls", metavar="N", help="Budget: its most calls a step, or 'base'."),
     click.option(
+        "--same-order", is_flag=True, default=None, help="Budget: its calls keep the base's order."
+    ),
+    click.option(
+        "--budgets-only",
+        is_flag=True,
+        default=None,
+        help="Judge only budgets [with none: no more calls or bytes than the base].",
+    ),
+    click.option(
         "--strict/--no-strict",
         default=None,
         help="Fail on more exposed time even if the step is faster.",

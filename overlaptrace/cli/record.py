@@ -49,6 +49,17 @@ sync_events_option = click.option(
     "--stacks", is_flag=True, help="Record modules and Python stacks too, which slows the host."
 )
 @click.option("--stop", is_flag=True, help="End the job once it has been captured and timed.")
+@click.option(
+    "--emulate", type=int, metavar="N", help="Run one process as a rank of N. Implies --stop."
+)
+@click.option("--emulate-rank", type=int, metavar="R", help="Which rank that is [default: 0].")
+@click.option(
+    "--link",
+    "links",
+    metavar="[AXIS=]LINK",
+    multiple=True,
+    help="Between emulated ranks: 50GB/s, h100, h100+ib400, or a file of nccl-tests.",
+)
 @click.option("--repeats", type=_LAUNCHES, metavar="N", help="Launches of each variant, in turn.")
 @click.option(
     "--max-repeats", type=_LAUNCHES, metavar="N", help="Add launches until the verdict is clear."
@@ -86,6 +97,9 @@ def command(
     sync_events: bool | None,
     stacks: bool,
     stop: bool,
+    emulate: int | None,
+    emulate_rank: int | None,
+    links: tuple[str, ...],
     repeats: int | None,
     max_repeats: int | None,
     sweeps: tuple[str, ...],
@@ -101,11 +115,13 @@ def command(
 
     \b
     overlaptrace record -- torchrun --nproc-per-node 2 train.py
+    overlaptrace record --emulate 512 --link h100+ib400 -- python train.py
     overlaptrace record --delay 60 --duration 2 -- python serve.py
     overlaptrace record --ref main --ref HEAD --repeats 5 --stop -- torchrun train.py
     overlaptrace record --sweep MB=1,25 --repeats 3 --stop -- torchrun train.py --bucket-mb {MB}
     """
     from overlaptrace.parsers.nsight.binary import find_nsys
+    from overlaptrace.profiling.emulation import plan_emulation
     from overlaptrace.profiling.experiments.recording import record
     from overlaptrace.profiling.experiments.variants import Design
     from overlaptrace.profiling.options import capture_plan, read_ranks
@@ -127,6 +143,7 @@ def command(
         step_range=step_range,
         step_module=step_module,
         stop=stop,
+        emulation=plan_emulation(emulate, emulate_rank, links),
     )
     launches = _repeats(design, repeats, max_repeats, settings)
     _check_figures(figures)

@@ -13,11 +13,11 @@ from msgspec.structs import replace
 from overlaptrace.model.frames import html_of
 from overlaptrace.model.results import SCHEMA_VERSION, Source, TypicalStep
 from overlaptrace.model.warnings import TraceWarning
-from overlaptrace.support.text import MISSING, duration, percent, size
+from overlaptrace.support.text import MISSING, count_of, duration, percent, size
 
 Verdict = Literal["pass", "regression", "inconclusive"]
 CheckStatus = Literal["pass", "regression", "inconclusive", "skipped"]
-Metric = Literal["overlap_pct", "exposed_ns", "duration_ns", "comm_bytes", "calls"]
+Metric = Literal["overlap_pct", "exposed_ns", "duration_ns", "comm_bytes", "calls", "order"]
 BudgetPart = Literal["compute", "exposed", "copy", "idle"]
 Basis = Literal["launches", "steps", "tolerance"]
 """What served as the sample; with `tolerance` nothing did, and there are no intervals."""
@@ -25,6 +25,14 @@ Basis = Literal["launches", "steps", "tolerance"]
 
 def metric_text(metric: Metric, value: float | None) -> str:
     """A value in the metric's unit."""
+    if metric == "order":
+        return (
+            MISSING
+            if value is None
+            else f"other on {count_of(int(value), 'rank')}"
+            if value
+            else "same"
+        )
     if metric == "calls":
         return MISSING if value is None else f"{round(value, 3):,.16g}"
     if metric == "comm_bytes":
@@ -53,7 +61,7 @@ class RunFigures(Struct, frozen=True, kw_only=True):
 
 
 class Check(Struct, frozen=True, kw_only=True):
-    """One judged figure. Numbers are in the metric's unit: points, ns, bytes or calls."""
+    """One judged figure. Numbers are in the metric's unit: points, ns, bytes, calls or ranks."""
 
     name: Literal["overlap", "exposed", "step_time", "worst_rank", "budget"]
     title: str

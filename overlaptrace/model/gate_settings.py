@@ -103,13 +103,22 @@ class GateSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     max_exposed: str | float | None = None
     max_bytes: str | float | None = None
     max_calls: str | float | None = None
+    same_order: bool = False
+    """Whether the candidate must make its calls in the order of the base."""
     budgets: tuple[Budget, ...] = ()
+    budgets_only: bool = False
+    """Whether to judge no change of a time, as on a machine that is not the job's own."""
     allow: tuple[Mismatch, ...] = ()
     on_inconclusive: Literal["pass", "fail"] | None = None
 
     def __post_init__(self) -> None:
         time_ns(self.time_floor)
         _check_limits(self)
+
+    @property
+    def has_budgets(self) -> bool:
+        limits = self.min_overlap, self.max_exposed, self.max_bytes, self.max_calls
+        return self.same_order or bool(self.budgets) or any(each is not None for each in limits)
 
     def drift_of(self, metric: str) -> float:
         stated: float | None = getattr(self, DRIFT_SETTINGS[metric])

@@ -117,6 +117,8 @@ class RankFigures(Figures, frozen=True, kw_only=True):
     """Exposed time of a first collective that seems to wait for a profiler that started later."""
     steps: list[StepFigures]
     operations: list[Operation] = []
+    call_orders: dict[str, int] | None = None
+    """Each order of a step's calls, as "all_gather/8*2 all_reduce/8", and the last step with it."""
 
 
 class TypicalStep(Struct, frozen=True, kw_only=True):
@@ -191,6 +193,17 @@ class Link(Struct, frozen=True, kw_only=True):
     bytes_per_s: float
 
 
+class Emulation(Struct, frozen=True, kw_only=True):
+    """The job that one process stood for, under `--emulate`."""
+
+    world_size: int
+    rank: int
+    links: list[str]
+    """As `--link` takes them, with a file's name but not its folder."""
+    link_digest: str
+    """Equal for two runs of this size and rank if their collectives take the same times."""
+
+
 class Overhead(Struct, frozen=True, kw_only=True):
     """Median host step time with and without the profiler; null where no such step ran."""
 
@@ -217,6 +230,9 @@ class Source(Struct, frozen=True, kw_only=True):
     steps_from: str | None = None
     """`marker`, `profiler`, `ranges`, `optimizer` or `graphs`: how the steps were found."""
     link: Link | None = None
+    emulation: Emulation | None = None
+    peak_memory_bytes: int | None = None
+    """The most that tensors held on any rank's GPU; on a CPU, a rank's resident memory."""
     overhead: Overhead | None = None
     frameworks: tuple[str, ...] = ()
     """Those that `record` saw in use."""

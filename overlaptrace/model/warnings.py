@@ -39,6 +39,7 @@ class Code(StrEnum):
     NO_WORK = "no_work"
     RANGES_ONLY = "ranges_only"
     EMULATED_LINK = "emulated_link"
+    EMULATED_RANKS = "emulated_ranks"
     CPU_RUN = "cpu_run"
     RUN_NOTE = "run_note"
     UNMATCHED_COLLECTIVES = "unmatched_collectives"

@@ -49,11 +49,18 @@ def describe_source(source: Source, summary: Summary) -> str:
 def source_text(source: Source, ranks: int, steps: str, launches: int = 1) -> str:
     """Returns the line that opens a result: its name, its size and what it ran on."""
     world_size = source.world_size or 0
+    size_text = (
+        f"{ranks:,} of {world_size:,} ranks" if world_size > ranks else count_of(ranks, "rank")
+    )
+    if emulation := source.emulation:
+        links = " and ".join(emulation.links)
+        size_text = f"emulated rank {emulation.rank} of {emulation.world_size:,} on {links}"
     facts = [
         count_of(launches, "launch") if launches > 1 else None,
-        f"{ranks:,} of {world_size:,} ranks" if world_size > ranks else count_of(ranks, "rank"),
+        size_text,
         steps,
         source.device,
+        f"peak memory {size(peak)}" if emulation and (peak := source.peak_memory_bytes) else None,
         f"emulated link {rate(source.link.bytes_per_s)}" if source.link else None,
     ]
     name = " ".join(filter(None, [source.workload, source.name]))

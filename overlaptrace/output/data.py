@@ -54,4 +54,4 @@ def _cell(value: str | int | float | bool | None) -> str | int | float | None:
 
 def link_cell(source: Source) -> str | None:
     """The `link` column of a CSV, which has no other place to say that a link was emulated."""
-    return "emulated link" if source.link else None
+    return "emulated link" if source.link or source.emulation else None

@@ -54,7 +54,7 @@ def write_parquet(traces: Iterable[Trace], source: Source, folder: Path) -> None
 
 
 def write_csv(traces: Iterable[Trace], source: Source, folder: Path) -> None:
-    link = [pl.lit(link_cell(source)).alias("link")] if source.link else []
+    link = [pl.lit(link_cell(source)).alias("link")] if link_cell(source) else []
     with ExitStack() as stack:
         files: dict[str, BinaryIO] = {
             name: stack.enter_context(stack.enter_context(writing(path)).open("wb"))

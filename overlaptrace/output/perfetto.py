@@ -10,6 +10,7 @@ from overlaptrace.analysis.overlap.timeline import Timeline, timelines
 from overlaptrace.model.results import Analysis
 from overlaptrace.model.trace import DURATION, Trace
 from overlaptrace.output.analysis import source_line
+from overlaptrace.output.data import link_cell
 from overlaptrace.output.files import writing
 from overlaptrace.parsers.formats import PERFETTO_KEY
 from overlaptrace.tables.kernel_names import short_name
@@ -73,7 +74,7 @@ def _events(
 
 def _process_name(analysis: Analysis, timeline: Timeline) -> str:
     device = "" if timeline.device is None else f", GPU {timeline.device}"
-    link = " (emulated link)" if analysis.source.link else ""
+    link = f" ({cell})" if (cell := link_cell(analysis.source)) else ""
     return f"launch {timeline.launch}, rank {timeline.rank}{device}{link}"
 
 

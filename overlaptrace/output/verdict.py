@@ -64,6 +64,8 @@ def limit_text(check: Check) -> str:
         return MISSING
     if check.budget is None:
         return _amount(check, check.tolerance)
+    if check.metric == "order":
+        return "same"
     return f"{'≥' if check.metric == 'overlap_pct' else '≤'} {value_text(check, check.budget)}"
 
 
@@ -79,9 +81,20 @@ def verdict_text(result: GateResult) -> Text:
     return Text(result.verdict, _TONES[result.verdict])
 
 
+def judges_budgets_only(result: GateResult) -> bool:
+    return all(check.outcome == "skipped" for check in result.checks if check.name != "budget")
+
+
+def shown_checks(result: GateResult) -> list[Check]:
+    """Less those that have no figures: of times that are not judged, or of no communication."""
+    return [each for each in result.checks if each.name == "budget" or each.outcome != "skipped"]
+
+
 def basis_text(result: GateResult) -> str:
     """What served as the sample."""
     base, candidate = result.base, result.candidate
+    if judges_budgets_only(result):
+        return "Only budgets are judged, and no change of a time."
     if result.basis == "tolerance":
         return f"A side has one step, so noise is unknown.{_drift_text(result)}"
     if result.basis == "launches":
@@ -130,7 +143,7 @@ def verdict_document(result: GateResult) -> Document:
         Heading("Checks, for the typical step of one rank"),
         Table(
             ["Check", "Result", "Base", "Candidate", "Change", "Interval", "Limit"],
-            [_check_row(check) for check in result.checks],
+            [_check_row(check) for check in shown_checks(result)],
             text_columns=2,
         ),
         Text(basis_text(result), "quiet"),

@@ -13,7 +13,7 @@ IS_COMPUTE_RANGE = NAME.str.starts_with("compute:")
 CAPTURE_RANGE = "overlaptrace:capture"
 
 _NOT_A_LABEL = (
-    r"^(ProfilerStep#|nccl:|gloo:|comm:|compute:|overlaptrace:)"
+    r"^(ProfilerStep#|nccl:|gloo:|emulated:|comm:|compute:|overlaptrace:)"
     r"|^(stream:(launch|wait|sync) |python:gc|nccl[A-Z])"
     # The per-op ranges of emit_nvtx.
     r"|^(aten|c10d|autograd|torch::autograd)::|^record_param_comms|, (op_id|seq|sizes) = "

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, get_args
 
+from overlaptrace.profiling.in_job.emulation.plan import EmulationPlan
 from overlaptrace.profiling.in_job.plan import MAX_TIMED_STEPS, CapturePlan, ProfilerName
 from overlaptrace.support.errors import InputError, unknown_name
 
@@ -29,6 +30,7 @@ def capture_plan(
     step_module: str | None = None,
     stacks: bool = False,
     stop: bool = False,
+    emulation: EmulationPlan | None = None,
 ) -> CapturePlan:
     if profiler not in get_args(ProfilerName):
         raise InputError(unknown_name("profiler", str(profiler), get_args(ProfilerName)))
@@ -39,6 +41,10 @@ def capture_plan(
         )
     _check_step_source(step_range, step_module)
     span = _span(skip, steps, delay, duration)
+    if emulation is not None:
+        if ranks is not None:
+            raise InputError("--emulate runs one rank. Choose it with --emulate-rank, not --ranks.")
+        ranks, stop = [emulation.rank], True  # Its weights are wrong, so it must not train on.
     # A job that runs on can be timed for longer at no cost.
     timed_steps = max(span.get("steps", 0), _MIN_TIMED_STEPS) if stop else MAX_TIMED_STEPS
     return CapturePlan(
@@ -51,6 +57,8 @@ def capture_plan(
         step_range=step_range,
         step_module=step_module,
         stop=stop,
+        marks_transfers=emulation is not None,
+        emulation=emulation,
         **span,
     )
 

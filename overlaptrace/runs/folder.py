@@ -20,7 +20,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from overlaptrace.model.results import Link, Overhead
+from overlaptrace.model.results import Emulation, Link, Overhead
 from overlaptrace.parsers.content import read_text
 from overlaptrace.runs.fingerprint import Fingerprint, command_difference, surroundings_difference
 from overlaptrace.runs.stored import check_version, decode_stored
@@ -63,6 +63,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     fingerprint: Fingerprint | None = None
     settings: dict[str, Any] = {}
     link: Link | None = None
+    emulation: Emulation | None = None
     device: str | None = None
     profiler: str | None = None
     world_size: int | None = None
@@ -349,6 +350,7 @@ def _experiment_difference(earlier: Manifest, later: Manifest) -> str | None:
         ("git_commit", "another commit"),
         ("profiler", "another profiler"),
         ("settings", "other options"),
+        ("emulation", "another --emulate or --link"),
     ):
         if getattr(earlier, key) != getattr(later, key):
             return words

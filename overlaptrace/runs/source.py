@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from overlaptrace.model.results import Source
+from overlaptrace.model.results import Emulation, Source
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.runs.discovery import Inputs
 from overlaptrace.runs.folder import Manifest
@@ -46,6 +46,11 @@ def describe(
         step_marker=next((each.step_marker for each in facts if each.step_marker), None),
         steps_from=_joined(each.steps_from for each in facts),
         link=manifest.link,
+        emulation=manifest.emulation,
+        peak_memory_bytes=max(
+            (size for each in manifest.launches for size in each.peak_memory_bytes.values()),
+            default=None,
+        ),
         overhead=manifest.overhead,
         frameworks=tuple(manifest.frameworks_in_use),
         git_commit=manifest.git_commit,
@@ -54,7 +59,7 @@ def describe(
     return source, [
         *inputs.warnings,
         *_file_warnings(captures, facts),
-        *_rank_warnings(launches, captures, source.world_size),
+        *([] if source.emulation else _rank_warnings(launches, captures, source.world_size)),
         *_no_communication(facts, launches, source.world_size),
         *_run_warnings(manifest, source),
     ]
@@ -141,9 +146,22 @@ def _no_communication(
 def _run_warnings(manifest: Manifest, source: Source) -> list[TraceWarning]:
     warnings = []
     shows = "shows whether a schedule overlaps; it does not predict GPU time."
+    if manifest.emulation is not None:
+        warnings.append(_emulation_warning(manifest.emulation, source.device == "cpu"))
     if manifest.link is not None:
         message = f"CPU run over an emulated link of {rate(manifest.link.bytes_per_s)}. It {shows}"
         warnings.append(TraceWarning(Code.EMULATED_LINK, message))
     elif source.device == "cpu":
         warnings.append(TraceWarning(Code.CPU_RUN, f"this is a CPU run. It {shows}"))
     return warnings + [TraceWarning(Code.RUN_NOTE, note) for note in manifest.notes]
+
+
+def _emulation_warning(emulation: Emulation, on_cpu: bool) -> TraceWarning:
+    message = (
+        f"this run is emulated: one process stood for {emulation.world_size:,} ranks. Each "
+        f"collective took the link model's time for {', '.join(emulation.links)}, and no rank is "
+        "ever late, so the real job will wait longer."
+    )
+    if not on_cpu:
+        message += " The GPU path of --emulate is untried: its tests have not yet run on a GPU."
+    return TraceWarning(Code.EMULATED_RANKS, message)

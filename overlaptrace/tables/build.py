@@ -16,6 +16,7 @@ from overlaptrace.support.lookup import take
 from overlaptrace.tables import cpu_rows, device_rows, host_tables
 from overlaptrace.tables.classifier import classify_work, likely_communication
 from overlaptrace.tables.dropped import dropped_warnings
+from overlaptrace.tables.emulated import with_emulated_calls
 from overlaptrace.tables.steps import Steps, assign_steps, find_steps
 from overlaptrace.tables.streams import one_row_at_a_time
 from overlaptrace.tables.training.columns import with_phases_and_axes
@@ -28,7 +29,7 @@ def tables_needed(identity: Identity, host: bool) -> list[str]:
 
 
 def communicates(process: RawProcess, rules: Sequence[Rule]) -> bool:
-    if process.ranges["name"].str.contains("^(comm|gloo|nccl):").any():
+    if process.ranges["name"].str.contains("^(comm|gloo|nccl|emulated):").any():
         return True
     return bool(process.work.height) and "comm" in classify_work(process.work, rules)["kind"]
 
@@ -45,6 +46,7 @@ def build_tables(
     warnings = process.warnings
     for reason, names in process.dropped.items():
         warnings += dropped_warnings(names, reason, settings.rules)
+    process.ranges = with_emulated_calls(process.ranges)
     on_gpu = not process.work.is_empty()
     if on_gpu:
         rows = device_rows.device_rows(process, settings.rules)

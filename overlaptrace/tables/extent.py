@@ -28,7 +28,7 @@ def with_extent(process: RawProcess) -> RawProcess:
 
 
 def _work_on_a_cpu(process: RawProcess) -> pl.DataFrame:
-    found = [process.ranges.filter(NAME.str.contains("^(comm|compute):"))]
+    found = [process.ranges.filter(NAME.str.contains("^(comm|compute|emulated):"))]
     if process.ops is not None:
         found.append(process.ranges.filter(NAME.str.starts_with("gloo:")))
         found.append(process.ops.filter(NAME.str.starts_with("aten::")))

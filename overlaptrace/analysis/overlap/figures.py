@@ -5,7 +5,12 @@ from itertools import pairwise
 import numpy as np
 
 from overlaptrace.analysis.overlap.budget import step_budgets
-from overlaptrace.analysis.overlap.operations import operations_of, start_wait_ns, whole_bytes
+from overlaptrace.analysis.overlap.operations import (
+    call_orders,
+    operations_of,
+    start_wait_ns,
+    whole_bytes,
+)
 from overlaptrace.analysis.overlap.timeline import Timeline
 from overlaptrace.model.results import RankFigures, StepFigures, figure_fields
 from overlaptrace.model.spans import Ints, Spans
@@ -32,6 +37,7 @@ def timeline_figures(timeline: Timeline) -> RankFigures:
         start_wait_ns=start_wait_ns(timeline),
         steps=_step_figures(timeline, starts, ends),
         operations=operations_of(timeline),
+        call_orders=call_orders(timeline),
     )
 
 

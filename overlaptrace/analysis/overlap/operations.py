@@ -1,6 +1,10 @@
 """One rank's communication by operation, which is a collective under a label."""
 
+import re
+from itertools import groupby
+
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
 from overlaptrace.analysis.overlap.timeline import Timeline, encode
@@ -14,6 +18,8 @@ _FEWEST_LABELS_KEPT = 64
 _OTHER_LABELS = "(other labels)"
 _COVERS_KEPT = 4
 _NAME_WIDTH = 160
+_MOST_ORDERS = 32
+_CALL = re.compile(r"([^\s/*]+)(?:/(\d+))?(?:\*(\d{1,7}))?")
 # The first collective of a capture holds the wait for the rank whose profiler started last.
 _START_WAIT_FACTOR = 5
 
@@ -91,6 +97,40 @@ def _begins_a_call(timeline: Timeline) -> Ints:
         return (first | rows["launch_ns"].is_null()).to_numpy().astype(np.int64)
     # A call of several kernels has its size on one of them, and 0 on the others.
     return np.asarray(rows["bytes"].to_numpy() != 0, np.int64)
+
+
+def call_orders(timeline: Timeline) -> dict[str, int] | None:
+    """Each order in which the host issued a step's calls, with the last step that has it."""
+    rows = timeline.comm_rows.filter(
+        (timeline.comm_step_positions >= 0) & (_begins_a_call(timeline) == 1)
+    )
+    name = pl.col("collective").fill_null("unnamed")
+    orders = (
+        # The kernels of one CUDA graph share a launch, and its streams race each other.
+        rows.sort(pl.coalesce("launch_ns", "start_ns"), "stream", "start_ns")
+        .group_by("step", maintain_order=True)
+        .agg(
+            calls=pl.concat_str(name, "group_size", separator="/", ignore_nulls=True).str.join(" ")
+        )
+        .group_by("calls", maintain_order=True)
+        .agg(pl.col("step").max())
+    )
+    if orders.height > _MOST_ORDERS:
+        return None
+    return {_with_counts(calls.split()): step for calls, step in orders.iter_rows()}
+
+
+def _with_counts(calls: list[str]) -> str:
+    runs = ((call, len(list(run))) for call, run in groupby(calls))
+    return " ".join(call if count == 1 else f"{call}*{count}" for call, count in runs)
+
+
+def calls_in(order: str) -> list[str]:
+    """The calls of a key of `RankFigures.call_orders`, such as "all_gather of 8 ranks"."""
+    calls = []
+    for collective, ranks, count in _CALL.findall(order):
+        calls += [f"{collective} of {ranks} ranks" if ranks else collective] * int(count or 1)
+    return calls
 
 
 def cover_name(name: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from overlaptrace.profiling.emulation import describe
 from overlaptrace.profiling.experiments.fingerprints import Fingerprinter
 from overlaptrace.profiling.experiments.redirection import Redirection
 from overlaptrace.profiling.experiments.sweeps import (
@@ -86,6 +87,7 @@ class Design:
                 swept=labels,
                 fingerprint=fingerprinter.take(command, values),
                 settings=manifest_settings(plan),
+                emulation=describe(plan.emulation) if plan.emulation else None,
                 profiler=plan.profiler,
                 git_commit=self._commits[ref] if ref else head,
             )

@@ -33,7 +33,14 @@ class _Attachment:
         self._scratch = scratch
         self._plan = CapturePlan.read(scratch)
         self._forked = False
+        self._emulator = None
         self.recorder = self._open()
+        if self._plan.emulation is not None:
+            from .emulation.launchers import start_one_process
+            from .emulation.start import Emulator
+
+            start_one_process(self.recorder.notice)
+            self._emulator = Emulator(self._plan.emulation, lambda text: self.recorder.note(text))
         self.hooks = StepHooks(self._plan, lambda: self.recorder.step())
         atexit.register(self._close)
         multiprocessing.util.register_after_fork(self, _Attachment._after_fork)
@@ -55,6 +62,8 @@ class _Attachment:
     def _check(self) -> None:
         if self._forked and self._plan.profiler == "nsight":
             raise CaptureError(_FORKED)
+        if self._emulator is not None and (problem := self._emulator.problem()):
+            raise CaptureError(problem)
         checkout = Checkout.read(self._scratch)
         if checkout is not None and (problem := checkout.wrong_file(self._scratch)):
             raise CaptureError(problem)

@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
+from .emulation.plan import EmulationPlan
+
 ProfilerName = Literal["torch", "nsight"]
 
 # Holds the scratch folder through which overlaptrace and the processes of one launch talk.
@@ -13,6 +15,8 @@ SCRATCH_VARIABLE = "OVERLAPTRACE_RECORD"
 PROFILER_VARIABLE = "OVERLAPTRACE_PROFILER"
 # The nsys session's folder, which also gives the session its name.
 NSYS_SESSION_VARIABLE = "OVERLAPTRACE_NSYS_SESSION"
+# An emulated rank's launcher variables, as NAME=VALUE words, for where torchrun has set its own.
+EMULATION_VARIABLE = "OVERLAPTRACE_EMULATE"
 # Two files in the scratch folder: the ranks are to leave their scripts, and then may exit.
 STOP_FILE = "stop"
 EXIT_FILE = "exit"
@@ -47,6 +51,7 @@ class CapturePlan:
     stop: bool = False
     stoppable: bool = False
     """Whether the ranks watch for STOP_FILE, as a user's do if they may not outlive `record`."""
+    emulation: EmulationPlan | None = None
 
     @property
     def last_step(self) -> int | None:
@@ -63,4 +68,6 @@ class CapturePlan:
 
     @classmethod
     def read(cls, scratch: Path) -> "CapturePlan":
-        return cls(**json.loads((scratch / PLAN_FILE).read_text()))
+        fields = json.loads((scratch / PLAN_FILE).read_text())
+        emulation = fields["emulation"] and EmulationPlan.from_json(fields["emulation"])
+        return cls(**fields | {"emulation": emulation})

@@ -127,6 +127,9 @@ class Recorder:
         if text not in self.report.notices:
             self.update(notices=(*self.report.notices, text))
 
+    def note(self, text: str) -> None:
+        self.update(notes=(*self.report.notes, text))
+
     @property
     def _is_forked(self) -> bool:
         """Whether this is a child, such as a data loader's worker."""
@@ -245,7 +248,7 @@ class Recorder:
         profiler.stop()
         self._barrier()
         if identify().cuda and not self.report.cuda:
-            self._note(_BEFORE_CUDA)
+            self.note(_BEFORE_CUDA)
         if profiler.saves_in_background and not at_exit:
             self._saver = threading.Thread(target=self._save_in_background, args=(profiler,))
             self._saver.start()
@@ -272,12 +275,9 @@ class Recorder:
         times = self._timer.medians(cuda=cuda) if self.plan.timed_steps else {}
         return times | {"peak_memory_bytes": max(peak, peak_memory_bytes()) if cuda else peak}
 
-    def _note(self, text: str) -> None:
-        self._say(notes=(*self.report.notes, text))
-
     def _save_within_a_step(self, *, at_exit: bool = False) -> None:
         if self._state is _State.RECORDING and self._steps_recorded:
-            self._note(_LAST_STEP_PARTIAL)
+            self.note(_LAST_STEP_PARTIAL)
         self._save(at_exit=at_exit)
 
     def _close(self) -> None:

@@ -8,8 +8,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from overlaptrace.profiling import in_job
+from overlaptrace.profiling.emulation import launcher_variables
 from overlaptrace.profiling.in_job.plan import EXIT_FILE, STOP_FILE, CapturePlan
 from overlaptrace.profiling.in_job.report import Report
+from overlaptrace.profiling.launch.held_back import holding_back
 from overlaptrace.profiling.launch.job import Job
 from overlaptrace.profiling.launch.reports import (
     LOST_PEER,
@@ -62,6 +64,9 @@ class CommandLauncher:
             worktree.checkout.write(scratch)
             worktree.prepare(variant.folder.job_files(launch), self._say)
             cleanup.callback(keep_job_files, worktree.top, self._say)
+        if plan.emulation is not None:
+            environment |= launcher_variables(plan.emulation)
+            cleanup.enter_context(holding_back(scratch, self.say))
         self._passed_on: set[int] = set()
         self._broadcasts = BroadcastDetector(job_has_own_session=plan.nsys is not None)
         cleanup.callback(self._broadcasts.close)
@@ -102,6 +107,9 @@ class CommandLauncher:
         if result.exit_code != 0 and not (result.interrupted and result.kept):
             if result.interrupted:
                 raise KeyboardInterrupt
+            for report in result.reports if self._plan.emulation else ():
+                for note in report.notes:  # They may be why it failed.
+                    self.say(note)
             left = f"Its capture is in {self._folder}." if result.kept else "Nothing was captured."
             raise JobError(f"the job {describe_exit(result.exit_code)}{_cause(result)}. {left}")
         ranked = [report for report in result.reports if report.rank is not None]
@@ -142,4 +150,4 @@ def _cause(result: JobResult) -> str:
     failed = sorted((r for r in result.reports if r.error), key=lambda each: not each.steps_seen)
     errors = [each.error or "" for each in failed]
     own = [error for error in errors if not LOST_PEER.search(error) and "ChildFailed" not in error]
-    return f" after {shorten(own[0].splitlines()[0], 160).rstrip('.')}" if own else ""
+    return f" after {shorten(own[0].splitlines()[0], 320).rstrip('.')}" if own else ""

@@ -193,7 +193,8 @@ class _Supervisor:
     def _stop(self, reports: list[Report]) -> None:
         self._launcher.say("Stopping the job. To whatever started it, it will look interrupted.")
         peers = Peers()
-        if not self._rule.is_hopeless(reports):  # Else the other nodes do not know of the stop.
+        # Else there are no other nodes, or they do not know of the stop.
+        if not (self._plan.emulation or self._rule.is_hopeless(reports)):
             ranks = {report.rank for report in reports if report.rank is not None}
             world_size = max(report.world_size or 0 for report in reports)
             peers = Peers(self._writer.meeting_place, len(ranks), world_size)

@@ -77,7 +77,7 @@ _DESCRIPTIONS = {
     "pp": r"pp|pipe(line)?(_model)?",
     "ep": r"ep|experts?(_model|_tensor_and_model)?",
 }
-_DESCRIPTION = re.compile(
+DESCRIPTION = re.compile(
     "(?:mesh_)?(?:{})(?:_parallel)?(?:_group.*|[_:]?[0-9]+)?".format(
         "|".join(f"(?P<{axis}>{words})" for axis, words in _DESCRIPTIONS.items())
     )
@@ -86,7 +86,7 @@ _DESCRIPTION = re.compile(
 
 def axis_of_description(description: str) -> str | None:
     """The axis of a DeviceMesh's `mesh_tp`, of Megatron's `DATA_PARALLEL_GROUP`, and the like."""
-    found = _DESCRIPTION.fullmatch(re.sub("[ -]", "_", description.lower()))
+    found = DESCRIPTION.fullmatch(re.sub("[ -]", "_", description.lower()))
     return found.lastgroup if found else None
 
 

@@ -43,7 +43,7 @@ class NsightProfiler(Profiler):
         self._info, self._folder = info, folder
         self._nsys = plan.nsys or "nsys"
         self._session, self._shared = _find_session()
-        self._begin, self._end = _nvtx_functions()
+        self._begin, self._end = nvtx_functions()
         self._window: object = None
 
     def prepare(self) -> None:
@@ -135,7 +135,7 @@ class NsightProfiler(Profiler):
             raise CaptureError(f"`nsys {verb}` failed: {said or f'exit code {done.returncode}'}")
 
 
-def _nvtx_functions() -> tuple[Callable[[str], object], Callable[[Any], None]]:
+def nvtx_functions() -> tuple[Callable[[str], object], Callable[[Any], None]]:
     """Those that start and end a range, which unlike a pushed one may close on another thread."""
     if torch.version.cuda is not None:
         return torch.cuda.nvtx.range_start, torch.cuda.nvtx.range_end

@@ -52,12 +52,21 @@ def _wait_for_peers() -> None:
 def _attach(scratch: str) -> None:
     try:
         _load("attach").attach(scratch)
-    except Exception as error:  # noqa: BLE001 - the job goes on, and `record` tells the user
+    except Exception as error:  # The job goes on, and `record` tells the user.
         import contextlib
         import pathlib
 
         with contextlib.suppress(OSError):
             pathlib.Path(scratch, "unattached").write_text(f"{sys.executable} ({error!r})")
+        if "OVERLAPTRACE_EMULATE" in os.environ:  # It would wait for ever for its peers.
+            raise
+
+
+def _become_the_emulated_rank() -> None:
+    """Any further process of a launcher keeps its own rank, and is refused for it."""
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        for word in os.environ.get("OVERLAPTRACE_EMULATE", "").split():
+            name, _, os.environ[name] = word.partition("=")
 
 
 class _AfterTorch:
@@ -102,6 +111,7 @@ def _run_the_jobs_own() -> None:
 if __name__ == "sitecustomize":
     if "OVERLAPTRACE_RECORD" in os.environ:
         atexit.register(_wait_for_peers)  # Before any of the job's own, so as to run after them.
+        _become_the_emulated_rank()
         _redirect_imports(os.environ["OVERLAPTRACE_RECORD"])
         _guard_files(os.environ["OVERLAPTRACE_RECORD"])
         sys.meta_path.insert(0, _AfterTorch(os.environ["OVERLAPTRACE_RECORD"]))

@@ -1,0 +1,91 @@
+"""A communicator on a CPU: a thread that sleeps for as long as each call would take."""
+
+import atexit
+import threading
+import time
+from datetime import timedelta
+from itertools import count
+from queue import SimpleQueue
+
+import torch
+from torch import Tensor
+
+from . import values
+from .calls import Call, marked
+from .work import Work
+
+_ids = count(1)
+
+
+class _End(threading.Event):
+    """The end of a call. It outlives the call, so it holds none of its tensors."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.id = next(_ids)
+
+    def marked_wait(self) -> bool:
+        # Marked even if the call is over: on another link the host would block here.
+        with marked(f"overlaptrace:wait on={self.id}"):
+            return self.wait()
+
+
+class CpuWork(Work):
+    def __init__(self, call: Call) -> None:
+        super().__init__(call.result)
+        self.end = _End()
+        self._future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
+
+    def finish(self) -> None:
+        self.end.set()
+        self._future.set_result(self._result)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return self.end.marked_wait()
+
+    def is_completed(self) -> bool:
+        return self.end.is_set()
+
+    def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        return self._future
+
+
+class CpuCommunicator:
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[tuple[str, float, CpuWork]] = SimpleQueue()
+        self._wire = threading.Lock()
+        self._last: _End | None = None
+        self._thread = threading.Thread(target=self._serve, name="emulated link", daemon=True)
+        self._thread.start()
+        atexit.register(self._drain)  # A thread that wakes inside torch as Python ends aborts it.
+
+    def issue(self, call: Call, *, blocking: bool) -> Work:
+        # The caller writes the outputs: a CPU copies more slowly than most links do.
+        values.apply(call.fills)
+        # A future's callback runs on our thread, and may wait for a call of its own.
+        is_callback = threading.current_thread() is self._thread
+        if blocking or is_callback:
+            if not is_callback:
+                self._drain()
+            self._transfer(call.range_name, call.time_ns)
+            return Work(call.result)
+        work = CpuWork(call)
+        with marked(f"overlaptrace:post id={work.end.id}"):
+            self._last = work.end
+        self._queue.put((f"{call.range_name} id={work.end.id}", call.time_ns, work))
+        return work
+
+    def _drain(self) -> None:
+        if (last := self._last) is not None:
+            last.marked_wait()
+
+    def _transfer(self, name: str, time_ns: float) -> None:
+        with self._wire, marked(name):
+            time.sleep(time_ns / 1e9)
+
+    def _serve(self) -> None:
+        while True:
+            name, time_ns, work = self._queue.get()
+            self._transfer(name, time_ns)
+            work.finish()
+            del work  # An idle thread must not keep a call's tensors alive.

@@ -1,0 +1,32 @@
+"""Reads the ranges of an emulated process group as the `comm:*` and `stream:*` ranges they are."""
+
+import polars as pl
+
+from overlaptrace.parsers.host_ranges import IS_COMM_RANGE, NAME, number_field, surrounding
+
+_MARKS = {
+    "^emulated:": "comm:",
+    "^overlaptrace:post ": "stream:launch ",
+    "^overlaptrace:wait ": "stream:sync ",
+}
+_IS_EMULATED = NAME.str.contains("|".join(_MARKS))
+_ID = pl.coalesce(number_field("id"), number_field("on"))
+# Keeps the group's ids apart from those of a script's own streams.
+_FIRST_ID = 10**12
+
+
+def with_emulated_calls(ranges: pl.DataFrame) -> pl.DataFrame:
+    """A call inside a script's own `comm:*` range is a part of that, as one of gloo or NCCL is."""
+    is_emulated = ranges.select(_IS_EMULATED).to_series()
+    if not is_emulated.any():
+        return ranges
+    own, others = ranges.filter(is_emulated), ranges.filter(~is_emulated)
+    is_part = pl.Series(surrounding(others.filter(IS_COMM_RANGE), *own["thread", "start_ns"]) >= 0)
+    posted = own.filter(is_part).select(number_field("id")).to_series().drop_nulls()
+    own = own.filter(~is_part, ~_ID.is_in(posted.implode()).fill_null(False))
+    name = NAME
+    for mark, meaning in _MARKS.items():
+        name = name.str.replace(mark, meaning)
+    renumbered = name.str.strip_chars_end("0123456789") + (_ID + _FIRST_ID).cast(pl.String)
+    name = pl.coalesce(renumbered, name)
+    return pl.concat([others, own.with_columns(name=name)]).sort("start_ns", maintain_order=True)
