@@ -56,8 +56,9 @@ def place_files(
     """The launches that the files make up, and what was passed over or pooled on the way."""
     launches: list[Launch] = []
     warnings: list[TraceWarning] = []
+    captures = _each_once(captures)
     for folder, own in grouped(inputs.folders, lambda folder: folder.launch).items():
-        found = [[capture for file in each.files for capture in captures[file]] for each in own]
+        found = [[one for file in each.files for one in captures.get(file, ())] for each in own]
         _require_work(found, is_needed=folder is not None or len(own) == len(inputs.folders))
         ranks = filter(None, map(_without_helpers, found))
         placed = _joined(launch for each in ranks for launch in _launches_in(each))
@@ -74,6 +75,31 @@ def place_files(
 
 def every_capture(launches: Sequence[Launch]) -> list[Capture]:
     return [capture for launch in launches for own in launch.values() for capture in own]
+
+
+def _each_once(captures: Mapping[TraceFile, list[Capture]]) -> dict[TraceFile, list[Capture]]:
+    """Leaves out what a merged file repeats of the ranks' own files beside it.
+
+    Where it holds more of a rank than they do, they are left out instead.
+    """
+    working = [each for own in captures.values() for each in own if each.identity.has_work]
+    alone = grouped((each for each in working if not each.shares_file), _claim)
+    repeats: set[Capture] = set()
+    for merged in (each for each in working if each.shares_file):
+        whole = merged.identity
+        parts = [each for each in alone.get(_claim(merged), ()) if _overlap(each, merged)]
+        begins = any(_start(each) == whole.start_ns for each in parts)
+        ends = any(each.identity.end_ns == whole.end_ns for each in parts)
+        if begins or ends:
+            repeats.update([merged] if begins and ends else parts)
+    kept = {file: [each for each in own if each not in repeats] for file, own in captures.items()}
+    return {file: own for file, own in kept.items() if own or not captures[file]}
+
+
+def _claim(capture: Capture) -> tuple[int | None, int | None]:
+    """Its rank, or else its process."""
+    rank = capture.claimed_rank
+    return rank, capture.identity.pid if rank is None else None
 
 
 def _require_work(folders: list[list[Capture]], is_needed: bool) -> None:

@@ -15,6 +15,8 @@ from overlaptrace.support.grouping import grouped
 
 _ORIGIN = pl.col("origin")
 _RANK_IN_PID = re.compile(r"(?i)rank\W?_?([0-9]{1,7})")
+# SGLang puts a rank's place before each pid, as in "[TP01-PP00] 83".
+_PLACE_IN_PID = re.compile(r"\[TP(?P<tp>\d{1,7})(-DP(?P<dp>\d+))?(-PP(?P<pp>\d+))?(-EP\d+)?\] ")
 
 
 def is_merged(parts: Sequence[Columns]) -> bool:
@@ -42,6 +44,7 @@ def split_ranks(
         renumbered = pl.Series([numbers[each] for each in part.columns.origins], dtype=pl.Int64)
         for name, frame in part.frames.items():
             part.frames[name] = frame.with_columns(origin=renumbered.gather(frame["origin"]))
+    origins = _with_ranks_from_places(origins)
     frames = joined([part.frames for part in parts], base_ns)
     working = _present(frames, ACTIVITIES if "kernel" in frames else ["ops"])
     members = _members(path, frames, origins, working, [part.columns for part in parts])
@@ -49,8 +52,28 @@ def split_ranks(
         kept = {name: frame.filter(_ORIGIN.is_in(own)) for name, frame in frames.items()}
         kept = {name: frame for name, frame in kept.items() if frame.height}
         hosts = _present(kept, ["calls", "ops", "annotations"])
-        pid = id_number(origins[hosts[0]].pid) if hosts else None
+        pid = id_number(_PLACE_IN_PID.sub("", str(origins[hosts[0]].pid))) if hosts else None
         yield kept, _rank(origins[own[0]]), pid
+
+
+def _with_ranks_from_places(origins: list[Origin]) -> list[Origin]:
+    """Gives ranks to pids that SGLang has labelled: tensor-parallel first, then by stage."""
+    matches = {each: _PLACE_IN_PID.match(str(each.pid)) for each in origins}
+    places = {
+        each: (int(match["dp"] or 0), int(match["pp"] or 0), int(match["tp"]))
+        for each, match in matches.items()
+        if match
+    }
+    if not places:
+        return origins
+    _, stages, width = (1 + max(numbers) for numbers in zip(*places.values(), strict=True))
+    # Under data-parallel attention, the tensor-parallel rank already counts across replicas.
+    has_replicas = len({place[1:] for place in places.values()}) < len(set(places.values()))
+    ranks = {
+        each: (dp * has_replicas * stages + pp) * width + tp
+        for each, (dp, pp, tp) in places.items()
+    }
+    return [each._replace(rank=ranks.get(each, each.rank)) for each in origins]
 
 
 def _present(frames: Frames, tables: Sequence[str]) -> list[int]:
