@@ -26,6 +26,10 @@ class Reduced(Generic[R]):
 class Job(Protocol):
     """With `host`, a rank's trace also has `calls`, `waits`, and operators among its `ranges`."""
 
+    @property
+    def may_serve(self) -> bool:
+        """False if it is known, without building any table, that no step has a kind."""
+
     def reduce(
         self,
         function: Callable[[Trace], R],
@@ -49,6 +53,10 @@ class LoadedJob:
     """A job whose tables are all in memory."""
 
     trace: Trace
+
+    @property
+    def may_serve(self) -> bool:
+        return self.trace.steps["kind"].null_count() < self.trace.steps.height
 
     def reduce(
         self,

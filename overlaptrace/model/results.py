@@ -20,6 +20,10 @@ OTHER_RANGES = "(other ranges)"
 BETWEEN_STEPS = "(between steps)"
 NO_RANGE = "(no range)"
 
+STEP_KINDS = ("mixed", "prefill", "verify", "decode", "idle")
+"""What a server does in a step, the heaviest first."""
+READS_PROMPTS = ("mixed", "prefill")
+
 
 def overlap_pct(hidden_ns: float, comm_ns: float) -> float | None:
     """The hidden share of communication; None when there is no communication."""
@@ -81,6 +85,10 @@ class StepFigures(Figures, frozen=True, kw_only=True):
     """From the end of the step before to `start_ns`; null for the first step of a capture."""
     budget: StepBudget | None = None
     """With the gap. A step whose gap is null is given the rank's median one."""
+    kind: str | None = None
+    """For a server, one of `STEP_KINDS`."""
+    batch: int | None = None
+    """The tokens of a step that reads prompts, and the requests of any other; null if unknown."""
 
 
 class Operation(Struct, frozen=True, kw_only=True):
@@ -215,7 +223,9 @@ class Source(Struct, frozen=True, kw_only=True):
     step_marker: str | None = None
     """The pattern that found the steps; null if none was found, and the trace is one step."""
     steps_from: str | None = None
-    """`marker`, `profiler`, `ranges`, `optimizer` or `graphs`: how the steps were found."""
+    """How the steps were found: `marker`, `engine`, `profiler`, `ranges`, `optimizer`, `graphs`."""
+    step_kind: str | None = None
+    """For a server: the kind of step that every figure for a step is about."""
     link: Link | None = None
     overhead: Overhead | None = None
     frameworks: tuple[str, ...] = ()
@@ -233,6 +243,11 @@ class Analysis(Struct, frozen=True, kw_only=True):
     """Longest first, as is `idle`."""
     idle: list[IdleTime] = []
     warnings: list[TraceWarning] = []
+    kinds: list["Analysis"] = []
+    """For a server with several kinds of step: the result for each, by falling total time.
+
+    This result then has the sums and the `ranks` of all steps, and the rest from the first kind.
+    """
 
     def to_polars(self, table: str = "ranks") -> "pl.DataFrame":
         """`ranks`, `kernels`, `idle`, or the `steps` or `operations` of every rank."""

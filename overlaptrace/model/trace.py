@@ -46,8 +46,9 @@ INTERVALS: Schema = {
     "axis": pl.String,
     "part_of": pl.Int64,
 }
-# `marked` is false for the one step that stands in when a trace marks none. `capture` numbers
-# the files of a rank that was captured several times; what ran between two of them is unknown.
+# `marked` is false for the one step that stands in when a trace marks none. `capture` rises with
+# each file of a rank, and after a server's wait for requests: the time before belongs to no step.
+# `kind` and `batch` are those of `StepFigures`.
 STEPS: Schema = {
     **_OWNER,
     "step": pl.Int64,
@@ -55,6 +56,8 @@ STEPS: Schema = {
     "end_ns": pl.Int64,
     "marked": pl.Boolean,
     "capture": pl.Int64,
+    "kind": pl.String,
+    "batch": pl.Int64,
 }
 # From `correlation` on, `stream` waits for the work on `on_stream` up to `on_correlation`. Those
 # two are null where the source was not recorded. The host asked for the wait at `launch_ns`.
@@ -195,6 +198,8 @@ class Trace:
     """The process groups of each rank."""
     source: Source = field(default_factory=Source)
     warnings: Sequence[TraceWarning] = ()
+    step_kind: str | None = None
+    """If set, only the steps of this kind count. The tables still hold the others."""
 
     def to_pandas(self, table: str = "intervals") -> "pd.DataFrame":
         check_table(table, TABLES)

@@ -29,6 +29,7 @@ class Code(StrEnum):
     WORK_OUTSIDE_STEPS = "work_outside_steps"
     LAUNCHES_MISSING = "launches_missing"
     EMPTY_STEPS = "empty_steps"
+    WAITED_FOR_REQUESTS = "waited_for_requests"
     UNEVEN_STEPS = "uneven_steps"
     FILES_POOLED = "files_pooled"
     FILE_PASSED_OVER = "file_passed_over"

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from overlaptrace.analysis.overlap.sampling import stall_text
 from overlaptrace.analysis.overlap.steps import step_time_ns
 from overlaptrace.analysis.overlap.typical import typical_of, typical_of_ranks, weighted_steps
 from overlaptrace.model.results import (
+    READS_PROMPTS,
     Analysis,
     Figures,
     Overhead,
@@ -21,10 +22,12 @@ from overlaptrace.output.budget import budget_blocks
 from overlaptrace.output.data import Record, link_cell, to_csv
 from overlaptrace.output.document import Block, Document, Heading, Table, Text
 from overlaptrace.support.grouping import grouped
-from overlaptrace.support.text import count_of, duration, percent, rate, size
+from overlaptrace.support.text import MISSING, count_of, duration, percent, rate, size
 
 _MOST_ROWS = 16
+_KIND_NAMES = {"verify": "speculative decode (verify)"}
 _STEPS_FROM = {
+    "engine": " (found from the engine's ranges)",
     "ranges": " (found from repeating ranges)",
     "optimizer": " (found from optimiser steps)",
     "graphs": " (found from CUDA graph launches)",
@@ -33,7 +36,7 @@ _FIGURE_HEADERS = ("Overlap", "Exposed", "Hidden", "Comm", "Compute")
 _CSV_COLUMNS = (
     *("scope", "launch", "rank", "device", "step", "duration_ns", "host_ns"),
     *Figures.__struct_fields__,
-    "link",
+    *("link", "kind", "batch"),
 )
 
 
@@ -42,8 +45,19 @@ def source_line(analysis: Analysis) -> str:
 
 
 def describe_source(source: Source, summary: Summary) -> str:
-    steps = count_of(summary.steps, "step") + _STEPS_FROM.get(source.steps_from or "", "")
-    return source_text(source, summary.ranks, steps, summary.launches)
+    steps = count_of(summary.steps, step_name(source))
+    found = _STEPS_FROM.get(source.steps_from or "", "")
+    return source_text(source, summary.ranks, steps + found, summary.launches)
+
+
+def step_name(source: Source) -> str:
+    """`step`, or for a server such as `decode step`."""
+    kind = source.step_kind
+    return f"{_KIND_NAMES.get(kind, kind)} step" if kind else "step"
+
+
+def kind_heading(source: Source) -> Heading:
+    return Heading(f"== {step_name(source).capitalize()}s ==")
 
 
 def source_text(source: Source, ranks: int, steps: str, launches: int = 1) -> str:
@@ -64,8 +78,8 @@ def headline(source: Source, summary: Summary) -> Text:
     typical = summary.typical
     assert typical is not None
     is_whole = source.step_marker is None and summary.steps == 1
-    what = "Whole trace (no steps; see --step-marker)" if is_whole else "Typical step"
-    step = f"{what}: {duration(typical.step_ns)}"
+    what = "Whole trace (no steps; see --step-marker)" if is_whole else None
+    step = f"{what or f'Typical {step_name(source)}'}: {duration(typical.step_ns)}"
     if summary.overlap_pct is None:
         return Text(f"Overlap n/a: no communication was recorded. {step}", "strong")
     if typical.overlap_pct is None:
@@ -75,9 +89,52 @@ def headline(source: Source, summary: Summary) -> Text:
 
 
 def analysis_document(analysis: Analysis, every_row: bool = False) -> Document:
+    if not analysis.kinds:
+        return [Text(source_line(analysis)), *_figures(analysis, every_row)]
+    return [
+        Text(describe_source(replace(analysis.source, step_kind=None), analysis.summary)),
+        *kinds_table(analysis.kinds),
+        *(
+            block
+            for own in analysis.kinds
+            for block in (kind_heading(own.source), *_figures(own, every_row))
+        ),
+    ]
+
+
+def kinds_table(kinds: Sequence[Analysis]) -> list[Block]:
+    times = [sum(step_time_ns(s) for entry in own.ranks for s in entry.steps) for own in kinds]
+    rows = [
+        [
+            step_name(own.source).removesuffix(" step"),
+            batch_text(own) or MISSING,
+            f"{own.summary.steps:,}",
+            duration((typical := typical_of(own)).step_ns),
+            duration(typical.exposed_ns),
+            percent(typical.overlap_pct),
+            percent(100 * time / (sum(times) or 1), decimals=0),
+        ]
+        for own, time in zip(kinds, times, strict=True)
+    ]
+    headers = ["Kind", "Batch", "Steps", "Typical step", "Exposed", "Overlap", "Of all time"]
+    return [Heading("Kinds of step"), Table(headers, rows, text_columns=2)]
+
+
+def batch_text(analysis: Analysis) -> str | None:
+    """The sizes of one kind's batches, such as `128 to 4,096 tokens`."""
+    if not (sizes := _batches(analysis)):
+        return None
+    unit = "token" if analysis.source.step_kind in READS_PROMPTS else "request"
+    return f"{min(sizes):,} to " * (len(sizes) > 1) + count_of(max(sizes), unit)
+
+
+def _batches(analysis: Analysis) -> set[int]:
+    return {step.batch for entry in analysis.ranks for step in entry.steps if step.batch}
+
+
+def _figures(analysis: Analysis, every_row: bool) -> Document:
     typical = typical_of(analysis)
     return [
-        Text(source_line(analysis)),
         headline(analysis.source, analysis.summary),
         *map(Text, _details(analysis, typical)),
         *budget_blocks(analysis, every_row),
@@ -90,12 +147,15 @@ def _details(analysis: Analysis, typical: TypicalStep) -> Iterator[str]:
     summary, overhead = analysis.summary, analysis.source.overhead
     if typical.cycle_steps > 1:
         yield f"Steps repeat in a cycle of {typical.cycle_steps}; the typical step is its mean."
+    if len(_batches(analysis)) > 1:
+        yield f"Batches have {batch_text(analysis)}; the typical step is their mean."
     if stalls := stall_text(weighted_steps(analysis.ranks)):
         yield stalls
     if typical.overlap_pct is not None and percent(typical.overlap_pct) != percent(
         summary.overlap_pct
     ):
-        yield f"Overlap over everything that was recorded: {percent(summary.overlap_pct)}"
+        scope = "all these steps" if analysis.source.step_kind else "everything that was recorded"
+        yield f"Overlap over {scope}: {percent(summary.overlap_pct)}"
     if summary.ranks > 1 and summary.worst_rank is not None:
         yield f"Worst rank: {summary.worst_rank}, at {percent(summary.worst_rank_overlap_pct)}"
     if typical.comm_bytes:
@@ -156,6 +216,8 @@ def _rank_table(analysis: Analysis, typical: TypicalStep, every_row: bool) -> li
         overall = ["all", *_cells(analysis.summary), duration(typical.step_ns)]
         rows.append([Text(cell, "strong") for cell in overall])
     scope = "all launches" if analysis.summary.launches > 1 else "the whole trace"
+    if analysis.source.step_kind:
+        scope = f"all {step_name(analysis.source)}s"
     return [
         Heading(f"Ranks, summed over {scope}"),
         Table(["Rank", *_FIGURE_HEADERS, "Typical step"], rows),
@@ -171,9 +233,11 @@ def _step_table(analysis: Analysis, every_row: bool) -> list[Block]:
     shown = list(totals)
     if not every_row and len(shown) > _MOST_ROWS:
         shown = sorted(shown, key=lambda step: -totals[step].exposed_ns)[:_MOST_ROWS]
+    has_batches = len(_batches(analysis)) > 1
     rows = [
         [
             str(step),
+            *[f"{by_step[step][0].batch or 0:,}"] * has_batches,
             *_cells(totals[step], len(by_step[step])),
             duration(fmean(map(step_time_ns, by_step[step]))),
         ]
@@ -181,7 +245,7 @@ def _step_table(analysis: Analysis, every_row: bool) -> list[Block]:
     ]
     return [
         Heading("Steps, mean of the ranks" if len(analysis.ranks) > 1 else "Steps"),
-        Table(["Step", *_FIGURE_HEADERS, "Step time"], rows),
+        Table(["Step", *["Batch"] * has_batches, *_FIGURE_HEADERS, "Step time"], rows),
         *_left_out(len(shown), len(totals), "steps"),
     ]
 
@@ -192,9 +256,15 @@ def _left_out(shown: int, total: int, what: str) -> list[Block]:
 
 
 def analysis_csv(analysis: Analysis) -> str:
-    """A row for the whole, then for each rank followed by its steps; `scope` says which."""
+    """A row for the whole, then for each rank followed by its steps; `scope` says which.
+
+    A server's kinds of step each have a row after the first."""
     common = {"link": link_cell(analysis.source)}
     records: list[Record] = [{"scope": "summary", **common, **asdict(analysis.summary)}]
+    records += [
+        {"scope": "kind", "kind": own.source.step_kind, **common, **asdict(own.summary)}
+        for own in analysis.kinds
+    ]
     for entry in analysis.ranks:
         owner = {"launch": entry.launch, "rank": entry.rank, "device": entry.device, **common}
         records.append({"scope": "rank", **common, **asdict(entry)})

@@ -11,10 +11,13 @@ NAME = pl.col("name")
 IS_COMM_RANGE = NAME.str.starts_with("comm:")
 IS_COMPUTE_RANGE = NAME.str.starts_with("compute:")
 CAPTURE_RANGE = "overlaptrace:capture"
+# The range around a forward pass of SGLang, and of vLLM in its three forms.
+ENGINE_STEP = r"^step\[[A-Z_0-9]+[ \]]|^execute_((\d+_)?context_\d.*_generation|new_\d+_cached)_\d"
 
 _NOT_A_LABEL = (
     r"^(ProfilerStep#|nccl:|gloo:|comm:|compute:|overlaptrace:)"
     r"|^(stream:(launch|wait|sync) |python:gc|nccl[A-Z])"
+    rf"|{ENGINE_STEP}"
     # The per-op ranges of emit_nvtx.
     r"|^(aten|c10d|autograd|torch::autograd)::|^record_param_comms|, (op_id|seq|sizes) = "
 )

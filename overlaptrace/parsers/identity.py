@@ -40,6 +40,8 @@ class Identity(Struct, frozen=True, kw_only=True):
     device: str | None = None
     """The GPU model, or "cpu". This and the rest are filled in from the events, not by readers."""
     has_work: bool = False
+    serves: bool = False
+    """Whether it has the step ranges of vLLM or SGLang."""
     start_ns: int = 0
     end_ns: int = 0
 

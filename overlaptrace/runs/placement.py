@@ -40,6 +40,15 @@ class Capture:
         return self.file.shown
 
     @property
+    def is_merged(self) -> bool:
+        """SGLang writes its merged file even for one rank."""
+        return self.shares_file or self.path.name.startswith("merged-")
+
+    @property
+    def is_named_by_sglang(self) -> bool:
+        return bool(re.search(r"(^merged-|\bTP-\d).*\.trace\.json", self.path.name))
+
+    @property
     def claimed_rank(self) -> int | None:
         if self.identity.rank is not None:
             return self.identity.rank
@@ -83,9 +92,9 @@ def _each_once(captures: Mapping[TraceFile, list[Capture]]) -> dict[TraceFile, l
     Where it holds more of a rank than they do, they are left out instead.
     """
     working = [each for own in captures.values() for each in own if each.identity.has_work]
-    alone = grouped((each for each in working if not each.shares_file), _claim)
+    alone = grouped((each for each in working if not each.is_merged), _claim)
     repeats: set[Capture] = set()
-    for merged in (each for each in working if each.shares_file):
+    for merged in (each for each in working if each.is_merged):
         whole = merged.identity
         parts = [each for each in alone.get(_claim(merged), ()) if _overlap(each, merged)]
         begins = any(_start(each) == whole.start_ns for each in parts)

@@ -75,6 +75,10 @@ def _with_gaps(entry: RankFigures) -> RankFigures:
 def _fault_in(result: Analysis) -> str | None:
     if not result.ranks:
         return "it holds no ranks"
+    if result.kinds and not all(each.summary.typical for each in (result, *result.kinds)):
+        return "a kind of step lacks its typical step"
+    if fault := next(filter(None, map(_fault_in, result.kinds)), None):
+        return fault
     if len({(entry.launch, entry.rank, entry.device) for entry in result.ranks}) < len(
         result.ranks
     ):

@@ -66,7 +66,7 @@ def build_tables(
     steps = find_steps(process, rows, settings.step_marker).after(after_step, warnings)
     rows = rows.with_columns(_labels(rows, process, steps))
     tables["intervals"] = assign_steps(rows, steps.ranges, warnings)
-    tables["steps"] = steps.ranges
+    tables["steps"] = steps.in_capture(owner["capture"])
     tables["ranges"] = host_tables.nested_ranges(process, with_ops=host)
     tables["groups"] = host_tables.groups(process.identity, rows)
     if host:
@@ -80,6 +80,7 @@ def build_tables(
             _main_thread(process, steps),
             settings.axes,
         )
+    owner = {key: owner[key] for key in ("launch", "rank")}
     trace = from_tables(
         {
             name: conform(tables[name], schema, **owner) if name in tables else empty(schema)

@@ -3,12 +3,12 @@
 import polars as pl
 from msgspec.structs import replace
 
-from overlaptrace.parsers.host_ranges import NAME
+from overlaptrace.parsers.host_ranges import ENGINE_STEP, NAME
 from overlaptrace.parsers.raw import RawProcess
 
 
 def with_extent(process: RawProcess) -> RawProcess:
-    """Fills in the identity's `device`, `has_work`, `start_ns` and `end_ns`."""
+    """Fills in the identity's `device`, `has_work`, `serves`, `start_ns` and `end_ns`."""
     identity, work = process.identity, process.work
     if work.is_empty():
         device, work = "cpu", _work_on_a_cpu(process)
@@ -21,6 +21,7 @@ def with_extent(process: RawProcess) -> RawProcess:
         identity,
         device=device,
         has_work=not work.is_empty(),
+        serves=process.ranges["name"].str.contains(ENGINE_STEP).any(),
         start_ns=timed["start_ns"].min() or 0,
         end_ns=timed["end_ns"].max() or 0,
     )

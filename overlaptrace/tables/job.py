@@ -20,7 +20,7 @@ from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.parsers.formats import TraceFile
 from overlaptrace.runs.discovery import Inputs, discover
 from overlaptrace.runs.likeness import pairs_to_compare, refuse_unlike
-from overlaptrace.runs.placement import Capture, Launch, place_files
+from overlaptrace.runs.placement import Capture, Launch, every_capture, place_files
 from overlaptrace.runs.source import CaptureFacts, describe
 from overlaptrace.support.progress import listener
 from overlaptrace.tables import cache, dask_map
@@ -57,6 +57,11 @@ class StoredJob:
     @property
     def files(self) -> list[Path]:
         return [file.archive or file.path for file in self.inputs.files]
+
+    @property
+    def may_serve(self) -> bool:
+        captures = every_capture(self.launches)
+        return any(each.identity.serves or each.is_named_by_sglang for each in captures)
 
     @property
     def launch_starts(self) -> dict[int, int]:

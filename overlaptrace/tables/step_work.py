@@ -9,8 +9,11 @@ from overlaptrace.runs.likeness import COMPUTE, PLACE, StepWork
 
 
 def step_work(trace: Trace) -> StepWork:
-    marked = set(trace.steps.filter("marked")["step"])
-    is_compute, size = pl.col("kind") == "compute", pl.col("bytes")
+    # What a server does depends on its requests, but for the calls of a decode step.
+    kinds = trace.steps["kind"]
+    marked = set(trace.steps.filter("marked", kinds.fill_null("decode") == "decode")["step"])
+    is_compute = pl.col("kind") == "compute"
+    size = pl.when(kinds.null_count() == len(kinds)).then("bytes")
     # On a GPU the host's order of launches is the schedule, whatever the kernels' times were.
     is_ordered = pl.col("launch_ns").is_not_null().all() & pl.col("device").is_not_null().all()
     totals = (

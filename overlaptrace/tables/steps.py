@@ -9,14 +9,14 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.model.settings import PROFILER_STEP
-from overlaptrace.model.spans import Spans, innermost
+from overlaptrace.model.spans import Ints, Spans, innermost
 from overlaptrace.model.trace import DURATION, IS_COMM, conform
 from overlaptrace.model.warnings import Code, TraceWarning
-from overlaptrace.parsers.host_ranges import CAPTURE_RANGE, NAME, user_labels
+from overlaptrace.parsers.host_ranges import CAPTURE_RANGE, ENGINE_STEP, NAME, user_labels
 from overlaptrace.parsers.raw import RANGES, RawProcess
 from overlaptrace.support.lookup import take
 from overlaptrace.support.text import count_of, duration, number_ranges
-from overlaptrace.tables import step_search
+from overlaptrace.tables import serving, step_search
 
 _LOST_SHARE = 0.01
 
@@ -24,7 +24,8 @@ _LOST_SHARE = 0.01
 @dataclass(frozen=True)
 class Steps:
     ranges: pl.DataFrame
-    """`step`, `start_ns`, `end_ns` and `marked`, in order."""
+    """`step`, `start_ns`, `end_ns` and `marked`, in order. A server's also have `kind`, `batch` and
+    `waited`."""
     source: str | None = None
     """How they were found, in the words of `Source.steps_from`."""
     pattern: str | None = None
@@ -41,17 +42,26 @@ class Steps:
             "it claims the same rank and process as an earlier file, so it counts as a later "
             "capture of that rank, and its steps were renumbered."
         )
-        warnings.append(TraceWarning(Code.STEPS_RENUMBERED, message))
+        if self.source != "engine":  # SGLang writes a file for each stage, and numbers no steps.
+            warnings.append(TraceWarning(Code.STEPS_RENUMBERED, message))
         return replace(
             self, ranges=self.ranges.with_columns(pl.col("step") + last_step + 1 - first)
         )
 
+    def in_capture(self, number: int) -> pl.DataFrame:
+        """The ranges with their `capture`, which each wait for requests raises."""
+        waits = pl.col("waited").cum_sum() if "waited" in self.ranges else pl.lit(0)
+        return self.ranges.with_columns(capture=number + waits)
+
 
 def find_steps(process: RawProcess, rows: pl.DataFrame, marker: str | None) -> Steps:
-    """The marker's ranges, or the profiler's, or else whatever repeats; at worst one step."""
+    """The marker's ranges, an engine's, the profiler's, or whatever repeats; at worst one step."""
     marked = marked_steps(process, marker)
+    served = serving.engine_steps(_in_capture(process.ranges), rows)
+    if served is not None and marker is None:
+        return _from_engine(served, marked, process)
     if not marked.is_empty():
-        return _from_marker(marked, marker, process.warnings)
+        return _with_kinds(_from_marker(marked, marker, process.warnings), served)
     if marker is not None:
         process.warnings.append(_nothing_matched(process.ranges, marker))
     elif (found := _search(process, rows)) is not None:
@@ -102,6 +112,38 @@ def _from_marker(matched: pl.DataFrame, marker: str | None, warnings: list[Trace
         message = "step numbers repeat, so the steps are numbered in order from 0."
         warnings.append(TraceWarning(Code.STEPS_RENUMBERED, message))
     return _steps(ranges, numbers, "marker" if marker else "profiler", marker or PROFILER_STEP)
+
+
+def _from_engine(served: pl.DataFrame, profiled: pl.DataFrame, process: RawProcess) -> Steps:
+    """They take the profiler's numbers where it counts the same steps."""
+    around = take(profiled, _around(profiled, served)).drop_nulls("name")
+    numbers = _distinct_numbers(around, None) if around.height == served.height else None
+    found = ("engine", ENGINE_STEP) if numbers is None else ("profiler", PROFILER_STEP)
+    steps = _steps(served, numbers, *found)
+    if served["waited"][1:].any():
+        message = "the server waited for requests between some steps. That time is in no step."
+        process.warnings.append(TraceWarning(Code.WAITED_FOR_REQUESTS, message))
+    names = process.ranges["name"].unique()
+    return replace(
+        steps,
+        ranges=steps.ranges.hstack(served.select("kind", "batch", "waited")),
+        names=names.filter(names.str.contains(serving.ITERATION)).to_list(),
+    )
+
+
+def _with_kinds(steps: Steps, served: pl.DataFrame | None) -> Steps:
+    """Marked steps have the engine's kinds, unless one holds several of the engine's steps."""
+    if served is None:
+        return steps
+    own = served.select("kind", "batch", take(steps.ranges, _around(steps.ranges, served))["step"])
+    if own["step"].drop_nulls().is_duplicated().any():
+        return steps
+    return replace(steps, ranges=steps.ranges.join(own, "step", "left", maintain_order="left"))
+
+
+def _around(ranges: pl.DataFrame, served: pl.DataFrame) -> Ints:
+    starts, ends = ranges["start_ns"].to_numpy(), ranges["end_ns"].to_numpy()
+    return innermost(starts, ends, served["forward_ns"].to_numpy())
 
 
 def _search(process: RawProcess, rows: pl.DataFrame) -> Steps | None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import polars as pl
 from msgspec.structs import replace
 
 from overlaptrace.model.job import R
@@ -16,6 +17,7 @@ from overlaptrace.parsers.reader import ReadOptions
 from overlaptrace.runs.placement import Capture
 from overlaptrace.runs.source import CaptureFacts
 from overlaptrace.tables.build import build_tables, communicates, tables_needed
+from overlaptrace.tables.serving import ranges_from_functions
 from overlaptrace.tables.steps import marked_steps
 from overlaptrace.tables.store import Store
 
@@ -67,7 +69,8 @@ def reduce_rank(
     """Builds the tables of one rank from its consecutive captures, and applies `function`."""
     traces: list[Trace] = []
     facts = []
-    for number, capture in enumerate(captures):
+    for capture in captures:
+        number = traces[-1].steps["capture"][-1] + 1 if traces else 0
         last_step = int(traces[-1].steps["step"].to_numpy().max()) if traces else None
         trace, found = build_tables(
             _read(store, settings, capture, host),
@@ -82,8 +85,12 @@ def reduce_rank(
 
 
 def _read(store: Store, settings: Settings, capture: Capture, host: bool) -> RawProcess:
+    is_older_sglang = capture.is_named_by_sglang and not capture.identity.serves
+    host |= is_older_sglang
     options, tables = _options(capture.file, settings, host), tables_needed(capture.identity, host)
     process = store.read(capture.file, options, capture.position, tables)
+    if is_older_sglang and process.ops is not None:
+        process.ranges = pl.concat([process.ranges, ranges_from_functions(process.ops)])
     marker = settings.step_marker
     if host or marker is None or process.ops is None or marked_steps(process, marker).height:
         return process

@@ -105,7 +105,7 @@ def test_a_cycle_of_graph_launches_is_a_step(tmp_path, sizes, steps):
         ("nsight/ddp_h100_before.sqlite", "ranges", 31),
         ("nsight/ddp_h100_small_buckets.sqlite", "ranges", 31),
         ("nsight/ddp_2_ranks.sqlite", None, 1),
-        ("kineto/vllm_graph_no_comm.json.gz", None, 1),
+        ("kineto/vllm_graph_no_comm.json.gz", "engine", 1),
     ],
 )
 def test_real_traces(real_traces, name, source, steps):

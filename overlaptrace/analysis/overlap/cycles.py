@@ -1,14 +1,16 @@
 """Finds the period at which unlike steps repeat, as they do under gradient accumulation."""
 
 from collections.abc import Iterator, Sequence
+from operator import sub
 from statistics import median, median_low
 from typing import NamedTuple
 
 from overlaptrace.analysis.overlap.steps import LaunchSteps
+from overlaptrace.model.results import READS_PROMPTS
 
 # A step stands out if it is this many standard deviations, and these shares, from its peers.
 DEVIATIONS = 5
-_STEP_TIME_SHARE = 0.1
+STEP_TIME_SHARE = 0.1
 _EXPOSED_SHARE = 0.15
 _SMALLEST_TIME_NS = 10_000
 
@@ -46,8 +48,13 @@ def signals_of(steps: LaunchSteps, cycle: int = 1) -> Signals:
     def of_time(values: list[float], share: float) -> Signal:
         return Signal(values, max(share * median_low(values), _SMALLEST_TIME_NS))
 
+    times = of_time(step_times(steps, cycle), STEP_TIME_SHARE)
+    if steps.kind in READS_PROMPTS:
+        # Attention takes longer behind a longer prefix, which no range tells. That is no stall.
+        compute = steps.column(lambda step: step.compute_ns)
+        times = times._replace(values=list(map(sub, times.values, compute)))
     return Signals(
-        of_time(step_times(steps, cycle), _STEP_TIME_SHARE),
+        times,
         of_time(steps.exposed_ns, _EXPOSED_SHARE),
         Signal(steps.comm_rows, 0),
     )
@@ -55,6 +62,8 @@ def signals_of(steps: LaunchSteps, cycle: int = 1) -> Signals:
 
 def cycle_length(launches: Sequence[LaunchSteps]) -> int:
     """The number of steps in a cycle that at least half of the launches show; else 1."""
+    if any(steps.kind for steps in launches):
+        return 1  # A server's steps follow its requests.
     signals = [signals_of(steps) for steps in launches]
     shown = [
         set(_periods(steps, own, len(launches)))

@@ -59,6 +59,8 @@ def _step_figures(timeline: Timeline, comm_starts: Ints, comm_ends: Ints) -> lis
                 comm_rows=len(own),
                 gap_ns=gaps[at] if windows.has_own_gap[at] else None,
                 budget=budgets[at],
+                kind=timeline.batches[at][0],
+                batch=timeline.batches[at][1],
             )
         )
     return figures

@@ -4,15 +4,21 @@ Every place in a cycle of steps gets the same weight, however often it was captu
 far from the others at its place is an outlier. Outliers recur if they are in three launches, or
 three times in one. Then they count, though none for much more than the others. Otherwise they get
 no weight.
+
+A server's steps have no cycle, and differ by their batch. There a place is a size of batch, and has
+the weight of its share of the steps.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import median, median_low
 from typing import NamedTuple
 
 from overlaptrace.analysis.overlap.cycles import (
     DEVIATIONS,
+    STEP_TIME_SHARE,
     Signal,
     Signals,
     cycle_length,
@@ -20,6 +26,7 @@ from overlaptrace.analysis.overlap.cycles import (
     step_times,
 )
 from overlaptrace.analysis.overlap.steps import LaunchSteps
+from overlaptrace.model.results import READS_PROMPTS
 from overlaptrace.support.grouping import grouped
 from overlaptrace.support.text import count_of, duration
 
@@ -30,6 +37,8 @@ _UNLIKE = 3
 # One stall often spills into the next step.
 _STEPS_OF_ONE_STALL = 2
 _DEVIATION_OVER_MAD = 1.48
+# Batches count as one size within this factor, which lies well inside the gate's tolerances.
+_LIKE_BATCHES = 1.03
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,8 @@ class Sampling:
     """A step with extra calls is in every launch, so it is part of a cycle too long to be seen."""
     longest_capture: int | None = None
     """What comes once in each capture is spread over this many steps, on both sides."""
+    mix: Mapping[int | None, int] | None = None
+    """For servers: the weight of each size of batch that every launch of both sides ran."""
 
 
 class Outlier(NamedTuple):
@@ -80,11 +91,11 @@ class WeightedSteps:
 
         The differences between the places of a cycle are not noise, so they are taken out.
         """
-        mean, cycle = self.mean(values), self.sampling.cycle
+        mean = self.mean(values)
         count = sum(weight > 0 for weight in self.weights)
         samples = []
-        for place in range(min(cycle, len(values))):
-            weights, own = self.weights[place::cycle], values[place::cycle]
+        for place, _ in _places(self.steps, self.sampling):
+            weights, own = [self.weights[at] for at in place], [values[at] for at in place]
             centre = _weighted_mean(weights, own)
             samples += [
                 mean + count * w * (v - centre) for w, v in zip(weights, own, strict=True) if w
@@ -99,6 +110,32 @@ def _weighted_mean(weights: Sequence[float], values: Sequence[float]) -> float:
     return origin + sum(offsets) / sum(weights)
 
 
+def batch_sizes(steps: LaunchSteps) -> list[int | None]:
+    """For each step, a number that batches of about one size share; None if it is unknown."""
+    return [batch and round(math.log(batch, _LIKE_BATCHES)) for batch in steps.batches]
+
+
+def shared_mix(launches: Sequence[LaunchSteps]) -> dict[int | None, int] | None:
+    """How many steps have each size that all these launches ran; None if there is no such size."""
+    if not launches or not all(steps.kind for steps in launches):
+        return None
+    counts = [Counter(batch_sizes(steps)) for steps in launches]
+    common = set(counts[0]).intersection(*counts)
+    if launches[0].kind in READS_PROMPTS:
+        common.discard(None)
+    return {size: sum(own[size] for own in counts) for size in common} or None
+
+
+def _places(steps: LaunchSteps, sampling: Sampling) -> list[tuple[Sequence[int], int]]:
+    """The groups of like steps that count, each with its weight."""
+    count, cycle, mix = len(steps), sampling.cycle, sampling.mix
+    if steps.kind is None:
+        return [(range(place, count, cycle), 1) for place in range(min(cycle, count))]
+    by_size = grouped(range(count), batch_sizes(steps).__getitem__)
+    shared = [(own, mix[size]) for size, own in by_size.items() if mix and size in mix]
+    return list(shared or ((own, len(own)) for own in by_size.values()))
+
+
 def own_sampling(launches: Sequence[LaunchSteps]) -> Sampling:
     return Sampling(cycle=cycle_length(launches))
 
@@ -110,11 +147,12 @@ def shared_sampling(sides: Sequence[Sequence[LaunchSteps]]) -> list[Sampling]:
     shared = Sampling(
         gaps=all(any(gap is not None for steps in side for gap in steps.gap_ns) for side in sides),
         extra_calls_recur=all(max(each.comm_rows) > each.usual_comm_rows for each in launches),
+        mix=shared_mix(launches),
     )
     if not all(sides):
         return [shared] * len(sides)
     cycles = [cycle if cycle > 1 else max(cycles) for cycle in cycles]
-    if len(set(map(len, launches))) > 1:
+    if len(set(map(len, launches))) > 1 and not launches[0].kind:
         counts = set(map(_outliers_in_a_launch, sides, cycles))
         if len(counts) == 1 and counts != {0}:
             shared = replace(shared, longest_capture=max(map(len, launches)))
@@ -151,7 +189,7 @@ def weigh(launches: Sequence[LaunchSteps], sampling: Sampling) -> list[WeightedS
     weighted = []
     for steps, own, stalled in zip(launches, shares, stalls, strict=True):
         silent = _silent_steps(steps) if sampling.cycle == 1 else []
-        weights = _weights(len(steps), sampling.cycle, own | dict.fromkeys(silent, 0.0))
+        weights = _weights(len(steps), _places(steps, sampling), own | dict.fromkeys(silent, 0.0))
         stalled = [each for each in stalled if not set(each.positions) <= set(silent)]
         weighted.append(WeightedSteps(steps, sampling, weights, stalled, len(silent)))
     return weighted
@@ -169,6 +207,10 @@ def _outliers(launches: Sequence[LaunchSteps], cycle: int) -> Iterator[Outlier]:
         limit = DEVIATIONS * _DEVIATION_OVER_MAD * median_low(sizes or [0])
         for launch, (signal, residuals) in enumerate(zip(of_launches, found, strict=True)):
             far = {at: r for at, r in residuals.items() if abs(r) > max(limit, signal.floor)}
+            if (steps := launches[launch]).kind and figure != "comm_rows":
+                # The floor is that of the median step, and a large batch has more noise.
+                lengths = steps.duration_ns
+                far = {at: r for at, r in far.items() if abs(r) > STEP_TIME_SHARE * lengths[at]}
             for run in _runs(far):
                 yield Outlier(launch, run, figure, sum(far[at] for at in run))
 
@@ -177,6 +219,11 @@ def _peers(steps: LaunchSteps, cycle: int) -> list[tuple[Sequence[int], Sequence
     """Groups of steps, each with the steps that show what is usual for it."""
     calls, count = steps.comm_rows, len(steps)
     groups: list[tuple[Sequence[int], Sequence[int]]] = []
+    if steps.kind:
+        by_size = grouped(range(count), batch_sizes(steps).__getitem__)
+        if steps.kind in READS_PROMPTS:
+            by_size.pop(None, None)
+        return [(own, own) for own in by_size.values()]
     for place in range(min(cycle, count)):
         own = range(place, count, cycle)
         if len(own) > 1:
@@ -242,17 +289,17 @@ def _silent_steps(steps: LaunchSteps) -> list[int]:
     return [at for at, calls in enumerate(steps.comm_rows) if not calls and times.values[at] < slow]
 
 
-def _weights(count: int, cycle: int, shares: dict[int, float]) -> list[float]:
+def _weights(
+    count: int, places: Sequence[tuple[Sequence[int], int]], shares: dict[int, float]
+) -> list[float]:
     """An outlier keeps its share of a step's weight. The rest goes to the others at its place."""
-    places = min(cycle, count)
-    weights = [0.0] * count
-    for place in range(places):
-        own = range(place, count, cycle)
+    weights, total = [0.0] * count, sum(weight for _, weight in places)
+    for own, weight in places:
         usual = [at for at in own if at not in shares]
         odd = {at: shares[at] / len(own) for at in own if at in shares} if usual else {}
         rest = (1 - sum(odd.values())) / len(usual or own)
         for at in own:
-            weights[at] = odd.get(at, rest) / places
+            weights[at] = odd.get(at, rest) * weight / total
     return weights
 
 

@@ -15,5 +15,7 @@ def load_result(path: Path) -> Analysis:
     A file in format 1 may lack `typical`, and may hold medians in those keys. It is only read.
     """
     result = read_result(path)
+    if result.kinds:
+        return result
     typical = result.summary.typical or typical_of_ranks(result.ranks)
     return replace(result, summary=with_typical(result.summary, typical, result.ranks))

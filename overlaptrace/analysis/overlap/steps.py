@@ -57,6 +57,15 @@ class LaunchSteps:
         return all(test(step) for ranks in self._steps for step in ranks)
 
     @cached_property
+    def kind(self) -> str | None:
+        """For a server, the kind of these steps."""
+        return self._steps[0][0].kind
+
+    @cached_property
+    def batches(self) -> list[int | None]:
+        return [max((step.batch or 0) for step in ranks) or None for ranks in self._steps]
+
+    @cached_property
     def duration_ns(self) -> list[float]:
         return self.column(lambda step: step.duration_ns)
 

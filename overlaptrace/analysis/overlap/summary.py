@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from overlaptrace.analysis.overlap.breakdown import Breakdown, breakdown_of, job_idle, job_kernels
 from overlaptrace.analysis.overlap.budget import mean_budget
 from overlaptrace.analysis.overlap.figures import timeline_figures
+from overlaptrace.analysis.overlap.kinds import kinds_of
 from overlaptrace.analysis.overlap.timeline import timelines
 from overlaptrace.analysis.overlap.typical import typical_of_ranks, with_typical
 from overlaptrace.model.job import Job
-from overlaptrace.model.results import Analysis, RankFigures, Source, Summary, add_figures
+from overlaptrace.model.results import Analysis, Figures, RankFigures, Source, Summary, add_figures
 from overlaptrace.model.trace import Trace
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.support.grouping import grouped
@@ -19,6 +22,21 @@ def _analyze_rank(trace: Trace) -> list[tuple[RankFigures, Breakdown]]:
 
 
 def analyze_job(job: Job) -> Analysis:
+    kinds = list(map(_analyze, kinds_of(job)))
+    return kinds[0] if len(kinds) == 1 else with_kinds(_analyze(job), kinds)
+
+
+def with_kinds(whole: Analysis, kinds: list[Analysis]) -> Analysis:
+    """Gives the result for all steps the first kind's figures for a step, in place of a blend."""
+    if not kinds:
+        return whole
+    sums = (*Figures.__struct_fields__, "launches", "ranks", "steps")
+    sums += ("worst_rank", "worst_rank_overlap_pct")
+    summary = replace(kinds[0].summary, **{key: getattr(whole.summary, key) for key in sums})
+    return replace(kinds[0], summary=summary, ranks=whole.ranks, kinds=kinds)
+
+
+def _analyze(job: Job) -> Analysis:
     reduced = job.reduce(_analyze_rank)
     ranks, breakdowns = zip(*(pair for own in reduced.results for pair in own), strict=True)
     return analysis_of(list(ranks), reduced.source, reduced.warnings, breakdowns)

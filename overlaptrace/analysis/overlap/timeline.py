@@ -1,7 +1,7 @@
 """One rank's work on one device, with the sets of time that every analysis starts from."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -17,6 +17,8 @@ from overlaptrace.tables.kernel_names import short_name
 
 _short_name = lru_cache(maxsize=8192)(short_name)
 _FEW_ROWS = 2000
+# On an idle device even a large CUDA graph starts sooner than this after its launch.
+_QUEUED_NS = 1_000_000
 
 
 def encode(column: pl.Series) -> tuple[list[Any], Ints]:
@@ -51,6 +53,20 @@ class Timeline:
     tasks: pl.DataFrame
     sm_count: int | None
     ranges: pl.DataFrame
+
+    @property
+    def whole(self) -> "Timeline":
+        """With the steps of every kind."""
+        return self
+
+    def of_whole(self, values: pl.Series) -> pl.Series:
+        """From a value for each of the `comm_rows` of `whole`, those for this timeline's."""
+        return values
+
+    @cached_property
+    def batches(self) -> list[tuple[str | None, int | None]]:
+        """The kind and the batch of each of `steps`."""
+        return self._ordered_steps.select("kind", "batch").rows()
 
     @cached_property
     def starts(self) -> Ints:
@@ -165,6 +181,8 @@ class Timeline:
         starts, ends = range_starts.copy(), ends[:-1]
         for first, last in pairwise([*np.flatnonzero(self._begins_a_capture).tolist(), len(ends)]):
             earlier_work = self._end_of_work_before(first, last)
+            if not first and (held := held_first_row(self.rows, steps)) is not None:
+                earlier_work = max(earlier_work, int(self.starts[held]))
             reach = np.maximum.accumulate(np.append(earlier_work, ends[first:last]))
             starts[first:last] = np.maximum(starts[first:last], reach[:-1])
             ends[first:last] = reach[1:]
@@ -198,8 +216,61 @@ class Timeline:
         return int(np.max(self.ends[outside[earlier]], initial=first_start))
 
 
+@dataclass(frozen=True, eq=False)
+class _OfOneKind(Timeline):
+    """The rows of some steps, each of which begins and ends where it does among all steps."""
+
+    _whole: Timeline
+
+    @property
+    def whole(self) -> Timeline:
+        return self._whole
+
+    def of_whole(self, values: pl.Series) -> pl.Series:
+        return values.filter(_in_steps(self._whole.comm_rows, self.host_steps))
+
+    @cached_property
+    def steps(self) -> pl.DataFrame:
+        return self._whole.steps.filter(self._kept)
+
+    @cached_property
+    def windows(self) -> Windows:
+        (starts, ends, has_own_gap), both = self._whole.windows, np.tile(self._kept, 2)
+        return Windows(starts[both], ends[both], has_own_gap[self._kept])
+
+    @cached_property
+    def _kept(self) -> NDArray[np.bool_]:
+        return _in_steps(self._whole.steps, self.host_steps).to_numpy()
+
+
+def held_first_row(rows: pl.DataFrame, steps: pl.DataFrame) -> int | None:
+    """A server's first row, if it queued behind a step from before the capture.
+
+    A server launches a step while the one before it runs, so its first begins only with that row.
+    """
+    if steps["kind"][0] is None or (first := rows["start_ns"].arg_min()) is None:
+        return None
+    start, launch = rows["start_ns"][first], rows["launch_ns"][first]
+    return first if launch is not None and start - launch > _QUEUED_NS else None
+
+
+def _in_steps(table: pl.DataFrame, steps: pl.DataFrame) -> pl.Series:
+    return table["step"].is_in(steps["step"].implode()).fill_null(False)
+
+
 def timelines(trace: Trace) -> Iterator[Timeline]:
     """One for each device of a trace that holds a single rank of a single launch."""
+    steps = trace.steps.filter(kind=trace.step_kind) if trace.step_kind else trace.steps
+    for whole in _whole_timelines(trace):
+        if steps.height == trace.steps.height:
+            yield whole
+        else:
+            rows = whole.rows.filter(_in_steps(whole.rows, steps))
+            own = {each.name: getattr(whole, each.name) for each in fields(whole)}
+            yield replace(_OfOneKind(**own, _whole=whole), rows=rows, host_steps=steps)
+
+
+def _whole_timelines(trace: Trace) -> Iterator[Timeline]:
     launch, rank = trace.steps["launch"][0], trace.steps["rank"][0]
     every = trace.intervals["device"]
     devices: list[Any] = sorted(every.unique()) if every.min() != every.max() else [every.min()]

@@ -1,6 +1,7 @@
 """Joins the ranks' programs through their matched collectives, and takes the waiting out."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,8 @@ def join_ranks(parts: Parts, source: Source, warnings: Sequence[TraceWarning] = 
     parts.calls.clear()
     program = _stacked(parts, _ranks(parts.ranks, matching))
     program.rows = _with_collectives(program.rows, program.ranks, matching)
+    if source.step_kind is not None:
+        matching = _in_steps(matching, program)
     timed = [(program.rows, "start_ns"), (program.rows, "end_ns"), (program.moments, "time_ns")]
     times = np.concatenate([own[key] + program.shifts[own["owner"]] for own, key in timed])
     _take_out_waiting_for_ranks(program, times)
@@ -62,6 +65,14 @@ def join_ranks(parts: Parts, source: Source, warnings: Sequence[TraceWarning] = 
     recorded = longest_paths(edges, order[edges.target[order] >= len(times)], times)
     known: dict[str, Any] = {"source": source, "warnings": list(warnings), "matching": matching}
     return Graph(**vars(program), **known, edges=edges, order=order, recorded=recorded)
+
+
+def _in_steps(matching: Matching, program: Program) -> Matching:
+    """Leaves out the calls of other kinds of step, once the program has been joined by them."""
+    steps = program.ranks.select("launch", "rank")[program.steps["owner"]]
+    steps = steps.with_columns(program.steps["step"])
+    kept = matching.calls.join(steps, on=steps.columns, how="semi", maintain_order="left")
+    return replace(matching, calls=kept)
 
 
 def _ranks(facts: Sequence[RankFacts], matching: Matching) -> pl.DataFrame:

@@ -1,0 +1,113 @@
+"""Splits a serving job by its kinds of step, so that each analysis sees one kind at a time.
+
+A rank's trace stays whole, since a step can wait for the work of one of another kind. It is only
+marked, and `timelines` and the graph then leave the other kinds' steps out of every figure.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+import msgspec
+import polars as pl
+
+from overlaptrace.analysis.overlap.timeline import timelines
+from overlaptrace.model.job import Job, R, Reduced
+from overlaptrace.model.results import STEP_KINDS
+from overlaptrace.model.trace import DURATION, STEPS, Trace
+
+_KIND, _STEP = pl.col("kind"), ("launch", "step")
+_OTHER = "other"
+# A rank that took this share of the time of another rank's prefill was waiting for it.
+_IN_LOCKSTEP = 0.5
+
+
+@dataclass(frozen=True)
+class KindOfStep:
+    """A job with only the steps of one kind. Ranks that have none are left out."""
+
+    job: Job
+    kind: str
+    steps: Mapping[tuple[int, ...], pl.DataFrame]
+    """By launch and rank: the `kind` and `batch` of each `step`, as the whole job ran it."""
+    is_only_kind: bool
+    may_serve: bool = False
+
+    def reduce(
+        self,
+        function: Callable[[Trace], R],
+        *,
+        host: bool = False,
+        keep: Callable[[R], None] | None = None,
+    ) -> Reduced[R]:
+        results: list[R] = []
+
+        def keep_any(found: list[R]) -> None:
+            for result in found:
+                (keep or results.append)(result)
+
+        apply = partial(_apply, function, self.kind, self.steps)
+        reduced = self.job.reduce(apply, host=host, keep=keep_any)
+        # A step that was timed without the profiler was a blend of all kinds.
+        overhead = reduced.source.overhead if self.is_only_kind else None
+        source = msgspec.structs.replace(reduced.source, step_kind=self.kind, overhead=overhead)
+        return Reduced(source, reduced.warnings, results)
+
+    def ranks(
+        self, chosen: Collection[tuple[int, int]] | None = None, *, host: bool = False
+    ) -> Iterator[Trace]:
+        for trace in self.job.ranks(chosen, host=host):
+            yield from _apply(lambda own: own, self.kind, self.steps, trace)
+
+
+def kinds_of(job: Job) -> list[KindOfStep]:
+    """The job for each kind of step, the one that takes most time first; none for training."""
+    if not job.may_serve:
+        return []
+    steps = pl.concat(job.reduce(_timed_steps).results)
+    if steps["kind"].null_count() == steps.height:
+        return []
+    steps = _as_the_job_ran_them(steps).with_columns(_KIND.fill_null(_OTHER))
+    totals = steps.group_by("kind").agg(pl.sum("time_ns"))
+    kinds = totals.sort(_KIND.is_in(["idle", _OTHER]), -pl.col("time_ns"), "kind")["kind"]
+    by_rank = steps.drop("time_ns").partition_by("launch", "rank", as_dict=True, include_key=False)
+    return [KindOfStep(job, kind, by_rank, len(kinds) == 1) for kind in kinds]
+
+
+def _timed_steps(trace: Trace) -> pl.DataFrame:
+    times = next(timelines(trace)).steps.select("step", time_ns=DURATION)
+    return trace.steps.select(*_STEP, "rank", "kind", "batch").join(times, on="step")
+
+
+def _as_the_job_ran_them(steps: pl.DataFrame) -> pl.DataFrame:
+    """Under data-parallel attention each rank has its own batch, and all wait for the largest.
+
+    So a rank that idles takes the others' kind, and one that decodes beside a prefill makes the
+    step a mixed one for all.
+    """
+    time, batch = pl.col("time_ns"), pl.col("batch")
+    weight = _KIND.replace_strict(STEP_KINDS, range(len(STEP_KINDS)), default=None)
+    leads = (weight == weight.min()).fill_null(False)
+    joins = (time >= _IN_LOCKSTEP * time.filter(leads).min()) & _KIND.is_not_null()
+    kind = _KIND.filter(leads).first()
+    is_mixed = (kind == "prefill") & (joins & _KIND.is_in(["decode", "verify"])).any()
+    return steps.with_columns(
+        kind=pl.when(joins)
+        .then(pl.when(is_mixed).then(pl.lit("mixed")).otherwise(kind))
+        .otherwise(_KIND)
+        .over(_STEP),
+        batch=pl.when(joins).then(batch.filter(leads).max()).otherwise(batch).over(_STEP),
+    )
+
+
+def _apply(
+    function: Callable[[Trace], R],
+    kind: str,
+    steps: Mapping[tuple[int, ...], pl.DataFrame],
+    trace: Trace,
+) -> list[R]:
+    own = steps[trace.steps.select("launch", "rank").row(0)]
+    if kind not in own["kind"]:
+        return []
+    named = trace.steps.drop("kind", "batch").join(own, on="step", maintain_order="left")
+    return [function(replace(trace, steps=named.select(*STEPS), step_kind=kind))]
