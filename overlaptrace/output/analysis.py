@@ -11,6 +11,7 @@ from overlaptrace.analysis.overlap.typical import typical_of, typical_of_ranks, 
 from overlaptrace.model.results import (
     READS_PROMPTS,
     Analysis,
+    Emulation,
     Figures,
     Overhead,
     Source,
@@ -60,6 +61,11 @@ def kind_heading(source: Source) -> Heading:
     return Heading(f"== {step_name(source).capitalize()}s ==")
 
 
+def emulation_text(emulation: Emulation) -> str:
+    links = " and ".join(emulation.links)
+    return f"emulated rank {emulation.rank} of {emulation.world_size:,} on {links}"
+
+
 def source_text(source: Source, ranks: int, steps: str, launches: int = 1) -> str:
     """Returns the line that opens a result: its name, its size and what it ran on."""
     world_size = source.world_size or 0
@@ -67,8 +73,7 @@ def source_text(source: Source, ranks: int, steps: str, launches: int = 1) -> st
         f"{ranks:,} of {world_size:,} ranks" if world_size > ranks else count_of(ranks, "rank")
     )
     if emulation := source.emulation:
-        links = " and ".join(emulation.links)
-        size_text = f"emulated rank {emulation.rank} of {emulation.world_size:,} on {links}"
+        size_text = emulation_text(emulation)
     facts = [
         count_of(launches, "launch") if launches > 1 else None,
         size_text,

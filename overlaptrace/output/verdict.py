@@ -2,6 +2,7 @@
 
 from overlaptrace.model.comparison import Check, GateResult, RunFigures, metric_text
 from overlaptrace.model.warnings import one_of_each_kind
+from overlaptrace.output.analysis import emulation_text
 from overlaptrace.output.changes import change_blocks, traffic_lines
 from overlaptrace.output.data import link_cell, to_csv
 from overlaptrace.output.document import Block, Bullets, Document, Heading, Table, Text, Tone
@@ -122,7 +123,7 @@ def side_text(side: RunFigures) -> str:
     parts = [
         source.workload,
         count_of(side.launches, "launch"),
-        count_of(side.ranks, "rank"),
+        emulation_text(source.emulation) if source.emulation else count_of(side.ranks, "rank"),
         source.device,
         source.link and f"emulated link at {rate(source.link.bytes_per_s)}",
         source.git_commit and f"commit {source.git_commit[:10]}",

@@ -63,7 +63,9 @@ def calibrate_result(
         noise("exposed_tolerance", "Exposed time", "exposed_ns", [side.overall], level),
         noise("step_time_tolerance", "Step time", "duration_ns", [side.overall], level),
     ]
-    if ranks > 1:
+    if not side.overall.overlap_pct:
+        found = [each for each in found if each.metric == "duration_ns"]
+    elif ranks > 1:
         _, by_rank = rank_levels(level, ranks)
         lowest = [side.least_overlapped, *side.by_rank.values()]
         highest = [side.most_exposed, *side.by_rank.values()]
@@ -80,7 +82,7 @@ def calibrate_result(
         noise=found,
         warnings=side_warnings([side])
         + _too_few_measured(len(side.launches))
-        + _too_insensitive(found[0], drop),
+        + (_too_insensitive(found[0], drop) if side.overall.overlap_pct else []),
     )
 
 
@@ -93,7 +95,7 @@ def _require_repeats(side: SampledRun, settings: GateSettings) -> None:
             f"between launches takes at least {_FEWEST_MEASURED}. Record one build about 10 times, "
             "for example with `overlaptrace run --repeats 10`."
         )
-    if len(side.overall.overlap_pct) < len(side.launches):
+    if 0 < len(side.overall.overlap_pct) < len(side.launches):
         raise InputError(
             f"{side.name} has a launch without communication in its steps. Check that the job "
             "communicates, and that its kernels are recognised."

@@ -7,7 +7,7 @@ from statistics import NormalDist
 
 from msgspec.structs import replace
 
-from overlaptrace.analysis.overlap.typical import Series
+from overlaptrace.analysis.overlap.typical import Series, mean_of
 from overlaptrace.model.comparison import Check, CheckStatus, Metric
 from overlaptrace.model.gate_settings import GateSettings, time_ns
 from overlaptrace.regression.inference import Estimate, estimate, launches_to_detect
@@ -52,6 +52,8 @@ def rank_levels(level: float, ranks: int) -> tuple[float, float]:
 
 def change_checks(base: SampledRun, candidate: SampledRun, settings: GateSettings) -> list[Check]:
     """Overlap, exposed time and step time in that order; then, given several, the worst rank."""
+    if settings.budgets_only:
+        return [OVERLAP, EXPOSED, STEP_TIME]
     ranks = max(len(base.entries), len(candidate.entries))
     level = check_level(settings, ranks)
     judge = _Judge(
@@ -63,6 +65,8 @@ def change_checks(base: SampledRun, candidate: SampledRun, settings: GateSetting
         removed_overall=share_removed(base.overall, candidate.overall, level),
         drift_deviations=_drift_deviations(base, candidate, level),
     )
+    if not (base.overall.overlap_pct or candidate.overall.overlap_pct):
+        return [OVERLAP, EXPOSED, judge.step_time(base.overall, candidate.overall)]
     checks = [
         judge.overlap(base.overall, candidate.overall),
         judge.exposed(base.overall, candidate.overall),
@@ -122,7 +126,11 @@ class _Judge:
         found = estimate(base.overlap_pct, candidate.overlap_pct)
         if found is None:
             return OVERLAP
-        check = self._check(OVERLAP, found, self.overlap_tolerance)
+        # Of a few microseconds of communication, many points are no time at all.
+        comm_ns = max(mean_of(side.comm_ns) or 0 for side in (base, candidate))
+        floor = min(100 * time_ns(self.settings.time_floor) / comm_ns, 100)
+        tolerance = max(self.overlap_tolerance, floor)
+        check = self._check(OVERLAP, found, tolerance)
         if check.outcome == "pass":
             return check
         removed = max(self.removed_overall, share_removed(base, candidate, self.removal_level))
@@ -131,7 +139,7 @@ class _Judge:
         # With less traffic a lower ratio is expected. What counts is the rest, and exposed time.
         rest = dataclasses.replace(found, candidate=found.base - unexplained_fall(found, removed))
         worse = max(
-            self._check(OVERLAP, rest, self.overlap_tolerance),
+            self._check(OVERLAP, rest, tolerance),
             self.exposed(base, candidate),
             key=lambda each: SEVERITY[each.outcome],
         )

@@ -1,14 +1,17 @@
-"""Faults of a capture that can pass for a change, and so leave the verdict inconclusive."""
+"""What in a capture can pass for a change, or hide one, and so leaves the verdict open."""
 
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from msgspec.structs import replace
 
+from overlaptrace.analysis.overlap.sampling import WeightedSteps
 from overlaptrace.model.comparison import Check
-from overlaptrace.regression.checks import excess
+from overlaptrace.regression.checks import excess, is_excused
 from overlaptrace.regression.samples import SampledRun
 from overlaptrace.support.text import count_of, duration
+
+_STALLED_FIGURES = {"step_time": ("step_ns", "exposed_ns"), "exposed": ("exposed_ns",)}
 
 
 def doubts_about(base: SampledRun, candidate: SampledRun, checks: Sequence[Check]) -> list[str]:
@@ -19,7 +22,7 @@ def doubts_about(base: SampledRun, candidate: SampledRun, checks: Sequence[Check
     return [
         *_short_capture(base, candidate),
         *_short_capture(candidate, base),
-        *_late_start(base, candidate, exposed),
+        *(_late_start(base, candidate, exposed) if exposed.change is not None else ()),
     ]
 
 
@@ -27,6 +30,63 @@ def in_doubt(check: Check) -> Check:
     if not _shows_a_change(check):
         return check
     return replace(check, outcome="inconclusive", improved=False, launches_needed=None)
+
+
+def doubted_passes(
+    base: SampledRun, candidate: SampledRun, checks: Sequence[Check]
+) -> tuple[list[Check], list[str]]:
+    """The checks, less any pass that rests on setting a step aside in every launch; and why."""
+    judged, doubts = [], []
+    for check in checks:
+        doubt = _same_stall(base, candidate, check) or _extra_calls(base, candidate, check)
+        if doubt and check.outcome == "pass":
+            check = replace(check, outcome="inconclusive", improved=False)
+            doubts.append(doubt)
+        judged.append(check)
+    return judged, list(dict.fromkeys(doubts))
+
+
+def _set_aside(side: SampledRun, figures: Sequence[str]) -> float:
+    """What the steps that were set aside would add to the mean step, in the launch with least."""
+    return min(
+        sum(each.excess for each in launch.stalls if each.figure in figures and each.excess > 0)
+        / len(launch.steps)
+        for launch in side.launches
+    )
+
+
+def _same_stall(base: SampledRun, candidate: SampledRun, check: Check) -> str | None:
+    figures = _STALLED_FIGURES.get(check.name)
+    if figures is None or check.tolerance is None or len(candidate.launches) < 2:
+        return None
+    added = _set_aside(candidate, figures) - _set_aside(base, figures)
+    if added <= 0 or added + (check.change or 0) <= check.tolerance or is_excused(check):
+        return None
+    return (
+        f"Every launch of {candidate.name} has a stall that {base.name} has not. If it recurs, it "
+        f"adds {duration(added)} a step. Record more launches, or more steps, to settle it."
+    )
+
+
+def _extra_calls(base: SampledRun, candidate: SampledRun, check: Check) -> str | None:
+    """Calls have no noise, so even one launch shows that the job makes them."""
+    if check.name != "budget" or check.metric not in ("calls", "comm_bytes"):
+        return None
+    extra, known = (min(map(_calls_set_aside, side.launches)) for side in (candidate, base))
+    if check.budget != check.base or extra <= max(known, 0):
+        return None
+    return (
+        f"Every launch of {candidate.name} has a step with {extra:,.4g} more calls than usual, "
+        f"which {base.name} has not. Record more steps, to show whether it recurs."
+    )
+
+
+def _calls_set_aside(launch: WeightedSteps) -> float:
+    steps = launch.steps
+    # A step that is slow for its extra calls may have been set aside for its time.
+    stalled = [at for stall in launch.stalls for at in stall.positions]
+    usual = [calls for at, calls in enumerate(steps.comm_rows) if at not in stalled]
+    return max((steps.comm_rows[at] - max(usual, default=0) for at in stalled), default=0)
 
 
 def _shows_a_change(check: Check) -> bool:

@@ -57,9 +57,8 @@ def side_faults(side: SampledRun, skip_steps: int) -> list[str]:
 def missing_communication(base: SampledRun, candidate: SampledRun) -> list[str]:
     advice = "Check that the job still communicates, and that its kernels are recognised."
     if not candidate.overall.overlap_pct:
-        if base.overall.overlap_pct:
-            return [f"Communication vanished from the steps of {candidate.name}. {advice}"]
-        return [f"Neither side has communication in its steps: there is no overlap. {advice}"]
+        vanished = f"Communication vanished from the steps of {candidate.name}. {advice}"
+        return [vanished] if base.overall.overlap_pct else []
     silent = [
         key
         for key, entries in candidate.entries.items()
@@ -151,6 +150,10 @@ def mismatches(base: SampledRun, candidate: SampledRun) -> Iterator[tuple[Mismat
 
     if len({source.device for source in sources} - {None}) > 1:
         yield "device", contrast("device", (source.device for source in sources))
+    emulated = [source.emulation for source in sources if source.emulation]
+    if len(emulated) == 1:
+        texts = ("emulated" if source.emulation else "real" for source in sources)
+        yield "emulation", contrast("their ranks", texts)
     if len({source.world_size for source in sources} - {None}) > 1:
         yield "world-size", contrast("world size", (source.world_size for source in sources))
     if all(ranks) and len(ranks[0] | ranks[1]) > 1:
@@ -159,6 +162,12 @@ def mismatches(base: SampledRun, candidate: SampledRun) -> Iterator[tuple[Mismat
     if links[0] != links[1]:
         texts = (f"emulated link at {rate(link)}" if link else "no emulation" for link in links)
         yield "link", contrast("link", texts)
+    # A digest is of the times at one size and rank, so between others only the names can tell.
+    places = {(each.world_size, each.rank) for each in emulated}
+    names = [" and ".join(each.links) for each in emulated]
+    if len({each.link_digest for each in emulated} if len(places) == 1 else set(names)) > 1:
+        names[1] += " with other times" * (names[0] == names[1])
+        yield "link", contrast("link", names)
     if has_steps(base.analysis) != has_steps(candidate.analysis):
         texts = (
             "marked steps" if has_steps(side.analysis) else "the whole trace" for side in sides

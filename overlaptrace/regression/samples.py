@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from overlaptrace.analysis.overlap.sampling import Sampling, WeightedSteps, own_sampling, weigh
 from overlaptrace.analysis.overlap.steps import LaunchSteps, steps_by_launch
-from overlaptrace.analysis.overlap.typical import Series, series_of, typical_step
+from overlaptrace.analysis.overlap.typical import Samples, Series, series_of, typical_step
 from overlaptrace.model.comparison import RunFigures
 from overlaptrace.model.results import Analysis, Operation, RankFigures
 from overlaptrace.support.grouping import grouped
@@ -120,6 +120,19 @@ class SampledRun:
             for key in dict.fromkeys(key for own in found for key in own)
         }
 
+    def byte_samples(self, selected: Callable[[OperationKey], bool]) -> Samples:
+        """The bytes of some operations, whose sizes must be known."""
+        samples = []
+        for launch in self.launches:
+            totals = defaultdict[int, float](float)
+            for entry in launch.steps.entries:
+                for each in entry.operations:
+                    if selected(OperationKey(each.collective, each.label)):
+                        for step, size in zip(entry.steps, each.step_bytes or (), strict=False):
+                            totals[step.step] += size
+            samples.append(launch.samples(launch.steps.totals_as_column(totals)))
+        return samples
+
     @cached_property
     def comm_rows(self) -> float | None:
         """The rows of communication in a step, which stand in where calls were not saved."""
@@ -167,7 +180,11 @@ def _without_first(entry: RankFigures, count: int) -> RankFigures:
         )
         for each in entry.operations
     ]
-    return replace(entry, steps=entry.steps[count:], operations=operations, start_wait_ns=0)
+    steps = entry.steps[count:]
+    orders = entry.call_orders and {
+        calls: last for calls, last in entry.call_orders.items() if last >= steps[0].step
+    }
+    return replace(entry, steps=steps, operations=operations, call_orders=orders, start_wait_ns=0)
 
 
 def _operations(launch: WeightedSteps) -> dict[OperationKey, OperationFigures]:

@@ -1,10 +1,10 @@
 """Calls and bytes, which are exact; and traffic that was removed, as against traffic uncovered."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from overlaptrace.analysis.overlap.typical import Series, mean_of
-from overlaptrace.model.comparison import TrafficChange
+from overlaptrace.analysis.overlap.typical import Samples, Series, mean_of
+from overlaptrace.model.comparison import CheckStatus, TrafficChange
 from overlaptrace.regression.inference import Estimate, estimate
 from overlaptrace.regression.samples import OperationKey, SampledRun, total
 
@@ -55,6 +55,48 @@ def traffic_changes(base: SampledRun, candidate: SampledRun) -> list[TrafficChan
         if differ(each.base_calls, each.candidate_calls)
         or differ(each.base_bytes, each.candidate_bytes)
     ]
+
+
+def judge_more_bytes(
+    base: SampledRun, candidate: SampledRun, selected: Selection, level: float
+) -> CheckStatus:
+    """Whether a rise in bytes is real. Only a collective whose sizes vary in the base has noise."""
+    outcome: CheckStatus = "pass"
+    for before, after, has_more_calls in _byte_samples(base, candidate, selected):
+        found = estimate(before, after)
+        if found is None or found.change < 0 or not differ(found.base, found.candidate):
+            continue
+        sizes = [size for launch in before for size in launch]
+        if has_more_calls or not differ(min(sizes), max(sizes)):
+            return "regression"
+        # Launches with one seed agree exactly, though any change to the model reroutes tokens.
+        by_step = estimate([sizes], [[size for launch in after for size in launch]]) or found
+        if found.change > max(found.margin(level), by_step.margin(level)):
+            return "regression"
+        if found.change > _SAME_BYTES * found.base:
+            outcome = "inconclusive"
+    return outcome
+
+
+def _byte_samples(
+    base: SampledRun, candidate: SampledRun, selected: Selection
+) -> Iterator[tuple[Samples, Samples, bool]]:
+    """The bytes of each collective on both sides, and whether it has more calls now."""
+    sides = base, candidate
+    if None in (bytes_of(side, selected) for side in sides):  # A side has only its totals.
+        yield base.overall.comm_bytes, candidate.overall.comm_bytes, _rose(*total_calls(*sides))
+        return
+    for collective in {key.collective for side in sides for key in side.operations}:
+
+        def own(key: OperationKey, collective: str | None = collective) -> bool:
+            return key.collective == collective and selected(key)
+
+        has_more_calls = _rose(calls_of(base, own), calls_of(candidate, own))
+        yield base.byte_samples(own), candidate.byte_samples(own), has_more_calls
+
+
+def _rose(before: float | None, after: float | None) -> bool:
+    return differ(before, after) and (after or 0) > (before or 0)
 
 
 def bytes_change(base: Series, candidate: Series) -> float:

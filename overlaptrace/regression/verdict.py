@@ -16,9 +16,9 @@ from overlaptrace.model.comparison import (
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.regression import wording
-from overlaptrace.regression.budgets import budget_checks, unusable_budgets
+from overlaptrace.regression.budgets import budget_checks, unchecked_budgets, unmatched_budgets
 from overlaptrace.regression.checks import change_checks, excess, excuse_exposure, is_faster
-from overlaptrace.regression.doubts import doubts_about, in_doubt
+from overlaptrace.regression.doubts import doubted_passes, doubts_about, in_doubt
 from overlaptrace.regression.inference import MIN_LAUNCHES, estimate
 from overlaptrace.regression.moves import find_moves
 from overlaptrace.regression.parts import part_changes
@@ -42,38 +42,51 @@ def judge(base: SampledRun, candidate: SampledRun, settings: GateSettings) -> Ga
     refusals = _refusals(base, candidate, settings)
     measured = change_checks(base, candidate, settings)
     step_time = measured[2]
-    faster = not settings.strict and is_faster(base, candidate, step_time)
+    has_times = not settings.budgets_only
+    faster = has_times and not settings.strict and is_faster(base, candidate, step_time)
     checks = excuse_exposure(measured) if faster else measured
     excused = checks != measured
     checks = [*checks, *budget_checks(base, candidate, settings)]
     doubts = [] if refusals else doubts_about(base, candidate, checks)
     if doubts:
         checks = list(map(in_doubt, checks))
+    elif not refusals:
+        checks, doubts = doubted_passes(base, candidate, checks)
     verdict = _verdict(checks)
+    unchecked = unchecked_budgets(base, candidate, checks)
+    if verdict != "regression":  # What could not be checked cannot mend one.
+        refusals = refusals or unchecked
     exposed = estimate(base.overall.exposed_ns, candidate.overall.exposed_ns)
-    basis = "tolerance" if exposed is None else exposed.basis
-    moves = find_moves(base, candidate)
-    parts = part_changes(base, candidate, moves, slower=excess(step_time) > 1)
+    basis = exposed.basis if exposed and has_times else "tolerance"
+    moves = find_moves(base, candidate) if has_times else []
+    slower = excess(step_time) > 1
+    parts = part_changes(base, candidate, moves, slower=slower) if has_times else []
     notes = wording.notes(base, candidate, checks, settings, excused=excused)
+    left_out = [
+        *(_left_out(base, candidate) if has_times else ()),
+        *(() if refusals else unchecked),
+    ]
     return GateResult(
         verdict=None if refusals else verdict,
         exit_code=int(ExitCode.UNUSABLE if refusals else _exit_code(verdict, settings)),
-        message=" ".join(refusals) or wording.message(verdict, checks, parts, doubts),
+        message=" ".join(refusals)
+        or wording.message(base, candidate, verdict, checks, parts, doubts),
         basis=basis,
         base=base.figures,
         candidate=candidate.figures,
         checks=checks,
-        by_operation=_by_operation(base, candidate),
-        by_rank=_by_rank(base, candidate),
+        by_operation=_by_operation(base, candidate) if has_times else [],
+        by_rank=_by_rank(base, candidate) if has_times else [],
         moves=moves,
         traffic=traffic_changes(base, candidate),
         by_part=parts,
-        notes=[] if refusals or doubts else list(notes),
+        notes=[] if refusals or (doubts and verdict == "inconclusive") else list(notes),
         refusals=refusals,
         warnings=[
             *side_warnings([base, candidate]),
-            *_warnings(base, candidate, basis, settings),
-            *(TraceWarning(Code.LEFT_OUT, text) for text in _left_out(base, candidate, checks)),
+            *_differences(base, candidate, settings),
+            *(_few_launches(base, candidate, basis, settings) if has_times else ()),
+            *(TraceWarning(Code.LEFT_OUT, text) for text in left_out),
         ],
     )
 
@@ -112,7 +125,7 @@ def _refusals(base: SampledRun, candidate: SampledRun, settings: GateSettings) -
             for kind, text in mismatches(base, candidate)
             if kind not in settings.allow
         ]
-        or unusable_budgets(candidate, settings)
+        or unmatched_budgets(candidate, settings)
     )
 
 
@@ -130,8 +143,8 @@ def _exit_code(verdict: Verdict, settings: GateSettings) -> ExitCode:
     return ExitCode.SUCCESS if passes else ExitCode.REGRESSION
 
 
-def _warnings(
-    base: SampledRun, candidate: SampledRun, basis: Basis, settings: GateSettings
+def _differences(
+    base: SampledRun, candidate: SampledRun, settings: GateSettings
 ) -> Iterator[TraceWarning]:
     for kind, text in mismatches(base, candidate):
         if kind in settings.allow:
@@ -142,6 +155,11 @@ def _warnings(
             yield TraceWarning(
                 Code.SIDES_DIFFER, f"The sides differ in {field}: {before}, {after}."
             )
+
+
+def _few_launches(
+    base: SampledRun, candidate: SampledRun, basis: Basis, settings: GateSettings
+) -> Iterator[TraceWarning]:
     fewest = min(len(base.launches), len(candidate.launches))
     if settings.launches is not None and fewest < settings.launches:
         yield TraceWarning(
@@ -157,7 +175,7 @@ def _warnings(
         )
 
 
-def _left_out(base: SampledRun, candidate: SampledRun, checks: Sequence[Check]) -> Iterator[str]:
+def _left_out(base: SampledRun, candidate: SampledRun) -> Iterator[str]:
     """What could not be compared, because a side lacks the figure."""
     for side, other in ((base, candidate), (candidate, base)):
         if other.has_budget and not side.has_budget and side.analysis.summary.budget is None:
@@ -171,10 +189,6 @@ def _left_out(base: SampledRun, candidate: SampledRun, checks: Sequence[Check]) 
                 f"{side.name} does not record the time between steps, so that time is left out "
                 "on both sides."
             )
-    for check in checks:
-        if check.name == "budget" and check.outcome == "skipped":
-            name = (candidate if check.candidate is None else base).name
-            yield f'The check "{check.title}" is left out, because {name} lacks that figure.'
 
 
 def _by_operation(base: SampledRun, candidate: SampledRun) -> list[OperationShift]:

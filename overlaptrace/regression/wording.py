@@ -8,6 +8,7 @@ from overlaptrace.model.comparison import Check, Metric, PartChange, Verdict, me
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import BETWEEN_STEPS, NO_RANGE
 from overlaptrace.regression.checks import check_level, is_excused
+from overlaptrace.regression.order import order_text
 from overlaptrace.regression.samples import SampledRun
 from overlaptrace.regression.traffic import (
     bytes_change,
@@ -38,7 +39,12 @@ def pair_text(metric: Metric, first: float | None, second: float | None) -> tupl
 
 
 def message(
-    verdict: Verdict, checks: Sequence[Check], parts: Sequence[PartChange], doubts: Sequence[str]
+    base: SampledRun,
+    candidate: SampledRun,
+    verdict: Verdict,
+    checks: Sequence[Check],
+    parts: Sequence[PartChange],
+    doubts: Sequence[str],
 ) -> str:
     deciding = [check for check in checks if check.outcome == verdict]
     if verdict == "pass":
@@ -47,18 +53,23 @@ def message(
             for check in deciding
             if check.detectable is not None and check.name != "worst_rank"
         ]
+        if not limits:
+            return "Every budget holds."
         return f"No regression. The smallest changes it could have detected: {', '.join(limits)}."
     if verdict == "inconclusive" and doubts:
         return " ".join(doubts)
     overall = {check.metric for check in deciding if check.name in ("overlap", "exposed")}
     changes = " ".join(
-        f"{_worse(check)}{_growth(parts) if check.name == 'step_time' else ''}."
+        f"{order_text(base, candidate)}."
+        if check.metric == "order"
+        else f"{_worse(check)}{_growth(parts) if check.name == 'step_time' else ''}."
         for check in deciding
         if check.name != "worst_rank" or check.metric not in overall
     )
     if verdict == "regression":
         return changes
-    needed = max(check.launches_needed or 0 for check in deciding)
+    if not (needed := max(check.launches_needed or 0 for check in deciding)):
+        return f"{changes} Sizes vary as much from step to step, so record more steps."
     noise = "drift between launches" if any(c.drift_allowance for c in deciding) else "noise"
     return (
         f"{changes} That is beyond tolerance, but {noise} could explain it. "
@@ -113,6 +124,11 @@ def notes(
     if excused:
         yield _faster_step(checks)
     yield from _traffic(base, candidate)
+    yield from _routed_bytes(checks)
+    if settings.budgets_only:
+        return
+    if checks[1].outcome == "skipped":
+        yield "Neither side communicates in its steps, so only step time is judged."
     yield from _trade_offs(base, candidate, checks, settings, excused=excused)
     yield from _collectives_gone(base, candidate)
     yield from _without_profiler(base, candidate)
@@ -151,6 +167,15 @@ def _traffic(base: SampledRun, candidate: SampledRun) -> Iterator[str]:
         yield f"The bytes of a step went from {texts}."
     if not by_collective and differ(*(calls := total_calls(base, candidate))):
         yield f"The calls of a step went from {' to '.join(pair_text('calls', *calls))}."
+
+
+def _routed_bytes(checks: Sequence[Check]) -> Iterator[str]:
+    for check in checks:
+        is_over = differ(check.candidate, check.budget) and (check.candidate or 0) > (
+            check.budget or 0
+        )
+        if is_over and (check.metric, check.outcome) == ("comm_bytes", "pass"):
+            yield f"{_worse(check)}. That passes, since its sizes vary as much from step to step."
 
 
 def _trade_offs(

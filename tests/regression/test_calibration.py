@@ -5,7 +5,7 @@ from overlaptrace.output.calibration import settings_text
 from overlaptrace.regression.calibration import calibrate_result
 from overlaptrace.settings import load_settings
 from overlaptrace.support.errors import InputError
-from tests.regression.results import Step, overlaps, steady
+from tests.regression.results import Step, overlaps, steady, varying
 
 # Mean 60, standard deviation exactly 3.
 RUN = overlaps(57, 57, 57, 57, 60, 63, 63, 63, 63)
@@ -55,8 +55,16 @@ def test_the_printed_settings_can_be_loaded(tmp_path):
 
 @pytest.mark.parametrize(
     ("run", "reason"),
-    [(steady(launches=2), "at least 3"), (steady(Step(0, 0)), "without communication")],
+    [
+        (steady(launches=2), "at least 3"),
+        (varying(Step(), Step(), Step(0, 0)), "without communication"),
+    ],
 )
 def test_what_cannot_be_calibrated(run, reason):
     with pytest.raises(InputError, match=reason):
         calibrate(run)
+
+
+def test_a_job_without_communication_is_calibrated_for_its_step_time():
+    (noise,) = calibrate(varying(*(Step(0, 0, time) for time in (90, 100, 110)))).noise
+    assert (noise.setting, noise.spread) == ("step_time_tolerance", pytest.approx(10))

@@ -203,3 +203,20 @@ def test_compare_shows_the_values_that_it_judges():
     comparison = compare_results(base, [candidate], GateSettings())
     assert comparison.base.typical.step_ns == comparison.candidates[0].checks[2].base == 250 * MS
     assert comparison.base.duration_ns == 250 * MS
+
+
+@pytest.mark.parametrize("stall", [STALL, Step(time=9200)])
+@pytest.mark.parametrize("positions", [(4, 4), (1, 6)])
+def test_a_stall_in_both_launches_is_no_pass_unless_the_base_has_it_too(stall, positions):
+    stalled = run(*(cycle(8, 8, stall, at) for at in positions))
+    result = gate(steady(launches=2, steps=8), stalled)
+    assert result.verdict == "inconclusive"
+    assert "adds 1.12 s a step" in result.message  # 9 s in 8 steps.
+    assert gate(run(*[cycle(8, 8, SLOW, 2)] * 2), stalled).verdict == "inconclusive"
+    assert gate(stalled, stalled).verdict == "pass"
+    assert gate(stalled, steady(launches=2, steps=8)).verdict == "pass"
+
+
+def test_a_stall_in_both_launches_that_could_not_matter_passes():
+    slow = run(*[cycle(40, 40, Step(time=500), 4)] * 2)  # 7.5 ms a step, of the 10 that may be.
+    assert gate(steady(launches=2), slow).verdict == "pass"

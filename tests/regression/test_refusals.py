@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from overlaptrace.model.gate_settings import Budget, GateSettings
-from overlaptrace.model.results import Link
+from overlaptrace.model.results import Emulation, Link
 from overlaptrace.model.warnings import TraceWarning
 from overlaptrace.output.comparison import comparison_csv, comparison_document
 from overlaptrace.output.markdown import to_markdown
@@ -56,10 +56,6 @@ def test_communication_that_vanished(candidate, reason):
     assert_refused(steady(Step(), Step()), candidate, reason)
 
 
-def test_no_communication_on_either_side():
-    assert_refused(steady(SILENT), steady(SILENT), "Neither side")
-
-
 def test_dropped_events_that_were_not_communication_only_warn():
     result = gate(steady(), steady(warnings=[TraceWarning("dropped_events", "Dropped 3.")]))
     assert (result.verdict, result.warnings[0].message) == ("pass", "candidate: Dropped 3.")
@@ -72,6 +68,22 @@ def test_skipping_every_step():
 def test_a_budget_that_matches_nothing():
     budgets = (Budget(label="grad", max_exposed="1s"),)
     assert_refused(steady(), steady(), "Did you mean 'grads'", budgets=budgets)
+
+
+def emulated(**changes):
+    fields = {"world_size": 8, "rank": 0, "links": ["h100"], "link_digest": "a"} | changes
+    return steady(emulation=Emulation(**fields), world_size=fields["world_size"])
+
+
+def test_allowing_other_things_does_not_set_an_emulated_run_against_a_real_one():
+    assert_refused(steady(), emulated(), "real in base, emulated in", allow=("link", "world-size"))
+    assert_refused(steady(), emulated(), "--allow emulation", budgets_only=True)
+    other = emulated(world_size=64, links=["a100"])
+    assert_refused(emulated(), other, "--allow link", allow=("world-size",))
+
+
+def test_one_link_under_two_names_is_the_same():
+    assert gate(emulated(links=["400Gb/s"]), emulated(links=["50GB/s"])).verdict == "pass"
 
 
 def unmarked():
@@ -89,6 +101,11 @@ def unmarked():
         ("ranks", steady(Step(), Step()), analysis([[[Step()]] * 2] * 4 + [[[Step()]]])),
         ("link", steady(link=Link(bytes_per_s=1e8)), steady(link=Link(bytes_per_s=2e8))),
         ("link", steady(link=Link(bytes_per_s=1e8)), steady()),
+        ("emulation", steady(), emulated()),
+        ("emulation", emulated(), steady()),
+        ("world-size", emulated(), emulated(world_size=64, link_digest="b")),
+        ("link", emulated(), emulated(links=["a100"], link_digest="b")),
+        ("link", emulated(), emulated(link_digest="of another file with that name")),
         ("steps", steady(), unmarked()),
         ("steps", steady(step_marker="^iteration"), steady(step_marker="^micro")),
     ],

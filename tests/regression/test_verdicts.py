@@ -304,3 +304,20 @@ def test_a_faster_step_says_what_it_excuses(ranks, excused, left):
     assert result.verdict == "pass"
     assert result.notes[0].startswith(f"The step is 50.0 ms (25.0 %) shorter, so {excused}")
     assert f"could gain up to {left}" in result.notes[0]
+
+
+@pytest.mark.parametrize(("time", "verdict"), [(209, "pass"), (211, "regression"), (100, "pass")])
+def test_a_job_without_communication_is_judged_by_its_step_time(time, verdict):
+    result = gate(steady(*[Step(0, 0)] * 2), steady(*[Step(0, 0, time)] * 2))
+    assert outcomes(result) == {"overlap": "skipped", "exposed": "skipped", "step_time": verdict}
+    assert result.notes == ["Neither side communicates in its steps, so only step time is judged."]
+
+
+@pytest.mark.parametrize(
+    ("comm", "verdict"), [(0.004, "pass"), (0.09, "pass"), (0.11, "regression")]
+)
+def test_overlap_has_the_same_floor_in_time(comm, verdict):
+    """A tenth more of it is exposed, and the floor is 0.01 ms."""
+    sides = (steady(*[Step(share * comm, (1 - share) * comm)] * 2) for share in (0.1, 0.2))
+    result = gate(*sides, exposed_tolerance=1000)
+    assert (outcomes(result)["overlap"], result.verdict) == (verdict, verdict)

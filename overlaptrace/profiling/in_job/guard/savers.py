@@ -2,20 +2,25 @@
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
-from importlib.machinery import ModuleSpec, PathFinder
+from functools import partial, wraps
 from inspect import signature
-from types import ModuleType
 from typing import Any
 
+from ..emulation.patches import after_import
 from .files import Files
 
 
 def guard_savers(files: Files) -> None:
     """Each is guarded as its module is imported, before anything else can take hold of it."""
-    sys.meta_path.insert(0, _AfterImport(files))
+    guards = {
+        "torch.serialization": _guard_torch,
+        "torch.distributed.checkpoint.state_dict_saver": _guard_distributed,
+        "safetensors": _guard_safetensors,
+    }
+    for module, guard in guards.items():
+        after_import(module, partial(guard, files=files))
 
 
 def _guard_torch(serialization: Any, files: Files) -> None:
@@ -59,13 +64,6 @@ def _guard_distributed(saver: Any, files: Files) -> None:
     _map_argument(saver, "_save_state_dict", position, "storage_writer", local)
 
 
-_GUARDS: dict[str, Callable[[Any, Files], None]] = {
-    "torch.serialization": _guard_torch,
-    "torch.distributed.checkpoint.state_dict_saver": _guard_distributed,
-    "safetensors": _guard_safetensors,
-}
-
-
 def _is_path(file: Any) -> bool:
     return isinstance(file, str | os.PathLike)
 
@@ -95,25 +93,3 @@ def _map_argument(
         return original(*arguments, **options)
 
     setattr(owner, function, guarded)
-
-
-class _AfterImport:
-    """An import finder that finds only what Python's own would."""
-
-    def __init__(self, files: Files) -> None:
-        self._files = files
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: object = None
-    ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name in _GUARDS else None
-        if spec is None or spec.loader is None:
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_and_guard(module: ModuleType) -> None:
-            execute(module)
-            _GUARDS[name](module, self._files)
-
-        spec.loader.exec_module = execute_and_guard  # type: ignore[method-assign]
-        return spec
