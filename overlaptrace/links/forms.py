@@ -29,7 +29,8 @@ def parse_link(text: str) -> Link:
     raise InputError(f"--link {text}: expected {_FORMS}. {cause}")
 
 
-def _parse(text: str) -> Link:
+def named_link(text: str) -> Link | None:
+    """A rate or a preset; None for any other text."""
     word = text.strip()
     rate = bytes_per_second(word)
     if rate and word[-1].isalpha():
@@ -40,10 +41,17 @@ def _parse(text: str) -> Link:
         if preset[2] and not float(preset[2]):
             raise InputError("The network's rate must be above 0.")
         return Preset(preset[1], float(preset[2]) if preset[2] else None)
+    return None
+
+
+def _parse(text: str) -> Link:
+    if link := named_link(text):
+        return link
+    word = text.strip()
     # A shell leaves the ~ in AXIS=~/file alone. Path's own method raises for an unknown user.
     path = Path(os.path.expanduser(text))  # noqa: PTH111
     if word and path.exists():
         return measured_link(text, path)
-    if rate:
+    if bytes_per_second(word):
         raise InputError("A number needs its unit.")
     raise InputError(both_readings(word) or "It is none of these, and no file has that name.")

@@ -207,7 +207,7 @@ class Emulation(Struct, frozen=True, kw_only=True):
     world_size: int
     rank: int
     links: list[str]
-    """As `--link` takes them, with a file's name but not its folder."""
+    """As `--link` takes them, but `file NAME` for a file."""
     link_digest: str
     """Equal for two runs of this size and rank if their collectives take the same times."""
 

@@ -116,7 +116,7 @@ def _tabulated(link: Link, world_size: int, rank: int, *, whole_job: bool) -> Li
         for layout, members in sorted(layouts.items(), reverse=True)
     ]
     # A file's folder could tell more of the user than a published manifest should.
-    name = link.path.name if isinstance(link, Measured) else link.name
+    name = f"file {link.path.name}" if isinstance(link, Measured) else link.name
     return LinkTimes(name=name, gpus_per_node=per_node, groups=groups)
 
 

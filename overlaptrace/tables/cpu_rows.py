@@ -22,6 +22,7 @@ from overlaptrace.parsers.raw import RawProcess
 from overlaptrace.support.lookup import take
 from overlaptrace.support.text import count_of
 from overlaptrace.tables.classifier import categories_of
+from overlaptrace.tables.emulated import without_ids_of_futures
 
 _WITHOUT_FIELDS = NAME.str.replace_all(r" \w+=\S*", "")
 _IS_POINT_TO_POINT = NAME.str.contains(r"^gloo:(send|recv)")
@@ -63,6 +64,7 @@ def cpu_rows(process: RawProcess) -> pl.DataFrame:
         *(_as_rows(part.with_columns(role=role), "comm") for part in gloo),
     ]
     rows = _with_launches(pl.concat(parts), ranges).sort("stream", "start_ns", "end_ns", "name")
+    rows = without_ids_of_futures(rows, ranges)
     return rows.with_columns(category=pl.when(IS_COMPUTE).then(categories_of(rows["name"])))
 
 
@@ -105,7 +107,11 @@ def cpu_calls(process: RawProcess) -> pl.DataFrame:
         )
         posts = outermost(ops.filter(NAME.str.starts_with("c10d::")))
         parts.append(conform(posts, CALLS, kind="launch"))
-        parts.append(conform(ops.filter(_WAITS_FOR_RESULT), CALLS, kind="event_sync"))
+        waiting = ops.filter(_WAITS_FOR_RESULT)
+        # An emulated group marks the wait itself, and says for what.
+        named = surrounding(waiting, *awaited["thread", "start_ns"])
+        waiting = waiting.filter(~np.isin(np.arange(waiting.height), named))
+        parts.append(conform(waiting, CALLS, kind="event_sync"))
     return pl.concat(parts).with_columns(name=_WITHOUT_FIELDS).sort("start_ns", "correlation")
 
 

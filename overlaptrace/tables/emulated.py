@@ -8,6 +8,7 @@ _MARKS = {
     "^emulated:": "comm:",
     "^overlaptrace:post ": "stream:launch ",
     "^overlaptrace:wait ": "stream:sync ",
+    "^overlaptrace:future ": "overlaptrace:future ",
 }
 _IS_EMULATED = NAME.str.contains("|".join(_MARKS))
 _ID = pl.coalesce(number_field("id"), number_field("on"))
@@ -30,3 +31,10 @@ def with_emulated_calls(ranges: pl.DataFrame) -> pl.DataFrame:
     renumbered = name.str.strip_chars_end("0123456789") + (_ID + _FIRST_ID).cast(pl.String)
     name = pl.coalesce(renumbered, name)
     return pl.concat([others, own.with_columns(name=name)]).sort("start_ns", maintain_order=True)
+
+
+def without_ids_of_futures(rows: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
+    """The wait for a call's future is not recorded. With no id it is inferred, as gloo's is."""
+    futures = ranges.filter(NAME.str.starts_with("overlaptrace:future ")).select(_ID).to_series()
+    is_seen = ~pl.col("correlation").is_in(futures.implode())
+    return rows.with_columns(correlation=pl.when(is_seen).then("correlation"))

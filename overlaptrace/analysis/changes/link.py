@@ -10,6 +10,7 @@ from overlaptrace.analysis.changes.selection import (
     select_communication,
     select_rows,
 )
+from overlaptrace.analysis.costs.emulated import with_known_latencies
 from overlaptrace.analysis.costs.transfers import (
     ASSUMED_LATENCY_NS,
     BUS_BYTES,
@@ -91,6 +92,8 @@ def transfers(draft: Draft, chosen: Mask) -> pl.DataFrame:
     """Those of these rows that move data, with what `transfers_of` says, as changes left it."""
     if "usual_ns" not in draft.rows.columns:
         found = transfers_of(draft.numbered, draft.graph.source)
+        if draft.graph.source.emulation is not None:
+            found = with_known_latencies(draft.numbered, found, draft.graph.source)
         draft.update(found["at"], halved=None, **found.drop("at").to_dict())
     return draft.numbered.filter(pl.Series(chosen), MOVES_DATA, ~pl.col("fixed"))
 

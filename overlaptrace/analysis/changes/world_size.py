@@ -8,6 +8,7 @@ import polars as pl
 
 from overlaptrace.analysis.changes.link import matter, retime, transfers
 from overlaptrace.analysis.changes.peers import PLACE, TIME, places, ranks_by_stage
+from overlaptrace.analysis.costs.emulated import resized_on_its_link
 from overlaptrace.analysis.costs.resizing import resized
 from overlaptrace.analysis.costs.transfers import SIZE_UNKNOWN
 from overlaptrace.analysis.graph.draft import Draft
@@ -62,7 +63,9 @@ class WorldSize:
                 at, cost + (cost - _SHORTEST_KERNEL_NS).clip(0) * (world / self.ranks - 1)
             )
             draft.assume("The optimiser's work follows the size of a shard. Memory is not checked.")
-        if matter(replicas, pl.col("unmatched")):
+        if draft.graph.source.emulation is not None:
+            draft.assume("As in the emulated run, no rank is ever late, however many there are.")
+        elif matter(replicas, pl.col("unmatched")):
             draft.assume(
                 "Not every rank was recorded, so waiting cannot be told from transfer, and the "
                 "wait for the slowest of more ranks is left out."
@@ -83,7 +86,8 @@ class WorldSize:
             )
         own = own.filter(~SIZE_UNKNOWN)
         sizes = (own["group_size"] * self.ranks // world).clip(1)
-        own = resized(own, sizes, preset, every)
+        emulated = resized_on_its_link(own, sizes, draft.graph.source)
+        own = resized(own, sizes, preset, every) if emulated is None else emulated
         named = pl.col("axis").is_in(self.named_links).fill_null(False) | (None in self.named_links)
         own = own.with_columns(
             pl.when(named).then("time").otherwise(end).alias(end) for end in ("least", "most")

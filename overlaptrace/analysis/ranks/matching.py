@@ -73,14 +73,25 @@ class Matching:
         return [TraceWarning(Code.UNMATCHED_COLLECTIVES, message)]
 
 
-def match_ranks(ranks: Sequence[RankCalls], world_size: int | None) -> Matching:
+def match_ranks(
+    ranks: Sequence[RankCalls], world_size: int | None, *, emulated: bool = False
+) -> Matching:
     """Joins the `rank_calls` of every rank of every launch."""
     frames, clocks = [], dict[tuple[int, int], Clock]()
     for launch, own in sorted(grouped(ranks, lambda each: each.launch).items()):
         calls, own_clocks = _match_launch(own, world_size or 1)
-        frames.append(calls)
+        frames.append(_each_on_its_own(calls) if emulated else calls)
         clocks |= {(launch, rank): clock for rank, clock in own_clocks.items()}
     return Matching(_split(_numbered(pl.concat(frames))), clocks)
+
+
+def _each_on_its_own(calls: pl.DataFrame) -> pl.DataFrame:
+    """An emulated rank waits for nobody, so each call is a whole operation, and all transfer."""
+    is_whole = pl.col("unmatched") == "ranks"
+    return calls.with_columns(
+        pl.when(is_whole).then(pl.int_range(pl.len())).alias(_ID),
+        unmatched=pl.when(~is_whole).then("unmatched"),
+    )
 
 
 def _match_launch(

@@ -4,6 +4,8 @@ import atexit
 import multiprocessing.util
 import sys
 import traceback
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import torch.distributed as dist
 from .checkout import Checkout
 from .departure import Departure
 from .election import is_elected
+from .emulation.plan import EmulationPlan
 from .identity import in_process_group
 from .plan import CaptureError, CapturePlan
 from .recorder import Recorder
@@ -33,17 +36,24 @@ class _Attachment:
         self._scratch = scratch
         self._plan = CapturePlan.read(scratch)
         self._forked = False
-        self._emulator = None
+        self._emulation_problem: Callable[[], str | None] = lambda: None
         self.recorder = self._open()
         if self._plan.emulation is not None:
-            from .emulation.launchers import start_one_process
-            from .emulation.start import Emulator
-
-            start_one_process(self.recorder.notice)
-            self._emulator = Emulator(self._plan.emulation, lambda text: self.recorder.note(text))
+            self._emulate(self._plan.emulation)
         self.hooks = StepHooks(self._plan, lambda: self.recorder.step())
         atexit.register(self._close)
         multiprocessing.util.register_after_fork(self, _Attachment._after_fork)
+
+    def _emulate(self, plan: EmulationPlan) -> None:
+        from .emulation.launchers import start_one_process
+        from .emulation.stages import StageShapes
+        from .emulation.start import Emulator
+
+        start_one_process(self.recorder.notice)
+        shapes = StageShapes(plan.rank, self._scratch)
+        emulator = Emulator(replace(plan, rank=shapes.rank), lambda text: self.recorder.note(text))
+        shapes.install()
+        self._emulation_problem = emulator.problem
 
     def _open(self) -> Recorder:
         recorder = Recorder(
@@ -62,7 +72,7 @@ class _Attachment:
     def _check(self) -> None:
         if self._forked and self._plan.profiler == "nsight":
             raise CaptureError(_FORKED)
-        if self._emulator is not None and (problem := self._emulator.problem()):
+        if problem := self._emulation_problem():
             raise CaptureError(problem)
         checkout = Checkout.read(self._scratch)
         if checkout is not None and (problem := checkout.wrong_file(self._scratch)):

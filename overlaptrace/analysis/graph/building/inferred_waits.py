@@ -49,6 +49,8 @@ class Inference:
     def waits(self) -> Iterator[Found]:
         if len(self._rows.streams) < 2 or not self._evidence.may_wait.any():
             return
+        if self._rows.on_cpu and all(self._rows.is_comm[own].all() for own in self._rows.streams):
+            return  # An emulated group's threads wait only for the host.
         shown = np.flatnonzero(self.loose != NONE)
         yield self.loose[shown], shown, Basis.LOOSE
         yield from self._pooled()

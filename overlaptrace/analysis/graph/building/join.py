@@ -33,7 +33,7 @@ def build_graph(job: Job) -> Graph:
 
 def join_ranks(parts: Parts, source: Source, warnings: Sequence[TraceWarning] = ()) -> Graph:
     """Builds the job's graph, and empties `parts`."""
-    matching = match_ranks(parts.calls, source.world_size)
+    matching = match_ranks(parts.calls, source.world_size, emulated=bool(source.emulation))
     parts.calls.clear()
     program = _stacked(parts, _ranks(parts.ranks, matching))
     program.rows = _with_collectives(program.rows, program.ranks, matching)

@@ -36,8 +36,8 @@ class Call:
 @contextmanager
 def marked(name: str) -> Iterator[None]:
     """A range on this thread, if a profiler may be recording."""
-    begin: Callable[[str], Any]
-    end: Callable[[Any], None]
+    begin: Any
+    end: Any
     if torch.autograd.profiler._is_profiler_enabled:
         begin = torch._C._autograd._record_function_with_args_enter
         end = torch._C._autograd._record_function_with_args_exit
@@ -46,7 +46,7 @@ def marked(name: str) -> Iterator[None]:
     else:
         yield
         return
-    handle = begin(name)
+    handle: Any = begin(name)
     try:
         yield
     finally:

@@ -47,7 +47,9 @@ class CpuWork(Work):
         return self.end.is_set()
 
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
-        return self._future
+        # A wait for it, as by DDP, leaves no trace, so the trace says that one may be missing.
+        with marked(f"overlaptrace:future on={self.end.id}"):
+            return self._future
 
 
 class CpuCommunicator:

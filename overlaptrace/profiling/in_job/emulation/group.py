@@ -18,7 +18,7 @@ from .calls import Call
 from .cpu import CpuCommunicator
 from .gpu import GpuCommunicator, Options
 from .plan import GroupTimes, LinkTimes
-from .refusals import NotEmulatedError
+from .refusals import not_emulated
 from .values import Fill
 from .work import Work, Works
 
@@ -186,7 +186,7 @@ class StandInGroup(dist.ProcessGroup):
         return self._transfer("recv", fill, tensor, peer)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
-        raise NotEmulatedError("a receive from any source", "Give `recv` its `src`.")
+        raise not_emulated("a receive from any source", "Give `recv` its `src`.")
 
     def _start_coalescing(self, device: torch.device) -> None:
         self._batch = _Batch()
@@ -206,7 +206,7 @@ class StandInGroup(dist.ProcessGroup):
 
     def _reduced(self, target: Tensor, source: Tensor, opts: Any) -> Fill:
         if source.layout != torch.strided:
-            raise NotEmulatedError("a sparse reduction", "Make the gradients dense.")
+            raise not_emulated("a sparse reduction", "Make the gradients dense.")
         reduction = getattr(opts, "reduceOp", dist.ReduceOp.SUM if opts is None else opts)
         return values.reduced(target, source, reduction, self._size)
 
@@ -289,7 +289,7 @@ class StandInGroup(dist.ProcessGroup):
 
     def _issue(self, call: Call, pair: object, *, blocking: bool) -> Work:
         if call.device.type not in ("cpu", "cuda") or torch.version.hip:
-            raise NotEmulatedError(f"a collective on {call.device}", "Use an NVIDIA GPU or a CPU.")
+            raise not_emulated(f"a collective on {call.device}", "Use an NVIDIA GPU or a CPU.")
         with self._lock:
             if (communicator := self._communicators.get((call.device, pair))) is None:
                 communicator = self._communicators[call.device, pair] = (
@@ -377,7 +377,7 @@ class _Backend:
         pass
 
     def _comm_ptr(self) -> int:
-        raise NotEmulatedError("NCCL called outside torch, with a process group's communicator")
+        raise not_emulated("NCCL called outside torch, with a process group's communicator")
 
 
 def _listed(tensors: Tensor | Tensors) -> Tensors:

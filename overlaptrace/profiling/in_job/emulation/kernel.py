@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .refusals import NotEmulatedError
+from .refusals import not_emulated
 from .values import Fill
 
 COLLECTIVES = (
@@ -116,7 +116,7 @@ def compile_for(nvrtc: ctypes.CDLL, architecture: str) -> bytes:
     try:
         if nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * 2)(*options)):
             log = fetch("ProgramLog").rstrip(b"\0\n").decode(errors="replace")
-            raise NotEmulatedError(f"{architecture}, for which NVRTC said: {log}")
+            raise not_emulated(f"{architecture}, for which NVRTC said: {log}")
         return fetch("CUBIN")
     finally:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
@@ -131,7 +131,7 @@ def _load_nvrtc() -> ctypes.CDLL:
             return ctypes.CDLL(candidate)
         except OSError:
             continue
-    raise NotEmulatedError(
+    raise not_emulated(
         f"a GPU without {name}", "Install the package nvidia-cuda-nvrtc for torch's CUDA."
     )
 

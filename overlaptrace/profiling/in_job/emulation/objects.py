@@ -1,18 +1,16 @@
 """Objects that only a peer could have sent. Those that are gathered need no help."""
 
 import inspect
-import sys
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from functools import partial
-from types import ModuleType
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from .patches import after_import, wrap
-from .refusals import NotEmulatedError
+from .patches import wrap
+from .refusals import not_emulated
 
 _KEPT = (
     "Objects were broadcast or scattered from a rank that is not there, so this rank kept its "
@@ -26,7 +24,14 @@ def stand_in_for_senders(note: Callable[[str], None]) -> None:
     sent: dict[int, list[Any]] = {}
     wrap(c10d, "send_object_list", partial(_send, sent))
     wrap(c10d, "recv_object_list", partial(_receive, sent))
-    after_import("torch.distributed.pipelining.stage", _answer_for_neighbours)
+
+
+def global_peer(given: Mapping[str, Any], side: str) -> int:
+    """The rank that a call's `src` or `dst`, or its `group_src` or `group_dst`, names."""
+    if given.get(side) is not None:
+        return int(given[side])
+    group = given.get("group") or c10d._get_default_group()
+    return dist.get_global_rank(group, given.get(f"group_{side}") or 0)
 
 
 def _as_the_source(
@@ -34,18 +39,14 @@ def _as_the_source(
 ) -> None:
     """Makes the same calls as the source would, with this rank's own objects."""
     given = inspect.signature(original).bind(*args, **kwargs).arguments
-    group, rank = given.get("group"), dist.get_rank()
-    if dist.get_rank(group) >= 0:
-        source, in_group = given.pop("src", None), given.pop("group_src", None)
-        if not ((source or 0) == rank if in_group is None else in_group == dist.get_rank(group)):
-            note(_KEPT)
-            if outputs := given.get("scatter_object_output_list"):
-                inputs = given.get("scatter_object_input_list") or []
-                size = dist.get_world_size(group)
-                given["scatter_object_input_list"] = (
-                    inputs if len(inputs) == size else outputs[:1] * size
-                )
-        given["src"] = rank
+    size = dist.get_world_size(given.get("group"))
+    if size > 0 and global_peer(given, "src") != dist.get_rank():
+        note(_KEPT)
+        given.pop("group_src", None)
+        given["src"] = dist.get_rank()
+        outputs = given.get("scatter_object_output_list")
+        if outputs and len(given.get("scatter_object_input_list") or ()) != size:
+            given["scatter_object_input_list"] = outputs[:1] * size
     original(**given)
 
 
@@ -63,57 +64,22 @@ def _send(
 def _receive(
     sent: dict[int, list[Any]], original: Callable[..., int], *args: Any, **kwargs: Any
 ) -> int:
-    """The peer is taken to send what this rank last did."""
+    """The peer is taken to send what this rank last did, and that takes as long to come."""
     given = inspect.signature(original).bind(*args, **kwargs).arguments
-    objects, group = given["object_list"], given.get("group") or c10d._get_default_group()
+    objects, group = given["object_list"], given.get("group")
     if len(objects) not in sent:
-        raise (
-            _unknown_input()
-            if _in_a_pipeline_stage()
-            else NotEmulatedError(
-                "an object from recv_object_list, before this rank has sent one like it",
-                "Choose the first sender with --emulate-rank.",
-            )
+        raise not_emulated(
+            "an object from recv_object_list, before this rank has sent one like it",
+            "Choose the first sender with --emulate-rank.",
         )
     objects[:] = sent[len(objects)]
-    source = given.get("src")
-    return int(
-        dist.get_global_rank(group, given.get("group_src") or 0) if source is None else source
+    device, sender = (
+        given.get("device") or c10d._get_object_coll_device(group),
+        global_peer(given, "src"),
     )
-
-
-def _in_a_pipeline_stage() -> bool:
-    frame = sys._getframe()
-    while frame.f_back is not None:
-        frame = frame.f_back
-        if frame.f_globals.get("__name__") == "torch.distributed.pipelining.stage":
-            return True
-    return False
-
-
-def _unknown_input() -> NotEmulatedError:
-    return NotEmulatedError(
-        "the stage before this one, which would send the shapes of its outputs",
-        "Give PipelineStage its input_args, or emulate a rank of the first stage.",
+    tensors, sizes = zip(
+        *(c10d._object_to_tensor(each, device, group) for each in objects), strict=True
     )
-
-
-def _answer_for_neighbours(module: ModuleType) -> None:
-    """Since torch 2.13 a stage asks both its neighbours for the shapes of what they will send."""
-
-    def receive(stage: Any, sender: int) -> Any:
-        if sender < stage.stage_index:
-            if stage._user_meta.inputs is None:
-                raise _unknown_input()
-            return module._StageForwardMeta(forward_metas=stage._user_meta.inputs)
-        # A gradient looks like its output.
-        outputs = stage._stage_meta.outputs
-        return module._StageBackwardMeta(
-            backward_metas=tuple(
-                replace(each, requires_grad=False) if each.requires_grad else None
-                for each in outputs
-            )
-        )
-
-    if hasattr(module.PipelineStage, "_recv_meta"):
-        module.PipelineStage._recv_meta = receive
+    for message in (sizes, tensors):
+        dist.recv(torch.cat(message), sender, group)
+    return sender

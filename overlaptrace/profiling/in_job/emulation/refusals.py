@@ -38,9 +38,8 @@ _NO_NETWORK = "overlaptrace-cannot-emulate-NCCL-called-outside-torch"
 _IMMUTABLE_TYPE = 1 << 8
 
 
-class NotEmulatedError(RuntimeError):
-    def __init__(self, what: str, remedy: str = "Turn it off, or record the real job.") -> None:
-        super().__init__(f"--emulate cannot stand for {what}. {remedy}")
+def not_emulated(what: str, remedy: str = "Turn it off, or record the real job.") -> RuntimeError:
+    return RuntimeError(f"--emulate cannot stand for {what}. {remedy}")
 
 
 def refuse_other_transports() -> None:
@@ -56,7 +55,7 @@ def refuse_other_transports() -> None:
 
 def _refusal(what: str) -> Callable[..., NoReturn]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise NotEmulatedError(what)
+        raise not_emulated(what)
 
     return refuse
 
@@ -86,7 +85,7 @@ def _refuse_with_peers(kind: Any, keyword: str, position: int, what: str) -> Non
     def checked(self: object, *args: Any, **kwargs: Any) -> None:
         size = args[position] if len(args) > position else kwargs.get(keyword)
         if isinstance(size, int) and size > 1:
-            raise NotEmulatedError(what, "Leave that to init_process_group and new_group.")
+            raise not_emulated(what, "Leave that to init_process_group and new_group.")
         construct(self, *args, **kwargs)
 
     kind.__init__ = checked

@@ -15,7 +15,7 @@ from .group import BACKEND, Setting, StandInGroup
 from .objects import stand_in_for_senders
 from .patches import wrap
 from .plan import EmulationPlan
-from .refusals import NotEmulatedError, refuse_other_transports
+from .refusals import not_emulated, refuse_other_transports
 from .store import LoneStore
 
 _KEY = "BackendSelect"
@@ -78,7 +78,7 @@ class Emulator:
                 own,
                 str(own),
             ):
-                raise NotEmulatedError(
+                raise not_emulated(
                     f"a process that joins with {name} {asked}, in place of {own}",
                     "Take both from WORLD_SIZE and RANK, and start one process.",
                 )

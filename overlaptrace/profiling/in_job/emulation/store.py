@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from torch._C._distributed_c10d import Store
 
-from .refusals import NotEmulatedError
+from .refusals import not_emulated
 
 
 class LoneStore(Store):
@@ -37,7 +37,7 @@ class LoneStore(Store):
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         for key in keys:
             if key not in self._values:
-                raise NotEmulatedError(
+                raise not_emulated(
                     f"the rank that would set {key!r} in the store",
                     "Emulate that rank, or send the value with a collective.",
                 )
