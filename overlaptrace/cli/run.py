@@ -43,9 +43,16 @@ _ONE_OR_MORE = click.IntRange(min=1)
     help="Launches of each variant, in turn [default: the setting gate.launches, or 1].",
 )
 @click.option(
+    "--emulate", type=int, metavar="N", help="Run one process as a rank of N, on one GPU or none."
+)
+@click.option("--emulate-rank", type=int, metavar="R", help="Which rank that is [default: 0].")
+@click.option(
     "--link",
-    metavar="RATE|none",
-    help="The emulated link on a CPU, such as 200MB/s [default: the workload's].",
+    "links",
+    metavar="LINK",
+    multiple=True,
+    help="With --emulate, any link, such as h100+ib400. Else a CPU's rate, such as 200MB/s, or "
+    "none [default on a CPU: the workload's].",
 )
 @click.option(
     "--set", "assignments", metavar="KEY=VALUE", multiple=True, help="A setting of the workload."
@@ -72,7 +79,9 @@ def command(
     steps: int,
     warmup: int,
     repeats: int | None,
-    link: str | None,
+    emulate: int | None,
+    emulate_rank: int | None,
+    links: tuple[str, ...],
     assignments: tuple[str, ...],
     out: Path | None,
     timeout: int,
@@ -100,7 +109,8 @@ def command(
     planning.check_torch()
     nsys = find_nsys(settings.nsys, "--profiler nsight") if profiler == "nsight" else None
     workload = Workload(name)
-    cluster = find_cluster(ranks, timeout)
+    emulation = planning.choose_emulation(workload, emulate, emulate_rank, links, device)
+    cluster = find_cluster(ranks, timeout, emulation)
     with cluster.sharing_failures():
         chosen = choose_device(device, cluster)
         setup = planning.Setup(
@@ -108,7 +118,7 @@ def command(
             settings=planning.choose_settings(workload, assignments, chosen.kind),
             device=chosen.kind,
             gpu=chosen.gpu,
-            link_rate=planning.choose_link(workload, link, chosen.kind),
+            link_rate=None if emulation else planning.choose_link(workload, links, chosen.kind),
             world_size=cluster.world_size,
         )
         plan = CapturePlan(
@@ -116,7 +126,9 @@ def command(
             nsys=nsys,
             sync_events=records_sync_events(profiler, sync_events),
             # Only the workload's own ranges can show the time that its link holds a transfer.
-            marks_transfers=workload.link_rate is not None,
+            marks_transfers=workload.link_rate is not None or emulation is not None,
+            emulation=emulation,
+            ranks=emulation and [emulation.rank],
             skip=warmup,
             steps=steps,
             timed_steps=0,

@@ -17,8 +17,9 @@ from reference_workloads.moe_reduce_scatter.sizes import check_buffers
 from reference_workloads.runtime import Communicator, Handle
 from reference_workloads.runtime.collectives import Operand
 
-# torch 2.13 renames it.
+# torch 2.13 renames these two.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 class PeerCollectives:
@@ -27,7 +28,8 @@ class PeerCollectives:
     Ranks are always added in the order 0, 1, ..., in the tensor's own dtype, so a reduce-scatter
     equals a slice of the all-reduce bit for bit. A message larger than `buffer_bytes` goes through
     an all-to-all instead, with the same result; so does every message if the ranks cannot map each
-    other's memory. All ranks must construct this together, while the stream is idle.
+    other's memory. An emulated rank has no peers to map, and calls its process group. All ranks
+    must construct this together, while the stream is idle.
     """
 
     def __init__(
@@ -42,7 +44,7 @@ class PeerCollectives:
         self.communicator = communicator
         self._buffer_bytes = buffer_bytes
         self._memory: PeerMemory | None = None
-        if buffer_bytes:
+        if buffer_bytes and not communicator.is_emulated:
             try:
                 self._memory = open_peer_memory(buffer_bytes, device, communicator.group, timeout_s)
             except PeerMemoryUnavailableError as reason:
@@ -82,6 +84,11 @@ class PeerCollectives:
                 self._memory = None
 
     def _reduce_scatter(self, partial: Tensor, dim: int) -> Tensor:
+        if self.communicator.is_emulated:
+            shares = self._shares(partial, dim).contiguous()
+            total = torch.empty_like(shares[0])
+            _reduce_scatter(total, shares.flatten(0, 1), group=self.communicator.group)
+            return total
         memory = self._memory_for(partial)
         if memory is None:
             return self._reduce_through_all_to_all(partial, dim)
@@ -91,6 +98,10 @@ class PeerCollectives:
         return total
 
     def _all_reduce(self, partial: Tensor) -> Tensor:
+        if self.communicator.is_emulated:
+            total = partial.clone()
+            dist.all_reduce(total, group=self.communicator.group)
+            return total
         memory = self._memory_for(partial)
         if memory is None:
             total = torch.empty_like(partial)

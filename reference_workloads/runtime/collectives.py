@@ -45,13 +45,20 @@ class Communicator:
     """
 
     def __init__(
-        self, stream: Stream, group: dist.ProcessGroup, name: str, link: Link | None
+        self,
+        stream: Stream,
+        group: dist.ProcessGroup,
+        name: str,
+        link: Link | None,
+        *,
+        is_emulated: bool = False,
     ) -> None:
         self.stream = stream
         self.group = group
         self.name = name
         self.rank: int = group.rank()
         self.size: int = group.size()
+        self.is_emulated = is_emulated
         self._link = link
         self._sequence = count()
 
@@ -187,7 +194,7 @@ class Communicator:
     def _sum_own_rows(self, full: Tensor) -> Tensor:
         if len(full) % self.size:
             raise ValueError(f"cannot scatter {len(full)} rows evenly over {self.size} ranks")
-        if full.is_cuda:
+        if full.is_cuda or self.is_emulated:
             total = full.new_empty(len(full) // self.size, *full.shape[1:])
             _reduce_scatter(total, full, group=self.group)
             return total

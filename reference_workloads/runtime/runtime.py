@@ -1,6 +1,7 @@
 """One rank's streams, process groups and link, with their lifetime."""
 
 import ctypes
+import os
 import platform
 import sys
 from collections.abc import Sequence
@@ -34,7 +35,10 @@ class Runtime:
         self.rank: int = dist.get_rank() if dist.is_initialized() else 0
         self.world_size: int = dist.get_world_size() if dist.is_initialized() else 1
         self._on_cpu = device.type == "cpu"
-        self._link = Link(link_rate) if self._on_cpu and link_rate is not None else None
+        self.is_emulated = "OVERLAPTRACE_EMULATE" in os.environ
+        """Whether this process stands for every rank. Its groups then take a link's time."""
+        has_link = self._on_cpu and not self.is_emulated
+        self._link = Link(link_rate) if has_link and link_rate is not None else None
         self._failure = Failure()
         self._streams: list[Stream] = []
         self._communicators: list[Communicator] = []
@@ -84,7 +88,9 @@ class Runtime:
             # NCCL needs every member in a group's first call, which a lone send would not have.
             dist.all_reduce(torch.zeros(1, device=self.device), group=group)
         name = f"g{len(self._communicators)}.r{dist.get_global_rank(group, 0)}"
-        self._communicators.append(Communicator(stream, group, name, self._link))
+        self._communicators.append(
+            Communicator(stream, group, name, self._link, is_emulated=self.is_emulated)
+        )
         return self._communicators[-1]
 
     def keep(self, resource: AbstractContextManager[T]) -> T:

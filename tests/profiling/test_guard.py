@@ -42,7 +42,7 @@ def project(tmp_path, monkeypatch):
 
 @pytest.fixture
 def guarded(project, tmp_path):
-    """Runs a script under the guard, and returns what was said after the first notice."""
+    """Runs a script under the guard, and returns what was said."""
 
     def run(script):
         scratch, said = tmp_path / "scratch", []
@@ -57,7 +57,7 @@ def guarded(project, tmp_path):
         ):
             done = finish(process)
         assert done.returncode == 0, done.stderr
-        return said[1:]
+        return said
 
     return run
 

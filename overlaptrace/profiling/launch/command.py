@@ -11,7 +11,7 @@ from overlaptrace.profiling import in_job
 from overlaptrace.profiling.emulation import launcher_variables
 from overlaptrace.profiling.in_job.plan import EXIT_FILE, STOP_FILE, CapturePlan
 from overlaptrace.profiling.in_job.report import Report
-from overlaptrace.profiling.launch.held_back import holding_back
+from overlaptrace.profiling.launch.held_back import GUARD_NOTICE, holding_back
 from overlaptrace.profiling.launch.job import Job
 from overlaptrace.profiling.launch.reports import (
     LOST_PEER,
@@ -66,6 +66,7 @@ class CommandLauncher:
             cleanup.callback(keep_job_files, worktree.top, self._say)
         if plan.emulation is not None:
             environment |= launcher_variables(plan.emulation)
+            self.say(GUARD_NOTICE)
             cleanup.enter_context(holding_back(scratch, self.say))
         self._passed_on: set[int] = set()
         self._broadcasts = BroadcastDetector(job_has_own_session=plan.nsys is not None)

@@ -15,7 +15,7 @@ from overlaptrace.profiling.in_job.guard.ledger import (
 )
 from overlaptrace.runs.folder import remove_if_empty
 
-_UNGUARDED = (
+GUARD_NOTICE = (
     "An emulated job's weights are wrong, so its Python code cannot overwrite or delete your "
     "files, and its new checkpoints are discarded. Other programs (cp, rsync), native writers "
     "(HDF5, TensorStore) and uploads cannot be held back."
@@ -36,7 +36,6 @@ _LISTED = 4
 def holding_back(scratch: Path, say: Callable[[str], None]) -> Iterator[None]:
     """Guards the user's files from the job that is started inside this block."""
     (scratch / HELD_BACK_FOLDER).mkdir()
-    say(_UNGUARDED)
     try:
         yield
     finally:

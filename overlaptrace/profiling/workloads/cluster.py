@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
+from overlaptrace.profiling.emulation import launcher_variables
+from overlaptrace.profiling.in_job.emulation.plan import EmulationPlan
 from overlaptrace.profiling.in_job.slurm import is_srun_task, task_count
 from overlaptrace.profiling.launch.writer import LostPeerError
 from overlaptrace.profiling.workloads.plan import StoreAddress
@@ -47,6 +49,14 @@ class OneNode:
     @contextmanager
     def sharing_failures(self) -> Iterator[None]:
         yield
+
+
+class Emulated(OneNode):
+    """One process stands for every rank."""
+
+    def __init__(self, emulation: EmulationPlan) -> None:
+        super().__init__(emulation.world_size)
+        self.rank_variables = launcher_variables(emulation)
 
 
 class Launched(OneNode):
@@ -138,7 +148,15 @@ def _talking() -> Iterator[None]:
         raise LostPeerError("lost the connection to the first node. See its output.") from None
 
 
-def find_cluster(ranks: int | None, timeout_s: float) -> OneNode:
+def find_cluster(
+    ranks: int | None, timeout_s: float, emulation: EmulationPlan | None = None
+) -> OneNode:
+    if emulation is not None:
+        if ranks is not None:
+            raise InputError("--emulate gives the number of ranks. Leave --ranks out.")
+        if os.environ.get("WORLD_SIZE", "1") != "1" or (is_srun_task() and task_count() != "1"):
+            raise InputError("--emulate runs one process. Start it without torchrun or srun.")
+        return Emulated(emulation)
     if all(name in os.environ for name in _TORCHRUN_VARIABLES):
         launcher, variables = "torchrun", {name: os.environ[name] for name in _TORCHRUN_VARIABLES}
     elif is_srun_task() and task_count() != "1":

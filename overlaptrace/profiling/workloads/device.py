@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from overlaptrace.profiling.workloads.cluster import OneNode
+from overlaptrace.profiling.workloads.cluster import Emulated, OneNode
 from overlaptrace.profiling.workloads.gpus import Gpus, usable_gpus
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import count_of
@@ -22,6 +22,8 @@ def choose_device(asked: str, cluster: OneNode) -> Device:
         return Device("cpu")
     gpus = usable_gpus()
     count, obstacle = len(gpus.uuids), gpus.obstacle
+    if isinstance(cluster, Emulated):
+        return _for_one_process(asked, obstacle)
     gpu = None
     if cluster.rank_variables is not None:
         # A launcher that shows each task one GPU leaves its number on the node as it was.
@@ -40,6 +42,14 @@ def choose_device(asked: str, cluster: OneNode) -> Device:
             f"{remedy} --device cpu."
         )
     return Device("cpu", f"each of {ranks} would need a GPU, but {obstacle}")
+
+
+def _for_one_process(asked: str, obstacle: str | None) -> Device:
+    if obstacle is None:
+        return Device("cuda", "one GPU is enough under --emulate" if asked == "auto" else None, 0)
+    if asked == "cuda":
+        raise InputError(f"--device cuda needs a GPU, but {obstacle}. Use --device cpu.")
+    return Device("cpu", obstacle)
 
 
 def _obstacle_on_any_rank(cluster: OneNode, gpus: Gpus, gpu: int) -> str | None:

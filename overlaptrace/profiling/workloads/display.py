@@ -8,16 +8,20 @@ from rich.progress import Progress as Bar
 
 from overlaptrace.output.terminal import console
 from overlaptrace.profiling.experiments.loop import Progress
+from overlaptrace.profiling.in_job.plan import CapturePlan
 from overlaptrace.profiling.workloads.plan import Setup
 from overlaptrace.support.text import count_of, printable
 
 
 class RunDisplay:
-    def __init__(self, setup: Setup, steps: int, *, leads: bool) -> None:
+    def __init__(self, setup: Setup, plan: CapturePlan, *, leads: bool) -> None:
         self._setup = setup
         self._leads = leads
         self._console = console(stderr=True)
-        self._steps = steps
+        self._steps = plan.skip + plan.steps
+        self._ranks = count_of(setup.world_size, "rank")
+        if plan.emulation is not None:
+            self._ranks = f"emulated rank {plan.emulation.rank} of {setup.world_size:,}"
         self._started = 0
         # No refresh thread: it would take CPU time from the ranks that are being measured.
         self._bar = Bar(
@@ -50,7 +54,7 @@ class RunDisplay:
         if self._leads:
             self.say(
                 f"{progress.counter} {setup.workload} {progress.variant.name}, launch "
-                f"{progress.launch}: {count_of(setup.world_size, 'rank')} on {setup.device}"
+                f"{progress.launch}: {self._ranks} on {setup.device}"
                 f"{progress.time_left}"
             )
         self._bar.update(self._task, total=self._steps * progress.total)

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from overlaptrace.profiling.in_job.plan import CapturePlan
 from overlaptrace.profiling.in_job.report import Report
+from overlaptrace.profiling.launch.held_back import holding_back
 from overlaptrace.profiling.launch.job import Job
 from overlaptrace.profiling.launch.processes import is_running, same_imports
 from overlaptrace.profiling.launch.reports import Tail
@@ -53,6 +54,8 @@ class WorkloadLauncher:
         else:
             command = list(node.RANK_COMMAND)
             environment |= self._cluster.rank_variables
+        if plan.emulation is not None:
+            cleanup.enter_context(holding_back(scratch, self.say))
         return Job(command, environment, plan, scratch, log=scratch / _LOG)
 
     def watch(self, job: Job, reports: list[Report], signals: list[int], kept: bool) -> None:

@@ -15,6 +15,8 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
+from overlaptrace.profiling.in_job.emulation.start import Emulator
+from overlaptrace.profiling.in_job.guard.install import guard
 from overlaptrace.profiling.in_job.plan import SCRATCH_VARIABLE, CapturePlan
 from overlaptrace.profiling.in_job.recorder import ALSO_PROFILES_ITSELF, PROFILES_ITSELF, Recorder
 from overlaptrace.profiling.in_job.report import append_report
@@ -24,6 +26,8 @@ from overlaptrace.profiling.workloads.workload import Workload
 
 # `run` judges a hang, and can say more about it than a timeout inside a collective.
 _GROUP_TIMEOUT = timedelta(days=1)
+# torch forgets an emulator's operators once nothing holds it.
+_emulators: list[Emulator] = []
 
 
 def main() -> None:
@@ -37,14 +41,14 @@ def main() -> None:
     faulthandler.register(signal.SIGUSR1, stacks)
 
     setup = msgspec.json.decode((scratch / SETUP_FILE).read_bytes(), type=Setup)
-    local_rank = int(os.environ["LOCAL_RANK"])
+    plan, local_rank = CapturePlan.read(scratch), int(os.environ["LOCAL_RANK"])
     device = torch.device("cpu")
     if setup.device == "cuda":
         device = torch.device("cuda", local_rank if setup.gpu is None else setup.gpu)
-    else:
+    elif plan.emulation is None:
         _keep_to_own_cores(local_rank)
     recorder = Recorder(
-        CapturePlan.read(scratch),
+        plan,
         scratch,
         partial(append_report, scratch),
         barrier=partial(_barrier, device),
@@ -56,6 +60,9 @@ def main() -> None:
 
 
 def _run(setup: Setup, device: torch.device, scratch: Path, recorder: Recorder) -> None:
+    if recorder.plan.emulation is not None:
+        guard(str(scratch))
+        _emulators.append(Emulator(recorder.plan.emulation, recorder.note))
     workload = Workload(setup.workload)
     recorder.update(phase="joining the other ranks")
     _join(setup, device, scratch)
@@ -63,6 +70,8 @@ def _run(setup: Setup, device: torch.device, scratch: Path, recorder: Recorder) 
     built = workload.build(setup.variant, setup.settings, device, setup.link_rate)
     # An error is reported before the workload cleans up, which may wait for its peers.
     with built as step, _reporting_errors(recorder):
+        if problem := next((each.problem() for each in _emulators), None):
+            raise RuntimeError(problem)
         _run_steps(step, recorder)
         recorder.update(phase="closing the workload")
     if dist.is_initialized():

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from overlaptrace.model.results import Link
+from overlaptrace.profiling.emulation import describe
 from overlaptrace.profiling.experiments.loop import Experiment
 from overlaptrace.profiling.experiments.workspace import workspace
 from overlaptrace.profiling.in_job.plan import CapturePlan
@@ -43,15 +44,13 @@ def run(
         folders.make_folder(folder)
         # After a failure, the node that gives up its claim last may not be the leader.
         stack.callback(folders.remove_if_empty, *(folder / name for name in names))
-        display = stack.enter_context(
-            RunDisplay(setup, plan.skip + plan.steps, leads=cluster.leads)
-        )
+        display = stack.enter_context(RunDisplay(setup, plan, leads=cluster.leads))
         commit = git_commit()
         variants = [
             Variant(
                 name=name,
                 folder=RunFolder(folder / name),
-                manifest=_manifest(workload, name, setup, commit),
+                manifest=_manifest(workload, name, setup, plan, commit),
             )
             for name in names
         ]
@@ -82,13 +81,16 @@ def _reserve(out: Path | None, workload: str, names: Sequence[str], stack: ExitS
     return folder
 
 
-def _manifest(workload: Workload, variant: str, setup: Setup, commit: str | None) -> Manifest:
+def _manifest(
+    workload: Workload, variant: str, setup: Setup, plan: CapturePlan, commit: str | None
+) -> Manifest:
     return Manifest(
         workload=workload.name,
         variant=variant,
         baseline=workload.baseline,
         settings=setup.settings,
         link=None if setup.link_rate is None else Link(bytes_per_s=setup.link_rate),
+        emulation=plan.emulation and describe(plan.emulation),
         notes=workload.notes(setup.device),
         git_commit=commit,
     )

@@ -74,6 +74,7 @@ def read_rate(text: str) -> float | None:
         return None
     if (rate := bytes_per_second(text)) is None:
         raise InputError(
-            f"--link {text}: expected a rate above 0, such as 200MB/s or 10Gbit/s, or none."
+            f"--link {text}: expected a rate above 0, such as 200MB/s or 10Gbit/s, or none. "
+            "Other links need --emulate N."
         )
     return rate
