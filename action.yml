@@ -19,7 +19,9 @@ inputs:
       Quotes are not read.
     default: ""
   record-arguments:
-    description: More options for `overlaptrace record`, split at white space.
+    description: >-
+      More options for `overlaptrace record`, split at white space. To judge many ranks on one GPU
+      or none, add for example `--emulate 512 --link h100+ib400`.
     default: --repeats 5 --stop
   config:
     description: The settings file. By default the nearest overlaptrace.toml or pyproject.toml.

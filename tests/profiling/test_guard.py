@@ -7,6 +7,7 @@ from textwrap import dedent
 
 import pytest
 
+import overlaptrace
 from overlaptrace.profiling.in_job.plan import SCRATCH_VARIABLE, CapturePlan
 from overlaptrace.profiling.launch.held_back import holding_back
 from tests.conftest import ROOT, missing
@@ -233,3 +234,36 @@ def test_no_saver_overwrites_a_checkpoint_or_leaves_a_new_one(guarded, project):
         "Discarded what the job saved anew: buffered, fresh/checkpoint-4, fresh/current, "
         "fresh/latest_checkpointed_iteration.txt and 4 more.",
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.real_torch
+def test_an_emulated_sweep_of_a_script_that_saves_in_every_step(cli, project, tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        dedent("""
+            import sys, torch, torch.distributed as dist
+            dist.init_process_group('gloo')
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(int(sys.argv[1]), 1))
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            try:
+                for step in range(1000):
+                    model(torch.ones(int(sys.argv[1]))).backward()
+                    optimizer.step()
+                    torch.save(model.state_dict(), f'out/step-{step + 3}.pt')
+                    torch.save(model.state_dict(), 'model.pt')
+            finally:
+                torch.save(model.state_dict(), 'out/newest/w.pt')
+        """)
+    )
+    before = contents(project)
+    options = ["--emulate", 4, "--link", "h100", "--sweep", "width=9,19", "--repeats", 1]
+    code, _, err = cli(
+        "record", *options, "--out", tmp_path / "runs", "--", sys.executable, script, "{width}"
+    )
+    assert code == 0, err
+    assert contents(project) == before
+    assert "Held back from overwriting model.pt, out/step-2/w.pt." in err
+    assert "uploads cannot be held back" in err
+    # An all-reduce among 4 sends 1.5 times its 10 or 20 floats.
+    runs = sorted(path.parent for path in (tmp_path / "runs").glob("*/manifest.json"))
+    assert {overlaptrace.analyze(run).summary.step_comm_bytes for run in runs} == {60, 120}

@@ -189,3 +189,35 @@ def test_a_broken_workload_hides_no_other(cli, monkeypatch):
     assert code == 0
     assert "Two all-reduces." in out
     assert "workload broken" in err
+
+
+@pytest.mark.slow
+@pytest.mark.real_torch
+def test_one_process_stands_for_every_rank(cli, tmp_path):
+    out, log = tmp_path / "run", tmp_path / "log"
+    options = ("--emulate", 64, "--emulate-rank", 9, "--link", "h100+ib400", "--variant", "twice")
+    code, _, err = cli("run", TOY, *SHORT, *options, "--set", f"log={log}", "--out", out)
+    assert code == 0, err
+    assert "emulated rank 9 of 64 on cpu" in err
+    assert [line.split()[1] for line in log.read_text().splitlines()] == ["9"]
+    analysis = overlaptrace.analyze(out / "twice")
+    assert (analysis.source.emulation.links, analysis.source.link) == (["h100+ib400"], None)
+    assert [step.comm_rows for entry in analysis.ranks for step in entry.steps] == [2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "said"),
+    [
+        ([TOY, "--emulate", 8], {}, "--emulate needs the link"),
+        (["--emulate", 2, "--ranks", 2], {}, "Leave --ranks out"),
+        (["--emulate-rank", 1], {}, "needs --emulate"),
+        (["--link", "h100"], {}, "need --emulate"),
+        (["--emulate", 8], {}, "experts must be a multiple of 8"),
+        (["--emulate", 2], {"WORLD_SIZE": "2"}, "without torchrun"),
+    ],
+)
+def test_an_emulation_that_cannot_run(cli, monkeypatch, arguments, variables, said):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    code, _, err = cli("run", *arguments, "--device", "cpu")
+    assert (code, said in " ".join(err.split())) == (2, True), err

@@ -21,6 +21,9 @@ EXPRESSION = re.compile(r"\$\{\{ (\S+) \}\}")
 SHELL = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c"]
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 WORKFLOW = yaml.safe_load((ROOT / "examples/ci/github-workflow.yml").read_text())
+EMULATED = {
+    name: (ROOT / f"examples/ci/{name}-emulated.yml").read_text() for name in ("github", "gitlab")
+}
 TRAINING = """
 import torch, torch.distributed as dist
 from model import LAYERS
@@ -139,6 +142,37 @@ def test_a_merge_request_is_not_blamed_for_a_slower_target(slower_head):
     assert run_gitlab_job(slower_head, DIFF_BASE_SHA=base, TARGET_BRANCH_SHA=target) == 0
 
 
+@pytest.fixture
+def head_sends_more(tmp_path, monkeypatch):
+    """The same job on real torch. HEAD all-reduces its 8 floats twice, and computes the same."""
+    monkeypatch.setenv("PYTHONPATH", job_path(real_torch=True))
+    commit(tmp_path, {"examples/ddp_train.py": TRAINING, "examples/model.py": "LAYERS = 1"})
+    commit(tmp_path, {"examples/ddp_train.py": TRAINING + "    dist.all_reduce(weight.grad)\n"})
+    return tmp_path
+
+
+def test_the_workflow_without_a_gpu_finds_more_traffic_among_512_ranks(head_sends_more):
+    step = yaml.safe_load(EMULATED["github"])["jobs"]["no-gpu"]["steps"][-1]
+    status, outputs, summary = run_action(head_sends_more, **step["with"])
+    assert (status, outputs["verdict"]) == (1, "regression"), summary
+    # Each sends 2 * 511 / 512 of 32 bytes.
+    assert "all_reduce went from 1 to 2 calls, and from 64 B to 128 B" in summary.replace("\\", "")
+    assert "emulated rank 0 of 512" in summary
+    assert "Step time" not in summary
+
+
+def test_the_gitlab_job_without_a_gpu_passes_less_traffic(head_sends_more):
+    jobs = yaml.safe_load(EMULATED["gitlab"])
+    job = jobs["overlap-no-gpu"]
+    variables = {name: str(value) for name, value in job["variables"].items()}
+    variables["CI_MERGE_REQUEST_DIFF_BASE_SHA"] = git(head_sends_more, "rev-parse", "HEAD")
+    commit(head_sends_more, {"examples/ddp_train.py": TRAINING})
+    script = "".join(jobs[job["extends"]]["script"])
+    env = os.environ | variables | {"PATH": PATH}
+    assert subprocess.call([*SHELL, script], env=env, cwd=head_sends_more) == 0
+    assert "Budget: calls: pass: 2 to 1" in (head_sends_more / "gate.xml").read_text()
+
+
 def test_the_actions_own_installation_ignores_the_containers_pins(tmp_path):
     """`python3 -m venv` is played by a script, whose pip notes the constraints that it is under."""
     programs = {
@@ -180,5 +214,5 @@ def test_actionlint_accepts_the_action_and_its_example(tmp_path):
         done = subprocess.run(["actionlint"], cwd=tmp_path, capture_output=True, text=True)
         return done.stdout + done.stderr
 
-    assert findings(example) == ""
+    assert findings(example) == findings(EMULATED["github"]) == ""
     assert "is not defined in action" in findings(example.replace("junit:", "xml:"))
