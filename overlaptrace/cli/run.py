@@ -100,7 +100,7 @@ def command(
     from overlaptrace.profiling.options import records_sync_events
     from overlaptrace.profiling.workloads import plan as planning
     from overlaptrace.profiling.workloads.cluster import find_cluster
-    from overlaptrace.profiling.workloads.device import choose_device
+    from overlaptrace.profiling.workloads.device import choose_device, choose_emulation
     from overlaptrace.profiling.workloads.runner import run
     from overlaptrace.profiling.workloads.workload import Workload
     from overlaptrace.settings import load_settings
@@ -109,7 +109,7 @@ def command(
     planning.check_torch()
     nsys = find_nsys(settings.nsys, "--profiler nsight") if profiler == "nsight" else None
     workload = Workload(name)
-    emulation = planning.choose_emulation(workload, emulate, emulate_rank, links, device)
+    emulation = choose_emulation(workload, emulate, emulate_rank, links, device)
     cluster = find_cluster(ranks, timeout, emulation)
     with cluster.sharing_failures():
         chosen = choose_device(device, cluster)

@@ -106,9 +106,24 @@ def _remarks(result: GateResult) -> Iterator[str]:
         yield f"{name}: the gate would not judge this. {result.message}"
     elif result.verdict != "pass":
         yield f"{name}: {result.message}"
+    gains = [_gain(check) for check in reversed(_changes(result)) if check.improved]
+    # With fewer launches, drift between them could pass for a gain.
+    if gains and (result.verdict, result.basis) == ("pass", "launches"):
+        yield f"{name}: Beyond noise, {'; '.join(gains)}."
     moved = [move_line(move) for move in notable_moves(result)[:1] if move.overlap]
     for note in [*result.notes, *moved, *traffic_lines(result)]:
         yield f"{name}: {note.removeprefix(f'{name}: ')}"
+
+
+def _gain(check: Check) -> str:
+    if check.metric == "overlap_pct":
+        return f"overlap is {check.change:.1f} points higher"
+    amount = f"{duration(-(check.change or 0))} ({percent(-(check.change_pct or 0), decimals=1)})"
+    return (
+        f"the step is {amount} shorter"
+        if check.name == "step_time"
+        else f"{amount} less is exposed"
+    )
 
 
 def _moves(result: GateResult) -> list[list[str]]:

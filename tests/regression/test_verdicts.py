@@ -8,6 +8,8 @@ from msgspec.structs import replace
 from overlaptrace.model.gate_settings import Budget, GateSettings
 from overlaptrace.model.results import Overhead
 from overlaptrace.model.warnings import TraceWarning
+from overlaptrace.output.comparison import comparison_document
+from overlaptrace.output.markdown import to_markdown
 from overlaptrace.regression.compare import compare_results
 from tests.regression.results import MS, Step, analysis, gate, outcomes, overlaps, steady, varying
 
@@ -321,3 +323,17 @@ def test_overlap_has_the_same_floor_in_time(comm, verdict):
     sides = (steady(*[Step(share * comm, (1 - share) * comm)] * 2) for share in (0.1, 0.2))
     result = gate(*sides, exposed_tolerance=1000)
     assert (outcomes(result)["overlap"], result.verdict) == (verdict, verdict)
+
+
+def test_a_comparison_states_a_gain_only_if_launches_show_it():
+    def text(base, candidate):
+        return to_markdown(
+            comparison_document(compare_results(base, [candidate], GateSettings())), []
+        )
+
+    faster = Step(exposed=20, hidden=80, time=180)
+    assert "the step is 20.0 ms (10.0 %) shorter" in text(steady(), steady(faster)).replace(
+        "\\", ""
+    )
+    assert "Beyond noise" not in text(steady(launches=1), steady(faster, launches=1))
+    assert "Beyond noise" not in text(steady(), steady(Step(time=195)))

@@ -1,9 +1,13 @@
-"""Chooses between the CPU and the GPUs for `run`, the same on every rank, and says why."""
+"""Chooses what the ranks of `run` run on: the CPU or the GPUs, and real peers or emulated ones."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from overlaptrace.profiling.emulation import plan_emulation
+from overlaptrace.profiling.in_job.emulation.plan import EmulationPlan
 from overlaptrace.profiling.workloads.cluster import Emulated, OneNode
 from overlaptrace.profiling.workloads.gpus import Gpus, usable_gpus
+from overlaptrace.profiling.workloads.workload import Workload
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import count_of
 
@@ -65,3 +69,14 @@ def _obstacle_on_any_rank(cluster: OneNode, gpus: Gpus, gpu: int) -> str | None:
         if users.setdefault(used, rank) != rank:
             return f"ranks {users[used]} and {rank} would share one"
     return None
+
+
+def choose_emulation(
+    workload: Workload, world_size: int | None, rank: int | None, links: Sequence[str], device: str
+) -> EmulationPlan | None:
+    if world_size is None:
+        return plan_emulation(None, rank, [])
+    # A workload's own rate suits a CPU's speed, and on a GPU would leave nothing but waiting.
+    if not links and workload.link_rate and (device == "cpu" or usable_gpus().obstacle):
+        links = [f"{workload.link_rate / 1e6:g}MB/s"]
+    return plan_emulation(world_size, rank, links)

@@ -7,9 +7,6 @@ from typing import Any
 
 import msgspec
 
-from overlaptrace.profiling.emulation import plan_emulation
-from overlaptrace.profiling.in_job.emulation.plan import EmulationPlan
-from overlaptrace.profiling.workloads.gpus import usable_gpus
 from overlaptrace.profiling.workloads.values import apply_assignments, read_rate
 from overlaptrace.profiling.workloads.workload import Workload
 from overlaptrace.support.errors import InputError
@@ -65,17 +62,6 @@ def choose_link(workload: Workload, asked: Sequence[str], device: str) -> float 
     if rate is not None and workload.link_rate is None:
         raise InputError(f"--link: {workload.name} has no emulated link. {remedy}")
     return rate
-
-
-def choose_emulation(
-    workload: Workload, world_size: int | None, rank: int | None, links: Sequence[str], device: str
-) -> EmulationPlan | None:
-    if world_size is None:
-        return plan_emulation(None, rank, [])
-    # A workload's own rate suits a CPU's speed, and on a GPU would leave nothing but waiting.
-    if not links and workload.link_rate and (device == "cpu" or usable_gpus().obstacle):
-        links = [f"{workload.link_rate / 1e6:f}".rstrip("0").rstrip(".") + "MB/s"]
-    return plan_emulation(world_size, rank, links)
 
 
 def choose_settings(workload: Workload, assignments: Sequence[str], device: str) -> dict[str, Any]:
