@@ -143,7 +143,7 @@ class GateResult(Struct, frozen=True, kw_only=True):
 
     schema_version: int = SCHEMA_VERSION
     verdict: Verdict | None
-    """Null only inside a `Comparison`, where `refusals` then says why."""
+    """Null only inside a `Comparison`, where `refusals` then says why, or in `kinds`."""
     exit_code: int
     """What `gate` exits with, after `on_inconclusive`."""
     message: str
@@ -163,6 +163,11 @@ class GateResult(Struct, frozen=True, kw_only=True):
     """Trade-offs, such as traffic that was removed and not overlapped."""
     refusals: list[str] = []
     warnings: list[TraceWarning] = []
+    kinds: list["GateResult"] = []
+    """For servers with several kinds of step: the result for each that both sides ran.
+
+    This result then has the verdict and the checks of all, and the rest from the first kind.
+    """
 
     def _repr_html_(self) -> str:
         """How a notebook shows it: the verdict with its reasons, and the checks."""

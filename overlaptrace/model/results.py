@@ -244,10 +244,15 @@ class Analysis(Struct, frozen=True, kw_only=True):
     idle: list[IdleTime] = []
     warnings: list[TraceWarning] = []
     kinds: list["Analysis"] = []
-    """For a server with several kinds of step: the result for each, by falling total time.
+    """For a server with several kinds of step: the result for each, with decode first.
 
     This result then has the sums and the `ranks` of all steps, and the rest from the first kind.
     """
+
+    def of_kind(self, kind: str | None = None) -> "Analysis":
+        """The result for that kind of step, or else for the first; itself if it has no `kinds`."""
+        named = [own for own in self.kinds if own.source.step_kind == kind]
+        return (named or self.kinds or [self])[0]
 
     def to_polars(self, table: str = "ranks") -> "pl.DataFrame":
         """`ranks`, `kernels`, `idle`, or the `steps` or `operations` of every rank."""

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from overlaptrace.model.comparison import Check, Comparison, GateResult, RunFigures
+from overlaptrace.output.analysis import kind_heading, step_name
 from overlaptrace.output.changes import move_cells, move_line, notable_moves, traffic_lines
 from overlaptrace.output.data import Record, link_cell, to_csv
 from overlaptrace.output.document import Block, Bullets, Document, Heading, Table, Text
 from overlaptrace.output.verdict import basis_text, outcome_text, side_text, verdict_text
+from overlaptrace.support.grouping import grouped
 from overlaptrace.support.text import MISSING, duration, percent, size
 
 _CHANGES = ("overlap", "exposed", "step_time")
@@ -32,9 +34,36 @@ _MOVES_SHOWN = 3
 
 def comparison_document(comparison: Comparison) -> Document:
     results = comparison.candidates
+    if not any(result.kinds for result in results):
+        return [block for own in _by_kind(comparison) for block in _tables(own)]
+    rows = [[result.candidate.name, verdict_text(result)] for result in results]
+    blocks: list[Block] = [
+        Heading(f"Against {comparison.base.name}, over all kinds of step"),
+        Table(["", "Verdict"], rows, text_columns=2),
+        Bullets([f"{result.candidate.name}: {result.message}" for result in results]),
+    ]
+    for own in _by_kind(comparison):
+        blocks += [kind_heading(own.base.source), *_tables(own)]
+    return blocks
+
+
+def _by_kind(comparison: Comparison) -> list[Comparison]:
+    """Candidates that share other batches with the base get a table of their own, too."""
+    if comparison.base.source.step_kind is None:
+        return [comparison]
+    every = (own for result in comparison.candidates for own in result.kinds or [result])
+    return [
+        Comparison(base=alike[0].base, candidates=alike)
+        for of_kind in grouped(every, lambda own: own.base.source.step_kind).values()
+        for alike in grouped(of_kind, lambda own: own.base.typical.step_ns).values()
+    ]
+
+
+def _tables(comparison: Comparison) -> Document:
+    results = comparison.candidates
     sides = [comparison.base, *(result.candidate for result in results)]
     blocks: list[Block] = [
-        Heading("The typical step of one rank"),
+        Heading(f"The typical {step_name(comparison.base.source)} of one rank"),
         Table(
             ["", "Overlap", "Exposed", "Communication", "Bytes", "Step time"],
             [_side_row(side) for side in sides],
@@ -121,14 +150,17 @@ def _moves(result: GateResult) -> list[list[str]]:
 def comparison_csv(comparison: Comparison) -> str:
     """One row a side, the base first. `low` and `high` bound the change's confidence interval."""
     records = [
-        _side_record(comparison.base),
-        *(
-            {**_side_record(each.candidate), **_change_record(each)}
-            for each in comparison.candidates
-        ),
+        {**record, "kind": own.base.source.step_kind}
+        for own in _by_kind(comparison)
+        for record in (
+            _side_record(own.base),
+            *({**_side_record(each.candidate), **_change_record(each)} for each in own.candidates),
+        )
     ]
     typical = [f"typical_{name}" for name in _TYPICAL_COLUMNS]
-    return to_csv([*_SIDE_COLUMNS, *_CHANGE_COLUMNS, "verdict", "basis", "link", *typical], records)
+    return to_csv(
+        [*_SIDE_COLUMNS, *_CHANGE_COLUMNS, "verdict", "basis", "link", *typical, "kind"], records
+    )
 
 
 def _side_record(side: RunFigures) -> Record:

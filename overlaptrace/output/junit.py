@@ -16,7 +16,8 @@ def to_junit(result: GateResult) -> str:
     suite = Element("testsuite")
     for check in result.checks:
         # CI tracks a case by name, and the worst rank's title changes from run to run.
-        name = "Worst rank" if check.name == "worst_rank" else check.title
+        kind = "".join(check.title.partition(": ")[:2]) if result.kinds else ""
+        name = f"{kind}Worst rank" if check.name == "worst_rank" else check.title
         case = SubElement(suite, "testcase", classname=_SUITE, name=printable(name))
         line = printable(check_line(check))
         if check.outcome == "pass":

@@ -2,6 +2,7 @@
 
 from overlaptrace.model.comparison import Check, GateResult, RunFigures, metric_text
 from overlaptrace.model.warnings import one_of_each_kind
+from overlaptrace.output.analysis import kind_heading, step_name
 from overlaptrace.output.changes import change_blocks, traffic_lines
 from overlaptrace.output.data import link_cell, to_csv
 from overlaptrace.output.document import Block, Bullets, Document, Heading, Table, Text, Tone
@@ -81,6 +82,9 @@ def verdict_text(result: GateResult) -> Text:
 
 def basis_text(result: GateResult) -> str:
     """What served as the sample."""
+    if result.kinds:
+        kinds = ((step_name(own.base.source).capitalize(), own) for own in result.kinds)
+        return " ".join(f"{name}s: {basis_text(own)}" for name, own in kinds)
     base, candidate = result.base, result.candidate
     if result.basis == "tolerance":
         return f"A side has one step, so noise is unknown.{_drift_text(result)}"
@@ -126,8 +130,9 @@ def verdict_document(result: GateResult) -> Document:
     ]
     if result.notes:
         blocks.append(Bullets(result.notes))
+    step = "step" if result.kinds else step_name(result.base.source)
     blocks += [
-        Heading("Checks, for the typical step of one rank"),
+        Heading(f"Checks, for the typical {step} of one rank"),
         Table(
             ["Check", "Result", "Base", "Candidate", "Change", "Interval", "Limit"],
             [_check_row(check) for check in result.checks],
@@ -136,8 +141,10 @@ def verdict_document(result: GateResult) -> Document:
         Text(basis_text(result), "quiet"),
         Text(f"Base: {side_text(result.base)}.", "quiet"),
         Text(f"Candidate: {side_text(result.candidate)}.", "quiet"),
-        *change_blocks(result),
     ]
+    for own in result.kinds or [result]:
+        changes = list(change_blocks(own))
+        blocks += [kind_heading(own.base.source)] * bool(result.kinds and changes) + changes
     if result.verdict == "inconclusive" and any(check.launches_needed for check in result.checks):
         advice = "overlaptrace calibrate RUN prints tolerances that suit this machine's noise."
         blocks += [Heading("Next"), Text(advice)]

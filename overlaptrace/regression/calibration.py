@@ -34,6 +34,7 @@ def calibrate_result(
     launches: int | None = None,
 ) -> Calibration:
     """Tolerances for `launches` a side, or for as many as it takes to detect `drop` points."""
+    analysis = analysis.of_kind()
     side = SampledRun(
         analysis, analysis.source.name or "this run", launches_of(analysis, settings.skip_steps)
     )

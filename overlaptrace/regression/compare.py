@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from overlaptrace.model.comparison import Comparison
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import Analysis
+from overlaptrace.regression.kinds import judge_sides
 from overlaptrace.regression.pairing import sampled_pair, unique_names
-from overlaptrace.regression.verdict import PAIR_CODES, judge, side_warnings
+from overlaptrace.regression.verdict import PAIR_CODES, side_warnings
 
 
 def compare_results(
@@ -15,10 +16,13 @@ def compare_results(
     """Never refuses: a candidate that the gate would not judge has no verdict, and says why."""
     first, *names = unique_names([base, *candidates])
     pairs = [
-        sampled_pair(base, candidate, (first, name), settings.skip_steps)
+        sampled_pair(base.of_kind(), candidate.of_kind(), (first, name), settings.skip_steps)
         for candidate, name in zip(candidates, names, strict=True)
     ]
-    results = [judge(*pair, settings) for pair in pairs]
+    results = [
+        judge_sides(base, candidate, (first, name), settings)
+        for candidate, name in zip(candidates, names, strict=True)
+    ]
     sides = [pairs[0][0], *(candidate for _, candidate in pairs)]
     of_pairs = [each for result in results for each in result.warnings if each.code in PAIR_CODES]
     warnings = list(dict.fromkeys([*side_warnings(sides), *of_pairs]))

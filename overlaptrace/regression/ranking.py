@@ -29,8 +29,8 @@ class MeasuredVariant:
 
 def measured_variant(name: str, manifest: Manifest, analysis: Analysis) -> MeasuredVariant:
     """The figures of each launch. They are weighed together, so that a step that recurs counts."""
-    series = series_of(weighted_steps(analysis.ranks))
-    numbers = dict.fromkeys(entry.launch for entry in analysis.ranks)
+    series = series_of(weighted_steps(analysis.of_kind().ranks))
+    numbers = dict.fromkeys(entry.launch for entry in analysis.of_kind().ranks)
     # Launches that were picked out of a run are numbered anew, so no record is known to be theirs.
     records = dict(enumerate(manifest.launches)) if len(manifest.launches) == len(numbers) else {}
     launches = []

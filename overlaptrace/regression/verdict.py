@@ -49,7 +49,7 @@ def judge(base: SampledRun, candidate: SampledRun, settings: GateSettings) -> Ga
     doubts = [] if refusals else doubts_about(base, candidate, checks)
     if doubts:
         checks = list(map(in_doubt, checks))
-    verdict = _verdict(checks)
+    verdict = verdict_of(checks)
     exposed = estimate(base.overall.exposed_ns, candidate.overall.exposed_ns)
     basis = "tolerance" if exposed is None else exposed.basis
     moves = find_moves(base, candidate)
@@ -57,7 +57,7 @@ def judge(base: SampledRun, candidate: SampledRun, settings: GateSettings) -> Ga
     notes = wording.notes(base, candidate, checks, settings, excused=excused)
     return GateResult(
         verdict=None if refusals else verdict,
-        exit_code=int(ExitCode.UNUSABLE if refusals else _exit_code(verdict, settings)),
+        exit_code=int(ExitCode.UNUSABLE if refusals else exit_code_of(verdict, settings)),
         message=" ".join(refusals) or wording.message(verdict, checks, parts, doubts),
         basis=basis,
         base=base.figures,
@@ -116,14 +116,14 @@ def _refusals(base: SampledRun, candidate: SampledRun, settings: GateSettings) -
     )
 
 
-def _verdict(checks: Sequence[Check]) -> Verdict:
+def verdict_of(checks: Sequence[Check]) -> Verdict:
     outcomes = {check.outcome for check in checks}
     if "regression" in outcomes:
         return "regression"
     return "inconclusive" if "inconclusive" in outcomes else "pass"
 
 
-def _exit_code(verdict: Verdict, settings: GateSettings) -> ExitCode:
+def exit_code_of(verdict: Verdict, settings: GateSettings) -> ExitCode:
     if verdict == "inconclusive" and settings.on_inconclusive is None:
         return ExitCode.INCONCLUSIVE
     passes = verdict == "pass" or (verdict, settings.on_inconclusive) == ("inconclusive", "pass")

@@ -18,6 +18,8 @@ from overlaptrace.model.trace import DURATION, STEPS, Trace
 
 _KIND, _STEP = pl.col("kind"), ("launch", "step")
 _OTHER = "other"
+# The first stands for the job wherever there is room for one, so it must not depend on the mix.
+_ORDER = ("decode", "verify", "mixed", "prefill", "idle", _OTHER)
 # A rank that took this share of the time of another rank's prefill was waiting for it.
 _IN_LOCKSTEP = 0.5
 
@@ -61,15 +63,14 @@ class KindOfStep:
 
 
 def kinds_of(job: Job) -> list[KindOfStep]:
-    """The job for each kind of step, the one that takes most time first; none for training."""
+    """The job for each kind of step that it has, in a fixed order; none for training."""
     if not job.may_serve:
         return []
     steps = pl.concat(job.reduce(_timed_steps).results)
     if steps["kind"].null_count() == steps.height:
         return []
     steps = _as_the_job_ran_them(steps).with_columns(_KIND.fill_null(_OTHER))
-    totals = steps.group_by("kind").agg(pl.sum("time_ns"))
-    kinds = totals.sort(_KIND.is_in(["idle", _OTHER]), -pl.col("time_ns"), "kind")["kind"]
+    kinds = sorted(steps["kind"].unique(), key=_ORDER.index)
     by_rank = steps.drop("time_ns").partition_by("launch", "rank", as_dict=True, include_key=False)
     return [KindOfStep(job, kind, by_rank, len(kinds) == 1) for kind in kinds]
 

@@ -115,15 +115,16 @@ def batch_sizes(steps: LaunchSteps) -> list[int | None]:
     return [batch and round(math.log(batch, _LIKE_BATCHES)) for batch in steps.batches]
 
 
-def shared_mix(launches: Sequence[LaunchSteps]) -> dict[int | None, int] | None:
-    """How many steps have each size that all these launches ran; None if there is no such size."""
-    if not launches or not all(steps.kind for steps in launches):
+def _shared_mix(sides: Sequence[Sequence[LaunchSteps]]) -> dict[int | None, int] | None:
+    """How many steps of the first side have each size that every launch ran, if there is any."""
+    launches = [steps for side in sides for steps in side]
+    if not all(sides) or not all(steps.kind for steps in launches):
         return None
     counts = [Counter(batch_sizes(steps)) for steps in launches]
     common = set(counts[0]).intersection(*counts)
     if launches[0].kind in READS_PROMPTS:
         common.discard(None)
-    return {size: sum(own[size] for own in counts) for size in common} or None
+    return {size: sum(own[size] for own in counts[: len(sides[0])]) for size in common} or None
 
 
 def _places(steps: LaunchSteps, sampling: Sampling) -> list[tuple[Sequence[int], int]]:
@@ -147,7 +148,7 @@ def shared_sampling(sides: Sequence[Sequence[LaunchSteps]]) -> list[Sampling]:
     shared = Sampling(
         gaps=all(any(gap is not None for steps in side for gap in steps.gap_ns) for side in sides),
         extra_calls_recur=all(max(each.comm_rows) > each.usual_comm_rows for each in launches),
-        mix=shared_mix(launches),
+        mix=_shared_mix(sides),
     )
     if not all(sides):
         return [shared] * len(sides)
