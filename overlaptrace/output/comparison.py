@@ -36,7 +36,9 @@ def comparison_document(comparison: Comparison) -> Document:
     results = comparison.candidates
     if not any(result.kinds for result in results):
         return [block for own in _by_kind(comparison) for block in _tables(own)]
-    rows = [[result.candidate.name, verdict_text(result)] for result in results]
+    rows: list[list[str | Text]] = [
+        [result.candidate.name, verdict_text(result)] for result in results
+    ]
     blocks: list[Block] = [
         Heading(f"Against {comparison.base.name}, over all kinds of step"),
         Table(["", "Verdict"], rows, text_columns=2),
