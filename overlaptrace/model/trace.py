@@ -18,7 +18,7 @@ Schema = Mapping[str, type[pl.DataType] | pl.DataType]
 
 _OWNER: Schema = {"launch": pl.Int64, "rank": pl.Int64}
 
-# `phase` and `axis`, here and in GROUPS, are filled only in a rank that is built with host=True.
+# `phase`, `axis`, `module` and `source` are filled only in a rank that is built with host=True.
 INTERVALS: Schema = {
     **_OWNER,
     "device": pl.Int64,
@@ -45,6 +45,8 @@ INTERVALS: Schema = {
     "phase": pl.String,
     "axis": pl.String,
     "part_of": pl.Int64,
+    "module": pl.String,
+    "source": pl.String,
 }
 # `marked` is false for the one step that stands in when a trace marks none. `capture` rises with
 # each file of a rank, and after a server's wait for requests: the time before belongs to no step.
@@ -100,6 +102,14 @@ RANGES: Schema = {
     "depth": pl.Int64,
     "library": pl.Boolean,
 }
+# Where in the user's code the host was: the main thread or, in a backward pass, autograd's.
+STACKS: Schema = {
+    **_OWNER,
+    "start_ns": pl.Int64,
+    "end_ns": pl.Int64,
+    "module": pl.String,
+    "source": pl.String,
+}
 # The groups that a rank is in. `name` is the `group` of the intervals; `ranks` is null if unknown.
 GROUPS: Schema = {
     **_OWNER,
@@ -130,6 +140,7 @@ TABLES: Mapping[str, Schema] = {
     "calls": CALLS,
     "ranges": RANGES,
     "groups": GROUPS,
+    "stacks": STACKS,
 }
 
 IS_COMM = pl.col("kind") == "comm"
@@ -196,6 +207,8 @@ class Trace:
     """The host ranges of the user and of frameworks."""
     groups: pl.DataFrame = field(default_factory=lambda: empty(GROUPS))
     """The process groups of each rank."""
+    stacks: pl.DataFrame = field(default_factory=lambda: empty(STACKS))
+    """The module and line that the host was in at each time, if the trace has Python stacks."""
     source: Source = field(default_factory=Source)
     warnings: Sequence[TraceWarning] = ()
     step_kind: str | None = None

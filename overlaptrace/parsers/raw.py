@@ -55,6 +55,11 @@ RANGES: Schema = {
 MESSAGES: Schema = {"start_ns": pl.Int64, "end_ns": pl.Int64, "thread": pl.Int64, **MESSAGE}
 # `python` marks a Python function, as opposed to one of PyTorch's operators.
 OPS: Schema = {**_TIMED, "thread": pl.Int64, "python": pl.Boolean}
+# The modules and lines that `record --stacks` adds. They cost the job nothing, unlike the OPS.
+MARKS: Schema = {**_TIMED, "thread": pl.Int64}
+# In a trace with stacks: backward nodes, and the ops that may have made them. A node has the
+# `sequence` number of its op, and in `forward_thread` autograd's own id of that op's thread.
+AUTOGRAD: Schema = {**_TIMED, "thread": pl.Int64, "sequence": pl.Int64, "forward_thread": pl.Int64}
 
 NO_USABLE_TIME = "with no usable time or duration"
 HOST_EVENT = "(host event)"
@@ -73,8 +78,10 @@ class RawProcess:
     messages: pl.DataFrame = field(default_factory=lambda: empty(MESSAGES))
     ops: pl.DataFrame | None = None
     """Host ops; None from a profiler that records none."""
+    marks: pl.DataFrame = field(default_factory=lambda: empty(MARKS))
+    autograd: pl.DataFrame = field(default_factory=lambda: empty(AUTOGRAD))
     has_host: bool = True
-    """If false, `ops`, `syncs`, `block` and the calls that launch nothing may be left out."""
+    """If false, the three before, `syncs`, `block` and calls that launch nothing may be absent."""
     warnings: list[TraceWarning] = field(default_factory=list)
     dropped: dict[str, dict[str, int]] = field(default_factory=dict)
     """For each reason, how many events of each name had to be left out."""

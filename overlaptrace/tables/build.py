@@ -15,6 +15,7 @@ from overlaptrace.runs.source import CaptureFacts
 from overlaptrace.support.lookup import take
 from overlaptrace.tables import cpu_rows, device_rows, host_tables
 from overlaptrace.tables.classifier import classify_work, likely_communication
+from overlaptrace.tables.code.columns import UserCode
 from overlaptrace.tables.dropped import dropped_warnings
 from overlaptrace.tables.steps import Steps, assign_steps, find_steps
 from overlaptrace.tables.streams import one_row_at_a_time
@@ -24,7 +25,8 @@ from overlaptrace.tables.training.columns import with_phases_and_axes
 def tables_needed(identity: Identity, host: bool) -> list[str]:
     """The raw tables to read. Ops are most of a GPU trace, and its figures need none."""
     of_host = ["syncs", "ops"] if host or identity.device == "cpu" else []
-    return ["work", "calls", "ranges", "messages", *of_host]
+    of_stacks = ["marks", "autograd"] if host else []
+    return ["work", "calls", "ranges", "messages", *of_host, *of_stacks]
 
 
 def communicates(process: RawProcess, rules: Sequence[Rule]) -> bool:
@@ -80,6 +82,9 @@ def build_tables(
             _main_thread(process, steps),
             settings.axes,
         )
+        code, launched = UserCode(process, _main_thread(process, steps)), tables["intervals"]
+        tables["intervals"] = launched.with_columns(code.at(*launched["thread", "launch_ns"]))
+        tables["stacks"] = code.stacks()
     owner = {key: owner[key] for key in ("launch", "rank")}
     trace = from_tables(
         {

@@ -40,6 +40,8 @@ TABLES = {
     "ranges": raw.RANGES,
     "messages": raw.MESSAGES,
     "ops": raw.OPS,
+    "marks": raw.MARKS,
+    "autograd": raw.AUTOGRAD,
 }
 
 

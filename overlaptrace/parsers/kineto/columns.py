@@ -9,18 +9,19 @@ from array import array
 from collections import defaultdict
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 from overlaptrace.parsers.chrome.events import ABSENT
 from overlaptrace.parsers.collectives import collective_of
 from overlaptrace.parsers.kineto import events as kinds
-from overlaptrace.parsers.kineto.events import Args, ExactEvent, KinetoEvent
+from overlaptrace.parsers.kineto.events import Args, AutogradEvent, ExactEvent, KinetoEvent
 from overlaptrace.parsers.runtime_calls import call_kind
 from overlaptrace.parsers.sizes import byte_count, input_bytes, natural
 
 _K = TypeVar("_K")
 
 _NO_STREAM = 2**32 - 1
+_MARKS = "overlaptrace:"
 
 
 class Message(NamedTuple):
@@ -112,6 +113,10 @@ def _text(value: object) -> str | None:
     return str(value) if isinstance(value, str | int) and value != "" else None
 
 
+def _number(value: object) -> int:
+    return ABSENT if (number := natural(value)) is None else number
+
+
 @dataclass
 class Columns:
     """What a stretch of the event list holds. Each option costs time."""
@@ -121,6 +126,7 @@ class Columns:
     """Gives each row an `origin`, its position in `origins`."""
     with_ops: bool = True
     """Without, only the ops that may be steps, labels or collectives are kept."""
+    with_autograd: bool = False
     tables: defaultdict[str, Rows] = field(default_factory=lambda: defaultdict(Rows))
     origins: _Numbering[Origin] = field(default_factory=_Numbering)
     groups: set[tuple[str, str | None, int | None, str | None]] = field(default_factory=set)
@@ -134,7 +140,9 @@ class Columns:
 
     @property
     def event_type(self) -> type[KinetoEvent]:
-        return ExactEvent if self.exact_times else KinetoEvent
+        if self.exact_times:
+            return ExactEvent
+        return AutogradEvent if self.with_autograd else KinetoEvent
 
     def add(self, events: list[KinetoEvent]) -> None:
         by_category: defaultdict[str, list[KinetoEvent]] = defaultdict(list)
@@ -179,6 +187,8 @@ class Columns:
             if not self.call_sources:  # Ops tell processes apart only where nothing is launched.
                 self.op_sources |= {(event.pid, event.args.rank) for event in events}
             self._add_host_rows("ops", events)
+            if self.with_autograd:
+                self._add_autograd(cast("list[AutogradEvent]", events))
         else:
             self._note_pid(events)
             self._add_host_rows("ops", [event for event in events if "::" not in event.name])
@@ -186,10 +196,21 @@ class Columns:
             self._add_messages("messages", [event.args for event in described])
             self._add_host_rows("messages", described)
 
+    def _add_autograd(self, ops: list[AutogradEvent]) -> None:
+        own = [op for op in ops if op.args.sequence is not None or "autograd::" in op.name]
+        self._add_host_rows(
+            "autograd",
+            list(own),
+            sequence=[_number(op.args.sequence) for op in own],
+            forward_thread=[_number(op.args.forward_thread) for op in own],
+        )
+
     def _add_python_functions(self, events: list[KinetoEvent]) -> None:
         self._note_pid(events)
         if self.with_ops:
-            self._add_host_rows("python", events)
+            for table, is_mark in (("python", False), ("marks", True)):
+                own = [e for e in events if e.name.startswith(_MARKS) == is_mark]
+                self._add_host_rows(table, own)
 
     def _add_syncs(self, events: list[KinetoEvent]) -> None:
         def known(values: list[object]) -> list[int]:

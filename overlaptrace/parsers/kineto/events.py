@@ -83,7 +83,18 @@ class KinetoEvent(Event, gc=False):
         return category_of(self.cat) in WORK_CATEGORIES
 
 
-class ExactEvent(KinetoEvent, gc=False):
+class AutogradArgs(Args, frozen=True, gc=False):
+    sequence: Any = field(default=None, name="Sequence number")
+    forward_thread: Any = field(default=None, name="Fwd thread id")
+
+
+class AutogradEvent(KinetoEvent, gc=False):
+    """For a trace with stacks, in which backward work is tied to the forward that made it."""
+
+    args: AutogradArgs = AutogradArgs()
+
+
+class ExactEvent(AutogradEvent, gc=False):
     """For fractional microseconds since the epoch, which a float resolves only to 250 ns."""
 
     ts: Decimal = Decimal(ABSENT)  # type: ignore[assignment]

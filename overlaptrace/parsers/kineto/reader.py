@@ -16,7 +16,12 @@ from overlaptrace.parsers.foreign import refuse_foreign_events
 from overlaptrace.parsers.head import Head
 from overlaptrace.parsers.identity import Group, Identity
 from overlaptrace.parsers.kineto.columns import Columns
-from overlaptrace.parsers.kineto.events import ANNOTATION, WORK_CATEGORIES, category_of
+from overlaptrace.parsers.kineto.events import (
+    ANNOTATION,
+    PYTHON_FUNCTION,
+    WORK_CATEGORIES,
+    category_of,
+)
 from overlaptrace.parsers.kineto.merged import is_merged, split_ranks
 from overlaptrace.parsers.kineto.metadata import Metadata, parse_metadata, process_group
 from overlaptrace.parsers.kineto.tables import Part, joined, raw_process, to_part
@@ -26,12 +31,16 @@ from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import count_of
 
 _LISTS_A_GPU = re.compile(rb'"(device|compute)Properties"\s*:\s*\[\s*\{')
+_WITH_STACK = re.compile(rb'"with_stack"\s*:\s*(1|true)')
 
 
 def read_kineto(path: Path, options: ReadOptions) -> list[RawProcess]:
     # On a CPU the ops are the work. Elsewhere they are most of the file, and no figure needs them.
-    with_ops = options.host or not _LISTS_A_GPU.search(Head(path).text)
-    file = scan_file(path, options, partial(Columns, with_ops=with_ops), to_part)
+    head = Head(path).text
+    with_ops = options.host or not _LISTS_A_GPU.search(head)
+    says_stacks = bool(_WITH_STACK.search(head))
+    columns = partial(Columns, with_ops=with_ops, with_autograd=with_ops and says_stacks)
+    file = scan_file(path, options, columns, to_part)
     categories = {category for part in file.parts for category in part.columns.categories}
     refuse_foreign_events(options.shown, categories)
     merged = is_merged([part.columns for part in file.parts])
@@ -40,9 +49,11 @@ def read_kineto(path: Path, options: ReadOptions) -> list[RawProcess]:
     if not with_ops and not has_kernels:
         file.parts.clear()
         return read_kineto(path, dataclasses.replace(options, host=True))
-    if merged or exact_times:
+    has_stacks = with_ops and PYTHON_FUNCTION in categories
+    if merged or exact_times or (has_stacks and not says_stacks):
         file.parts.clear()
-        file = scan_file(path, options, partial(Columns, exact_times, merged, with_ops), to_part)
+        columns = partial(Columns, exact_times, merged, with_ops, has_stacks)
+        file = scan_file(path, options, columns, to_part)
     metadata = parse_metadata(file.header, file.tail)
     warnings = _damage_warnings(options.shown, file, metadata)
     dropped = _dropped(file)

@@ -13,7 +13,18 @@ from overlaptrace.model.trace import conform
 from overlaptrace.parsers.identity import Identity
 from overlaptrace.parsers.kineto.columns import Columns, Rows
 from overlaptrace.parsers.kineto.events import LATEST_MICROSECOND, SYNC_KINDS
-from overlaptrace.parsers.raw import CALLS, MESSAGE, MESSAGES, OPS, RANGES, SYNCS, WORK, RawProcess
+from overlaptrace.parsers.raw import (
+    AUTOGRAD,
+    CALLS,
+    MARKS,
+    MESSAGE,
+    MESSAGES,
+    OPS,
+    RANGES,
+    SYNCS,
+    WORK,
+    RawProcess,
+)
 from overlaptrace.support.lookup import positions, take, values_at
 
 ACTIVITIES = ("kernel", "memcpy", "memset")
@@ -23,6 +34,7 @@ _EXACT_FLOAT_LIMIT = 2.0**43
 # Written in place of a missing value; 0 is no launch shape either.
 _SMALLEST_VALID = {
     **dict.fromkeys(("correlation", "bytes", "own_stream", "on_stream", "on_correlation"), 0),
+    **dict.fromkeys(("sequence", "forward_thread"), 0),
     **dict.fromkeys(("grid", "block"), 1),
 }
 # Autograd nodes and ops without a namespace, which old files cannot tell from labels.
@@ -112,6 +124,10 @@ def raw_process(frames: Frames, identity: Identity) -> RawProcess:
         process.calls = conform(frames["calls"], CALLS)
     if "messages" in frames:
         process.messages = conform(frames["messages"], MESSAGES)
+    if "marks" in frames:
+        process.marks = conform(frames["marks"], MARKS)
+    if "autograd" in frames:
+        process.autograd = conform(frames["autograd"], AUTOGRAD)
     if syncs := [_syncs(name, frames[name]) for name in ("syncs", "records") if name in frames]:
         process.syncs = pl.concat(syncs)
     ops = [

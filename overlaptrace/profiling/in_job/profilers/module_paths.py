@@ -22,13 +22,17 @@ def module_paths(called: Mapping[int, str]) -> dict[int, str]:
         name = type([module for module, path in model if not path][-1]).__name__
         for module, path in model:
             # The class tells a module from a later one at the same address.
-            if path and called.get(id(module)) == type(module).__name__:
+            if called.get(id(module)) == type(module).__name__:
                 found.setdefault(id(module), (name, path))
     models_with = Counter(path for _, path in set(found.values()))
-    return dict(called) | {
-        key: f"{name}.{path}" if models_with[path] > 1 or path[0].isdigit() else path
-        for key, (name, path) in found.items()
-    }
+
+    def shown(model: str, path: str) -> str:
+        """With its model's class where the path is empty, a bare index, or another model's too."""
+        if not path:
+            return model
+        return f"{model}.{path}" if models_with[path] > 1 or path[0].isdigit() else path
+
+    return dict(called) | {key: shown(*names) for key, names in found.items()}
 
 
 def _walk(module: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[tuple[Any, str]]:

@@ -1,0 +1,1 @@
+"""Leads from a row to the module and the line of code that launched it."""

@@ -1,0 +1,103 @@
+"""Fills the columns `module` and `source` of one process, and its table `stacks`."""
+
+import numpy as np
+import polars as pl
+
+from overlaptrace.model.spans import Ints
+from overlaptrace.parsers.host_ranges import NAME, surrounding
+from overlaptrace.parsers.raw import RawProcess
+from overlaptrace.support.lookup import take
+from overlaptrace.tables.code.backward import backward_nodes
+from overlaptrace.tables.code.frames import frames_of
+from overlaptrace.tables.code.fsdp import ROOT, fsdp_ranges, module_calls
+
+# A checkpoint's nodes are made inside another node, and checkpoints can be nested.
+_DEEPEST_NODE = 4
+
+
+class UserCode:
+    """Says in which module, and on which line, a thread was at some time."""
+
+    def __init__(self, process: RawProcess, main_thread: int | None) -> None:
+        self._frames = frames_of(process)
+        self._fsdp = fsdp_ranges(process.ranges)
+        self._main_thread = main_thread
+        if self._frames is not None:
+            self._nodes = backward_nodes(process.autograd)
+            self._name_the_root(self._frames.modules)
+
+    def at(self, threads: pl.Series, times: pl.Series) -> list[pl.Series]:
+        """The columns `module` and `source`, less those of which the trace says nothing."""
+        if self._frames is None and self._fsdp.is_empty():
+            return []
+        # FSDP gathers for one module while it runs another, so its word comes first.
+        in_fsdp = _names(self._fsdp, surrounding(self._fsdp, threads, times))
+        if self._frames is None:
+            calls = module_calls(self._fsdp)
+            in_call = _names(calls, surrounding(calls, threads, times))
+            return [in_fsdp.fill_null(in_call).alias("module")]
+        nodes = surrounding(self._nodes, threads, times)
+        module, user, library = (
+            _names(frames, self._innermost(frames, threads, times, nodes))
+            for frames in (self._frames.modules, self._frames.user, self._frames.library)
+        )
+        return [in_fsdp.fill_null(module).alias("module"), user.fill_null(library).alias("source")]
+
+    def stacks(self) -> pl.DataFrame:
+        """The stretches in which the host stayed in one module and on one line.
+
+        The host is the main thread or, while that waits for a backward pass, autograd's.
+        """
+        if self._frames is None or self._main_thread is None:
+            return pl.DataFrame()
+        frames = self._frames
+        threads = [self._main_thread, *self._nodes["thread"].unique()]
+        ranges = pl.concat(
+            each.select("thread", "start_ns", "end_ns").filter(pl.col("thread").is_in(threads))
+            for each in (frames.modules, frames.user, frames.library, self._nodes, self._fsdp)
+        )
+        times = pl.concat([ranges["start_ns"], ranges["end_ns"]]).unique().sort()
+        on_any = pl.zeros(len(times), pl.Int64, eager=True)
+        running = surrounding(self._nodes.with_columns(thread=0), on_any, times)
+        thread = take(self._nodes.select("thread"), running)["thread"].fill_null(self._main_thread)
+        place = pl.struct("module", "source")
+        return (
+            pl.DataFrame([times.alias("start_ns"), *self.at(thread, times)])
+            .filter(place.ne_missing(place.shift()))
+            .with_columns(end_ns=pl.col("start_ns").shift(-1))
+            .filter(pl.coalesce("module", "source").is_not_null(), pl.col("end_ns").is_not_null())
+        )
+
+    def _innermost(
+        self, frames: pl.DataFrame, threads: pl.Series, times: pl.Series, nodes: Ints
+    ) -> Ints:
+        """The innermost frame. In a backward node that has none, it is that of the forward."""
+        made = self._nodes["made_on"], self._nodes["made_ns"]
+        made_in = surrounding(self._nodes, *made)
+        own = self._inside(frames, surrounding(frames, *made), made_in)
+        of_nodes = np.append(own, -1)
+        for _ in range(_DEEPEST_NODE):
+            of_nodes[:-1] = np.where(own >= 0, own, of_nodes[made_in])
+        direct = surrounding(frames, threads, times)
+        choices = [self._inside(frames, direct, nodes), of_nodes[nodes], direct]
+        if self._main_thread is not None:
+            # What is left of a backward pass belongs to the call that waits for it.
+            main = pl.Series(np.full(len(times), self._main_thread))
+            is_autograd = threads.is_in(self._nodes["thread"].unique().implode()).fill_null(False)
+            choices.append(np.where(is_autograd, surrounding(frames, main, times), -1))
+        return np.select([each >= 0 for each in choices], choices, -1)
+
+    def _inside(self, frames: pl.DataFrame, found: Ints, nodes: Ints) -> Ints:
+        """Leaves out the frames that are around their node, as that of `loss.backward()` is."""
+        began = np.append(frames["start_ns"].to_numpy(), 0)[found]
+        return np.where(began >= np.append(self._nodes["start_ns"].to_numpy(), 0)[nodes], found, -1)
+
+    def _name_the_root(self, modules: pl.DataFrame) -> None:
+        hooks = self._fsdp.filter(name=ROOT, action="pre_forward")
+        names = _names(modules, surrounding(modules, hooks["thread"], hooks["start_ns"]))
+        if len(known := names.drop_nulls().unique()) == 1:
+            self._fsdp = self._fsdp.with_columns(NAME.replace(ROOT, known[0]))
+
+
+def _names(ranges: pl.DataFrame, found: Ints) -> pl.Series:
+    return take(ranges.select("name"), found)["name"]
