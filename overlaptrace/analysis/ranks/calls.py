@@ -16,7 +16,10 @@ SYNCHRONISES = (
 )
 HAS_ROOT = pl.col("collective").is_in(["broadcast", "reduce", "gather", "scatter"]).fill_null(False)
 
-_DROPPED = ("kind", "correlation", "grid", "block", "thread", "category", "part_of")
+_DROPPED = (
+    *("kind", "correlation", "grid", "block", "thread", "category", "part_of"),
+    *("module", "source"),
+)
 _KEPT = (*(name for name in INTERVALS if name not in _DROPPED), "call", "comm_ns", "exposed_ns")
 # The reader cuts the span of a gloo send or receive around the ops that ran meanwhile.
 IS_PIECE = pl.col("name").str.contains(r"^gloo:(send|recv)") & pl.col("device").is_null()
