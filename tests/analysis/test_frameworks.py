@@ -8,7 +8,7 @@ import overlaptrace
 from overlaptrace.analysis.findings.frameworks import evidence, frameworks_in, remedies, remedy_for
 from overlaptrace.profiling.in_job.frameworks import _SIGNS_OF_USE
 from tests.analysis.knobs import foreign_knobs
-from tests.traces import GEMM, NORM, Builder
+from tests.traces import GEMM, NORM, Builder, nccl
 
 AXES = ["dp", "fsdp", "tp", "cp", "pp", "ep", None]
 VALUES = {
@@ -151,6 +151,31 @@ def test_evidence(tmp_path, ranges, description, kernel, expected):
     assert frameworks_in(overlaptrace.load(builder.write(tmp_path / "trace.json"))) == expected
 
 
+SCALE = "void vectorized_elementwise_kernel<4, AUnaryFunctor<float, MulFunctor<float> > >(int)"
+DIVIDE = SCALE.replace("AUnary", "BUnary")
+REDUCE, COPY = nccl("AllReduce"), "Memcpy DtoD (Device -> Device)"
+
+
+@pytest.mark.parametrize(
+    ("launches", "expected"),
+    [
+        ([SCALE, SCALE, REDUCE, GEMM, SCALE, REDUCE, COPY, COPY, COPY], {"ddp"}),
+        ([SCALE, REDUCE, GEMM, SCALE, REDUCE], set()),
+        ([DIVIDE, REDUCE, GEMM, DIVIDE, REDUCE, COPY], set()),
+        ([REDUCE, GEMM, SCALE, REDUCE, COPY], set()),
+        ([SCALE, COPY], set()),
+    ],
+    ids=["ddp", "in place", "own buckets", "not every bucket", "no reduction"],
+)
+def test_ddp_is_known_by_its_kernels_where_it_wrote_no_range(tmp_path, launches, expected):
+    builder = Builder(0, 2).step(1, 0, 200).range("forward", 0, 5).range("backward", 6, 190)
+    builder.kernel(GEMM, 2, 3, launch=1)
+    for number, name in enumerate([GEMM, *launches], start=1):
+        start, cat = 10 * number, "gpu_memcpy" if name == COPY else "kernel"
+        builder.kernel(name, start + 1, start + 2, launch=start, thread=77, cat=cat)
+    assert frameworks_in(overlaptrace.load(builder.write(tmp_path / "trace.json"))) == expected
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "expected"),
@@ -160,7 +185,8 @@ def test_evidence(tmp_path, ranges, description, kernel, expected):
         ("kineto/deepseek_dualpipe.json.gz", set()),
         ("kineto/nanogpt_hooks.json.gz", set()),
         ("nsight/sendrecv_on_compute_stream.sqlite", {"fsdp2"}),
-        ("nsight/ddp_2_ranks.sqlite", set()),
+        ("nsight/ddp_h100_before.sqlite", {"ddp"}),
+        ("nsight/ddp_2_ranks.sqlite", set()),  # Its author wrote the hooks.
     ],
 )
 def test_real_traces(real_traces, name, expected):

@@ -54,6 +54,12 @@ def axes(builder, tmp_path, **options):
         ("cp", "mesh_cp CONTEXT_PARALLEL_GROUP"),
         ("pp", "mesh_pp mesh_pipeline PIPELINE_MODEL_PARALLEL_GROUP"),
         ("ep", "mesh_ep EXPERT_MODEL_PARALLEL_GROUP"),
+        ("tp", "tp:device attention_tp:device moe_tp:device shared_experts_tp:device"),
+        ("cp", "attn_cp:device dcp:device pcp:device"),
+        ("ep", "ep:device moe_ep:device"),
+        ("pp", "pp:device"),
+        ("dp", "dp:device moe_dp:device"),
+        (None, "tp:cpu world:device eplb:device self_pp:device"),
         (None, "default_pg mesh_dim_0 mesh_loss mesh_dp_tp MODEL_PARALLEL_GROUP step"),
         (None, "TENSOR_AND_DATA_PARALLEL_GROUP EXPERT_TENSOR_MODEL_PIPELINE_PARALLEL_GROUP"),
     ],
@@ -158,3 +164,26 @@ def test_simulated_jobs(tmp_path, simulated, expected):
 def test_real_traces(real_traces, name, expected):
     rows = overlaptrace.load(real_traces / name).intervals.filter(kind="comm")
     assert set(rows["collective", "axis"].rows()) == set(expected.items())
+
+
+def test_under_zero_3_gathers_and_reduce_scatters_are_sharded_unless_something_says_otherwise(
+    tmp_path,
+):
+    builder = job(
+        ["undefined", "undefined", "mesh_tp"],
+        ("_allgather_base", 0, None),
+        ("_reduce_scatter_base", 0, HOOK),
+        ("_allgather_base", 1, "_GatherFromSequenceParallelRegion"),
+        ("_allgather_base", 2, None),
+    )
+    assert axes(builder, tmp_path)[0] == ["dp", "dp", "tp", "tp"]
+    builder.op("PreBackwardFunctionForModule", 3, 4)
+    assert axes(builder, tmp_path)[0] == ["fsdp", "fsdp", "tp", "tp"]
+
+
+@pytest.mark.parametrize(
+    ("around", "axis"),
+    [("vllm::all_reduce", "tp"), ("sglang::outplace_all_reduce", "tp"), ("vllm::moe", None)],
+)
+def test_a_servers_all_reduce_operator_is_tensor_parallel(tmp_path, around, axis):
+    assert axes(job(["undefined"], ("allreduce", 0, around)), tmp_path)[0] == [axis]

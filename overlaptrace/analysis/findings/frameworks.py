@@ -9,9 +9,13 @@ from string import Template
 from typing import Literal
 
 import msgspec
+import polars as pl
 
 from overlaptrace.model.settings import Axis
 from overlaptrace.model.trace import Trace
+
+# `tensor * number`. A division by a number is a BUnaryFunctor.
+_SCALING_KERNEL = r"\bAUnaryFunctor<.*\bMulFunctor<"
 
 
 class Evidence(msgspec.Struct, forbid_unknown_fields=True):
@@ -46,7 +50,7 @@ def remedies() -> dict[str, list[Remedy]]:
 
 
 def frameworks_in(trace: Trace) -> frozenset[str]:
-    """The frameworks that left their own names in a rank's trace, built with host=True."""
+    """The frameworks that left their marks in a rank's trace, built with host=True."""
     frameworks = evidence()
     sources = {
         "ranges": trace.ranges["name"],
@@ -60,7 +64,26 @@ def frameworks_in(trace: Trace) -> frozenset[str]:
         names = column.unique()
         names = names.filter(names.str.contains("|".join(patterns.values())))
         found |= {key for name in names for key, text in patterns.items() if re.search(text, name)}
+    if "ddp" not in found and _reduces_like_ddp(trace.intervals):
+        found.add("ddp")
     return frozenset(each for each in found if frameworks[each].unless not in found)
+
+
+def _reduces_like_ddp(intervals: pl.DataFrame) -> bool:
+    """Whether the backward pass launches what DDP's reducer does. Nsight Systems has no DDP range.
+
+    The reducer scales each gradient into its bucket, so every all-reduce follows such a kernel.
+    After the last bucket it copies the gradients back, which hooks that reduce in place do not.
+    """
+    name = pl.col("name").cast(pl.String)
+    backward = intervals.filter(phase="backward").drop_nulls("launch_ns").sort("launch_ns")
+    reductions = backward.with_columns(
+        before=name.shift(1).over("rank", "thread"), after=name.shift(-1).over("rank", "thread")
+    ).filter(collective="all_reduce", axis="dp")
+    return (
+        reductions["before"].str.contains(_SCALING_KERNEL).all()
+        and reductions["after"].str.starts_with("Memcpy DtoD").any()
+    )
 
 
 def remedy_for(

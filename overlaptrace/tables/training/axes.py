@@ -58,6 +58,8 @@ _LIKELY_SIGNS = (
         r"(Backward)?(,|$)",
         _GATHERS_OR_REDUCES,
     ),
+    # vLLM calls NCCL itself, so its collectives name no group.
+    _Sign("tp", r"^(vllm::|sglang::(in|out)place_)all_reduce", _COLLECTIVE == "all_reduce"),
     # A gradient's hook, from which DDP, Megatron and ZeRO launch their buckets.
     _Sign("dp", rf"^{AUTOGRAD_NODE}torch::autograd::AccumulateGrad", _REDUCES),
     _Sign("dp", r"^DeepSpeedEngine\.allreduce_gradients", _REDUCES),
@@ -66,19 +68,21 @@ _LIKELY_SIGNS = (
     _Sign("dp", r"^DistributedDataParallel\.forward", _COLLECTIVE == "broadcast"),
     _Sign("pp", r"^(Forward|Backward) \d+(,|$)", IS_POINT_TO_POINT),
 )
+_ZERO_3 = r"^PreBackwardFunctionForModule"
 _KERNELS = {"ep": r"deep_ep::|dpsk::ep::", "tp": r"userbuffers_|cross_device_reduce_"}
 
 # A group of several axes, such as TENSOR_AND_DATA_PARALLEL_GROUP, fits none of these.
 _DESCRIPTIONS = {
     "fsdp": r"e?fsdp|(dp_)?shard(_cp|_mod_ep)?",
-    "dp": r"[de]?dp(_cp)?|(dp_)?replicate|batch|(int(er|ra)_partial_)?(expert_)?data",
-    "tp": r"e?tp|(expert_)?tensor(_model)?",
-    "cp": r"cp|(hierarchical_)?context",
+    "dp": r"[de]?dp(_cp)?|moe_dp|(dp_)?replicate|batch|(int(er|ra)_partial_)?(expert_)?data",
+    "tp": r"e?tp|(attention|moe|shared_experts)_tp|(expert_)?tensor(_model)?",
+    "cp": r"([dp]|attn_)?cp|(hierarchical_)?context",
     "pp": r"pp|pipe(line)?(_model)?",
-    "ep": r"ep|experts?(_model|_tensor_and_model)?",
+    "ep": r"(moe_)?ep|experts?(_model|_tensor_and_model)?",
 }
+# SGLang and vLLM have a `tp:device` for tensors. Their `tp:cpu` carries only the scheduler's data.
 _DESCRIPTION = re.compile(
-    "(?:mesh_)?(?:{})(?:_parallel)?(?:_group.*|[_:]?[0-9]+)?".format(
+    "(?:mesh_)?(?:{})(?:_parallel)?(?:_group.*|[_:]?[0-9]+)?(?::device)?".format(
         "|".join(f"(?P<{axis}>{words})" for axis, words in _DESCRIPTIONS.items())
     )
 )
@@ -120,6 +124,10 @@ def axes(
             _by_place_in_step(rows, ranges),
         ),
     )
+    if not named(ranges, _ZERO_3).is_empty():
+        # torch.profiler records none of the ranges around ZeRO-3's own collectives.
+        is_zero = _SHARDS & (pl.col("likely").fill_null("dp") == "dp")
+        comm = comm.with_columns(likely=pl.when(is_zero).then(pl.lit("fsdp")).otherwise("likely"))
     shown = comm.group_by("group").agg(sure=_only("sure"), likely=_only("likely"))
     groups = groups.join(shown, on="group", how="left", maintain_order="left").with_columns(
         of_group=pl.coalesce("chosen", "sure", "described", "likely")
