@@ -60,7 +60,7 @@ _JUDGING_OPTIONS = (
     skip_steps_option,
     click.option(
         "--allow",
-        type=click.Choice(["device", "world-size", "ranks", "link", "steps", "kernels"]),
+        type=click.Choice(["device", "world-size", "ranks", "link", "steps", "stacks", "kernels"]),
         multiple=True,
         callback=lambda context, parameter, given: given or None,
         help="Judge sides that differ in this. Repeatable.",

@@ -45,7 +45,8 @@ def command(paths: tuple[Path, ...], out: Path, output_format: str, settings: "S
             refuse_to_overwrite(path, job.files)
         analysis = analyze_job(job)
         if output_format == "perfetto":
-            perfetto.write_perfetto(job.ranks(), analysis, job.launch_starts, written[0])
+            ranks = job.ranks(host=analysis.source.stacks)
+            perfetto.write_perfetto(ranks, analysis, job.launch_starts, written[0])
         else:
             write = export.write_parquet if output_format == "parquet" else export.write_csv
             write(job.ranks(host=True), analysis.source, out)

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 Points = Annotated[float, Meta(ge=0, le=100)]
 Percent = Annotated[float, Meta(ge=0, le=1e6)]
 Drift = Annotated[float, Meta(ge=0, le=100)]
-Mismatch = Literal["device", "world-size", "ranks", "link", "steps", "kernels"]
+Mismatch = Literal["device", "world-size", "ranks", "link", "steps", "stacks", "kernels"]
 
 BASE: Final = "base"
 """As a limit on bytes or calls: no more than the base."""

@@ -230,6 +230,8 @@ class Source(Struct, frozen=True, kw_only=True):
     overhead: Overhead | None = None
     frameworks: tuple[str, ...] = ()
     """Those that `record` saw in use."""
+    stacks: bool = False
+    """Whether it was recorded with `--stacks`, which slows the host."""
     git_commit: str | None = None
     created: str | None = None
 

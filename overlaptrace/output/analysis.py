@@ -169,8 +169,9 @@ def _details(analysis: Analysis, typical: TypicalStep) -> Iterator[str]:
             yield f"Kernels that {what}: {share} of communication"
     if overhead and overhead.profiled_step_ns and overhead.unprofiled_step_ns:
         change = 100 * (overhead.profiled_step_ns / overhead.unprofiled_step_ns - 1)
+        tools = "the profiler and stacks" if analysis.source.stacks else "the profiler"
         yield (
-            f"Host step time: {duration(overhead.profiled_step_ns)} with the profiler, "
+            f"Host step time: {duration(overhead.profiled_step_ns)} with {tools}, "
             f"{duration(overhead.unprofiled_step_ns)} without "
             f"({percent(change, signed=True, decimals=0)})"
         )

@@ -60,15 +60,17 @@ def _events(
     ]
     steps = timeline.steps.with_columns(name=pl.format("step {}", "step"), kind=pl.lit("step"))
     yield _slices(steps, pid, pl.lit(first + _STEPS_TRACK), origin, "step")
+    code = ("module", "source") if analysis.source.stacks else ()
     owners = timeline.comm_rows[timeline.exposed["row"]].drop("start_ns", "end_ns")
     exposed = timeline.exposed.hstack(owners).with_columns(
         name=pl.coalesce("collective", pl.lit("communication")), kind=pl.lit("exposed")
     )
-    yield _slices(exposed, pid, pl.lit(first + _EXPOSED_TRACK), origin, "label")
+    yield _slices(exposed, pid, pl.lit(first + _EXPOSED_TRACK), origin, "label", *code)
     if len(streams):
         names = {name: short_name(name) for name in timeline.rows["name"].unique()}
         rows = timeline.rows.with_columns(pl.col("name").replace_strict(names))
-        yield _slices(rows, pid, pl.col("stream").replace_strict(tracks), origin, "label", "bytes")
+        track = pl.col("stream").replace_strict(tracks)
+        yield _slices(rows, pid, track, origin, "label", "bytes", *code)
 
 
 def _process_name(analysis: Analysis, timeline: Timeline) -> str:

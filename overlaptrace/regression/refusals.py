@@ -159,6 +159,9 @@ def mismatches(base: SampledRun, candidate: SampledRun) -> Iterator[tuple[Mismat
     if links[0] != links[1]:
         texts = (f"emulated link at {rate(link)}" if link else "no emulation" for link in links)
         yield "link", contrast("link", texts)
+    if sources[0].stacks != sources[1].stacks:
+        texts = ("recorded" if source.stacks else "none" for source in sources)
+        yield "stacks", contrast("Python stacks, which slow the host", texts)
     if has_steps(base.analysis) != has_steps(candidate.analysis):
         texts = (
             "marked steps" if has_steps(side.analysis) else "the whole trace" for side in sides

@@ -48,6 +48,7 @@ def describe(
         link=manifest.link,
         overhead=manifest.overhead,
         frameworks=tuple(manifest.frameworks_in_use),
+        stacks=manifest.settings.get("stacks") is True,
         git_commit=manifest.git_commit,
         created=manifest.created,
     )

@@ -89,6 +89,7 @@ def unmarked():
         ("ranks", steady(Step(), Step()), analysis([[[Step()]] * 2] * 4 + [[[Step()]]])),
         ("link", steady(link=Link(bytes_per_s=1e8)), steady(link=Link(bytes_per_s=2e8))),
         ("link", steady(link=Link(bytes_per_s=1e8)), steady()),
+        ("stacks", steady(), steady(stacks=True)),
         ("steps", steady(), unmarked()),
         ("steps", steady(step_marker="^iteration"), steady(step_marker="^micro")),
     ],
