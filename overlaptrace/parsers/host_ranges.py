@@ -12,7 +12,10 @@ IS_COMM_RANGE = NAME.str.starts_with("comm:")
 IS_COMPUTE_RANGE = NAME.str.starts_with("compute:")
 CAPTURE_RANGE = "overlaptrace:capture"
 # The range around a forward pass of SGLang, and of vLLM in its three forms.
-ENGINE_STEP = r"^step\[[A-Z_0-9]+[ \]]|^execute_((\d+_)?context_\d.*_generation|new_\d+_cached)_\d"
+ENGINE_STEP = (
+    r"^step\[[A-Z_]*(EXTEND|PREFILL|PREBUILT|DECODE|MIXED|IDLE|VERIFY|DRAFT)"
+    r"|^execute_((\d+_)?context_\d.*_generation|new_\d+_cached)_\d"
+)
 
 _NOT_A_LABEL = (
     r"^(ProfilerStep#|nccl:|gloo:|comm:|compute:|overlaptrace:)"

@@ -116,7 +116,7 @@ def _forward(name: str, start: int, end: int, unfinished: bool | None) -> _Itera
         found.kind = _SGLANG_KINDS.get(match[1])
         found.is_step &= found.kind is not None
         size = match[3] if found.kind in ("prefill", "mixed") else match[2]
-        found.batch = int(size) if size else None
+        found.batch = int(size or 0) or None
     else:
         found.kind, found.batch = _vllm_batch(name)
         found.is_step &= found.kind is not None
