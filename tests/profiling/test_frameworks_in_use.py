@@ -1,6 +1,9 @@
 """A framework is in use if its engine exists or its code runs, and not because it was imported."""
 
 import gc
+from importlib import import_module
+
+import pytest
 
 from overlaptrace.profiling.in_job.frameworks import frameworks_in_use
 
@@ -39,3 +42,24 @@ def test_an_object_whose_class_has_no_hash_is_passed_over():
     held = type("Meta", (type,), {"__hash__": None})("Odd", (), {})()
     assert "megatron" not in frameworks_in_use()
     del held
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("framework", "package", "name"),
+    [
+        ("ddp", "torch.nn.parallel", "DistributedDataParallel"),
+        ("fsdp1", "torch.distributed.fsdp", "FullyShardedDataParallel"),
+        ("fsdp2", "torch.distributed.fsdp", "FSDPModule"),
+        ("pipelining", "torch.distributed.pipelining", "Schedule1F1B"),
+    ],
+)
+def test_torchs_own_classes_are_known(framework, package, name):
+    wrapper = getattr(import_module(package), name)
+    gc.freeze()  # Hides what other tests have left.
+    try:
+        held = object.__new__(wrapper)
+        assert frameworks_in_use() == (framework,)
+        del held
+    finally:
+        gc.unfreeze()

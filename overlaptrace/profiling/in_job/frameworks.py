@@ -28,8 +28,8 @@ _FRAMEWORKS = {
 _SIGNS_OF_USE = {
     "ddp": ("torch.nn.parallel.distributed", "DistributedDataParallel"),
     "deepspeed": ("deepspeed.runtime", "DeepSpeedEngine"),
-    "fsdp1": ("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel"),
-    "fsdp2": ("torch.distributed.fsdp._fully_shard", "FSDPModule"),
+    "fsdp1": ("torch.distributed.fsdp", "FullyShardedDataParallel"),
+    "fsdp2": ("torch.distributed.fsdp", "FSDPModule"),
     "megatron": ("megatron.core", "MegatronModule"),
     "pipelining": ("torch.distributed.pipelining", "_PipelineSchedule"),
     "sglang": ("sglang.srt", "GroupCoordinator"),
@@ -53,7 +53,8 @@ def frameworks_in_use() -> tuple[str, ...]:
     """
     classes = _classes_with_instances()
     stack = traceback.walk_stack(sys._getframe())
-    running = {frame.f_globals.get("__name__") for frame, _ in stack}
+    modules = (frame.f_globals.get("__name__") for frame, _ in stack)
+    running = {each for each in modules if not _is_in(each, "torch")}  # Both FSDPs share a package.
     return tuple(
         framework
         for framework, (package, sign) in _SIGNS_OF_USE.items()
