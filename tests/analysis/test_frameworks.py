@@ -112,6 +112,7 @@ def test_what_is_on_already_is_not_advised(key, frameworks, axis, feature, knob)
         ("--ddp-bucket-size $", "first pipeline stage"),
         ("--tp-comm-overlap", "--sequence-parallel"),
         ("--overlap-param-gather", "--overlap-grad-reduce"),
+        ("coalesce_grad_reduction", "set_gradient_accumulation_boundary(True)"),
         ("--cuda-graph-impl", "NCCL_GRAPH_REGISTER=0"),
     ],
 )
