@@ -6,7 +6,7 @@ IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadgroup
 # The tests start hundreds of processes, and each one would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo gpu-check test test-quick recordings traces lint format
+.PHONY: install demo gpu-check test test-quick recordings traces knobs lint format
 
 install: .venv/installed
 
@@ -34,6 +34,9 @@ recordings: .venv/installed-dev
 
 traces:
 	$(PYTHON) -m tests.public_traces.fetch
+
+knobs: .venv/installed-dev
+	$(BIN)/python -m tests.knobs.check
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -8,7 +8,7 @@ import msgspec
 
 # A quoted value, a flag, or a name with its dots.
 _WORD = re.compile(r'"[^"]+"|--[a-z][\w-]*|(?<![\w$])[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*')
-_STAND_IN = r"(model|layer|next_layer|block|engine|group|is_last)"
+_STAND_IN = r"(model|block|engine|group|is_last)"
 _NO_KNOB = re.compile(rf"{_STAND_IN}|True|False|None|with")
 _LOOKS_LIKE_A_KNOB = re.compile(r"--[a-z]\S*|\w*[A-Za-z]_\w+|\w+\.[A-Za-z_]\w+|\w+\(\)|\w+=")
 
