@@ -27,9 +27,11 @@ def of_change(simulation: Simulation, outcome: Outcome) -> list[str]:
             )
         )
     if "profiler" in matters and profiler.unprofiled_step_ns is None:
+        allowed = "The gain leaves out half, and its" if outcome.spares_the_profiler else "The"
         found.append(
-            "The gain depends on the host, which the profiler slowed. The range allows for up to "
-            f"{duration(profiler.range_ns[1])} an event. Give --unprofiled-step to take that out."
+            f"The gain depends on the host, which the profiler slowed by up to "
+            f"{duration(profiler.range_ns[1])} an event. {allowed} range allows for that. Give "
+            "--unprofiled-step to take it out."
         )
     return found
 

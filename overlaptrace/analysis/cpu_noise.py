@@ -33,6 +33,3 @@ REPLAY_ERROR_PCT = 5
 
 STRAGGLER_SHARE = 0.1
 """Of the step. Cores differ in speed by this much, so a rank that is less late needs a cause."""
-
-REPORTS_UNEVEN_ARRIVALS = False
-"""Some rank is always kept from its core, so every CPU run would get that finding."""

@@ -1,6 +1,5 @@
 """Puts an explanation together: each rank is reduced alone, then the job's graph is read."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,26 +9,25 @@ import polars as pl
 from overlaptrace.analysis.changes.link import AxisLinks
 from overlaptrace.analysis.costs.slowdown import kernel_costs
 from overlaptrace.analysis.findings.catalogue import find_patterns
-from overlaptrace.analysis.findings.context import Context, DeviceTimes
+from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.frameworks import frameworks_in
-from overlaptrace.analysis.findings.pricing import priced
+from overlaptrace.analysis.findings.search import search
 from overlaptrace.analysis.graph.building.join import join_ranks
 from overlaptrace.analysis.graph.building.parts import Parts
 from overlaptrace.analysis.graph.building.rank_graph import RankGraph, rank_graph
 from overlaptrace.analysis.graph.causes import with_causes
 from overlaptrace.analysis.graph.devices import Devices
 from overlaptrace.analysis.graph.draft import Change
+from overlaptrace.analysis.graph.idle import IdleTime, idle_by_activity, idle_frame, idle_table
 from overlaptrace.analysis.graph.simulation import Simulation
 from overlaptrace.analysis.overlap.breakdown import Breakdown, breakdown_of
 from overlaptrace.analysis.overlap.exposure import exposures
-from overlaptrace.analysis.overlap.idle import IdleKey, idle_by_activity
-from overlaptrace.analysis.overlap.steps import working
 from overlaptrace.analysis.overlap.summary import analysis_of
 from overlaptrace.analysis.overlap.timeline import Timeline, timelines
 from overlaptrace.analysis.ranks.calls import call_numbers
 from overlaptrace.analysis.ranks.collective_stats import collective_stats
 from overlaptrace.analysis.ranks.pipelines import find_pipeline
-from overlaptrace.model.explanation import Cause, ComputeTime, Explanation, IdleActivity
+from overlaptrace.model.explanation import Cause, ComputeTime, Explanation
 from overlaptrace.model.job import Job
 from overlaptrace.model.results import Analysis, RankFigures
 from overlaptrace.model.settings import Settings
@@ -53,7 +51,8 @@ class Explained:
 @dataclass(frozen=True)
 class _Device:
     figures: RankFigures
-    times: DeviceTimes
+    sm_count: int | None
+    idle: list[IdleTime]
     stretches: pl.DataFrame
 
 
@@ -67,26 +66,16 @@ def _reduce_rank(trace: Trace) -> tuple[RankGraph, _Rank, list[Breakdown]]:
     own = list(timelines(trace))
     graph = rank_graph(trace, own)
     breakdowns = list(map(breakdown_of, own))
-    devices = [
-        _reduce_device(*each, trace) for each in zip(own, graph.figures, breakdowns, strict=True)
-    ]
+    devices = [_reduce_device(*each, graph) for each in zip(own, graph.figures, strict=True)]
     return graph, _Rank(devices, frameworks_in(trace)), breakdowns
 
 
-def _reduce_device(
-    timeline: Timeline, figures: RankFigures, breakdown: Breakdown, trace: Trace
-) -> _Device:
-    steps, kernels = working(figures), Counter[str]()
-    totals = breakdown.kernels.times_ns[:, steps].sum(axis=1).tolist()
-    for kernel, time in zip(breakdown.kernels.keys, totals, strict=True):
-        kernels[kernel.name] += time
-    idle = idle_by_activity(timeline, figures, trace.calls)
-    in_ranges = breakdown.idle.times_ns[:, steps].sum(axis=1).tolist()
-    idle_by_range = Counter(dict(zip(breakdown.idle.keys, in_ranges, strict=True)))
+def _reduce_device(timeline: Timeline, figures: RankFigures, graph: RankGraph) -> _Device:
     exposed = timeline.exposed
     return _Device(
         figures,
-        DeviceTimes(len(figures.steps[steps]), kernels, idle, idle_by_range, timeline.sm_count),
+        timeline.sm_count,
+        idle_by_activity(timeline, figures, graph),
         exposed.select(
             "start_ns",
             "end_ns",
@@ -144,16 +133,17 @@ def explain_job(
     context = Context(
         simulation,
         devices,
+        analysis.summary.budget.step_ns if analysis.summary.budget else 0,
         in_steps,
+        idle_frame({key: own.idle for key, own in zip(owners, each, strict=True)}),
         owners,
-        dict(zip(owners, (own.times for own in each), strict=True)),
+        {key: own.sm_count for key, own in zip(owners, each, strict=True)},
         pipeline,
         links,
     )
     frameworks = frozenset(reduced.source.frameworks).union(*(rank.frameworks for rank in ranks))
-    step_ns = analysis.summary.budget.step_ns if analysis.summary.budget else 0
-    patterns = find_patterns(context) if graph.row_count else []
-    findings = priced(patterns, context, step_ns, frameworks, command)
+    has_work = graph.row_count and context.step_ns
+    findings = search(find_patterns(context), context, frameworks, command) if has_work else []
     warnings = [*analysis.warnings, *_outside_steps(analysis)]
     if findings and simulation.refusal is not None:
         message = (
@@ -167,7 +157,7 @@ def explain_job(
         frameworks=sorted(frameworks),
         findings=[finding for finding, _ in findings],
         exposed=exposures(stretches, owners),
-        idle=_idle(context),
+        idle=idle_table(context.idle_times, context.rank_steps),
         compute=[
             ComputeTime(
                 category=each.category, name=each.name, calls=each.calls, per_step_ns=each.time_ns
@@ -195,19 +185,6 @@ def _stretches(devices: Devices, ranks: Sequence[_Rank]) -> pl.DataFrame:
     return stretches.hstack(as_text(rows.select(fields)[stretches["row"]])).with_columns(
         next_kernel=pl.when(pl.col("cause") == Cause.STREAM_WAIT.value).then(following)
     )
-
-
-def _idle(context: Context) -> list[IdleActivity]:
-    totals = Counter[IdleKey]()
-    for times in context.times.values():
-        totals.update(times.idle)
-    return [
-        IdleActivity(
-            activity=key.activity.value, range=key.range, call=key.call, per_step_ns=per_step
-        )
-        for key, time in sorted(totals.items(), key=lambda pair: (-pair[1], str(pair[0])))
-        if (per_step := round(time / context.rank_steps))
-    ]
 
 
 def _outside_steps(analysis: Analysis) -> list[TraceWarning]:

@@ -64,9 +64,14 @@ def _repeated(flag: str, metavar: str, text: str) -> Callable[[Command], Command
 @_repeated("--as-reduce-scatter", "A", "These all-reduces become reduce-scatters.")
 @_repeated("--scale", "A=FACTOR", "These rows take FACTOR times as long.")
 @_repeated("--host", "2x", "A host this much faster.")
+@click.option("--cuda-graphs", is_flag=True, help="Runs of kernels are launched as CUDA graphs.")
 @_repeated("--scale-host", "RANGE=FACTOR", "The host takes FACTOR times as long in this range.")
 @_repeated("--remove-sync", "NAME", "The host does not wait in this call, operator or range.")
 @_repeated("--free-sms", "A", "These kernels leave SMs free for other streams.")
+@_repeated(
+    "--own-queue", "A", "These calls or copies get a stream and a communicator to themselves."
+)
+@_repeated("--serialize", "A", "Compute waits for these collectives, and does not run beside them.")
 @unprofiled_step_option
 @click.option("--all", "every_row", is_flag=True, help="Show every row, not one screen's worth.")
 @click.option("--html", type=PATH, metavar="FILE", help="Also draw the predicted step.")

@@ -46,6 +46,8 @@ class Activity(StrEnum):
     DATA_LOADING = "data_loading"
     GARBAGE_COLLECTION = "garbage_collection"
     CHECKPOINT = "checkpoint"
+    ALLOCATION = "allocation"
+    HOST_COLLECTIVE = "host_collective"
     SYNCHRONIZATION = "synchronization"
     LAUNCH_OVERHEAD = "launch_overhead"
     HOST_WORK = "host_work"
@@ -55,6 +57,8 @@ ACTIVITY_NAMES = {
     Activity.DATA_LOADING: "data loading",
     Activity.GARBAGE_COLLECTION: "garbage collection",
     Activity.CHECKPOINT: "a checkpoint",
+    Activity.ALLOCATION: "the allocator",
+    Activity.HOST_COLLECTIVE: "a gloo call",
     Activity.SYNCHRONIZATION: "after synchronising",
     Activity.LAUNCH_OVERHEAD: "launch overhead",
     Activity.HOST_WORK: "other host work",

@@ -45,3 +45,8 @@ def short_name(name: str) -> str:
         # CUTLASS gives every kernel one name and says what it is in the first argument.
         base = re.split(r"[<>,]", arguments)[0]
     return "::".join(base.split("::")[-2:]).strip() or name
+
+
+def without_version(call: str) -> str:
+    """A CUDA call's name, less the version of its interface that Nsight Systems adds."""
+    return re.sub(r"_v[0-9]+$", "", call)

@@ -17,7 +17,7 @@ from overlaptrace.support.errors import InputError
 
 _MIB = 1 << 20
 # A smaller reduction outside a gradient's hook carries a loss, a flag or statistics.
-_SMALLEST_BYTES = 128 << 10
+SMALLEST_BUCKET_BYTES = 128 << 10
 _CALL, _PHASE = pl.col("call_at"), pl.col("phase")
 _SERIES = ("owner", "device", "step", "pass", "group", "collective")
 # How far the time of a message at a size that was not recorded may be off.
@@ -40,7 +40,7 @@ class Rebucket:
             pl.col("collective").is_in(["all_reduce", "reduce_scatter"])
             & (pl.col("axis").fill_null("dp") == "dp")
             & _PHASE.ne_missing("forward")
-            & (pl.col("accumulates") | (pl.col("bytes") >= _SMALLEST_BYTES))
+            & (pl.col("accumulates") | (pl.col("bytes") >= SMALLEST_BUCKET_BYTES))
         )
         old = transfers(draft, is_bucket).drop_nulls(["step", "bytes"])
         if old.is_empty():

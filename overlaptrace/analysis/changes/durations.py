@@ -170,6 +170,9 @@ class Drop:
         if (np.isin(operations, operations[chosen & (operations != NONE)]) & ~chosen).any():
             chosen |= np.isin(operations, operations[chosen & (operations != NONE)])
             draft.assume("A call that one rank drops is dropped on every rank of its group.")
+        if (chosen & draft.where(pl.col("unmatched"))).any():
+            draft.bounds_gain = True
+            draft.assume("What these calls waited for other ranks does not move to later calls.")
         charge_host(draft, np.flatnonzero(chosen), -1)
         draft.drop(chosen)
         # A wait for a dropped call may also stand for those ahead of it that have no other.

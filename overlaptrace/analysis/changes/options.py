@@ -7,6 +7,7 @@ from os import PathLike
 from typing import Any, TypeAlias, TypedDict, TypeVar
 
 from overlaptrace.analysis.changes.buckets import Rebucket
+from overlaptrace.analysis.changes.cuda_graphs import CudaGraphs
 from overlaptrace.analysis.changes.durations import (
     Drop,
     FasterHost,
@@ -18,6 +19,7 @@ from overlaptrace.analysis.changes.durations import (
 from overlaptrace.analysis.changes.link import AsReduceScatter, AxisLinks, OtherLinks
 from overlaptrace.analysis.changes.order import Hide, Move, Prefetch
 from overlaptrace.analysis.changes.overlap import IssueEarly, Overlap
+from overlaptrace.analysis.changes.queues import OwnQueue, Serialize
 from overlaptrace.analysis.changes.selection import contradiction
 from overlaptrace.analysis.changes.straggler import FixStraggler
 from overlaptrace.analysis.changes.world_size import WorldSize
@@ -60,8 +62,11 @@ class Options(TypedDict, total=False):
     scale: Factors
     host: Number
     scale_host: Factors
+    cuda_graphs: bool
     remove_sync: Selectors
     free_sms: Selectors
+    own_queue: Selectors
+    serialize: Selectors
     overlap: Selectors
     issue_early: Selectors
 
@@ -105,8 +110,11 @@ def _changes(options: Options, sizes: Sequence[int]) -> list[Change]:
         *([Scale(scales)] if scales else []),
         *([ScaleHost(host_scales)] if host_scales else []),
         *map(FasterHost, _one("--host", options.get("host"), lambda text: _speed("--host", text))),
+        *([CudaGraphs()] if options.get("cuda_graphs") else []),
         *map(RemoveSync, _each(options.get("remove_sync"))),
         *map(FreeSms, _each(options.get("free_sms"))),
+        *map(OwnQueue, _each(options.get("own_queue"))),
+        *map(Serialize, _each(options.get("serialize"))),
         *_moves(options),
         *map(Prefetch, _each(options.get("prefetch"))),
         *map(Overlap, _each(options.get("overlap"))),

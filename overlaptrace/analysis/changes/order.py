@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.analysis.changes.selection import select_communication, select_rows
+from overlaptrace.analysis.graph.devices import IS_GEMM
 from overlaptrace.analysis.graph.draft import Draft
 from overlaptrace.analysis.graph.edges import NONE, Mask
 from overlaptrace.analysis.graph.program import IS_QUEUED
@@ -14,6 +15,7 @@ from overlaptrace.model.trace import IS_COMPUTE
 from overlaptrace.support.errors import InputError
 
 _STEP = ("owner", "step")
+_WEIGHT_BUCKETS = 8
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,10 @@ def _runs(draft: Draft, chosen: Mask) -> pl.DataFrame:
 
 @dataclass(frozen=True)
 class Prefetch:
-    """Each selected collective but a step's first starts where the one before it did."""
+    """Each selected collective but a step's first starts where the one before it did.
+
+    Weights that are gathered all at once, between two steps, arrive during the forward pass.
+    """
 
     selector: str
 
@@ -109,9 +114,16 @@ class Prefetch:
         return ["--prefetch", self.selector]
 
     def apply(self, draft: Draft) -> None:
-        chosen = draft.numbered.filter(select_communication(draft, self.selector)).sort("order")
+        rows = draft.numbered.with_columns(chosen=select_communication(draft, self.selector))
+        rows = rows.filter(~pl.col("fixed")).drop_nulls("step").sort("order")
+        gemms = (IS_COMPUTE & IS_GEMM).fill_null(False)
+        rows = rows.with_columns(done=(gemms.cum_sum() / gemms.sum()).over(_STEP))
+        chosen = rows.filter("chosen")
+        if chosen.height and chosen.select(pl.col("done").is_in([0.0, 1.0]).all()).item():
+            _beside_the_forward_pass(draft, chosen, rows.filter(gemms))
+            return
         earlier = pl.col("at").shift().over(*_STEP, "device", "group")
-        pairs = chosen.drop_nulls("step").select("at", ahead=earlier).drop_nulls()
+        pairs = chosen.select("at", ahead=earlier).drop_nulls()
         if pairs.is_empty():
             raise InputError(f"no step has two calls of {self.selector!r}, so none can go earlier.")
         at, ahead = pairs.to_numpy().T
@@ -121,6 +133,37 @@ class Prefetch:
             f"Each call of {self.selector!r} needs nothing from the work that it passes, and there "
             "is memory for two results at once."
         )
+
+
+def _beside_the_forward_pass(draft: Draft, calls: pl.DataFrame, gemms: pl.DataFrame) -> None:
+    """Cuts each step's calls into buckets, and has each GEMM wait only for its share of them.
+
+    In a steady job, one step's last calls may as well be the same step's first.
+    """
+    counts = calls.select(-(-_WEIGHT_BUCKETS // pl.len().cast(pl.Int64).over(_STEP))).to_series()
+    chosen = leave_compute_stream(draft, calls["at"].to_numpy())
+    draft.detach(chosen, chosen)
+    at = draft.split(calls["at"].to_numpy(), counts.to_numpy())
+    buckets = calls.select(_STEP)[np.repeat(np.arange(calls.height), counts)].with_columns(at=at)
+    buckets = buckets.with_columns(share=(pl.int_range(pl.len()) / pl.len()).over(_STEP))
+    # A backward pass takes about twice as long as the forward pass.
+    cost = pl.col("cost_ns")
+    is_forward = pl.col("phase").eq("forward").fill_null(3 * cost.cum_sum() <= cost.sum())
+    forward = gemms.filter((is_forward | (pl.int_range(pl.len()) == 0)).over(_STEP)).select(
+        *_STEP, user="at", first=pl.first("at").over(_STEP), share=cost.cum_sum().over(_STEP)
+    )
+    forward = forward.with_columns((pl.col("share") / pl.last("share")).over(_STEP))
+    buckets = buckets.join_asof(
+        forward, on="share", by=_STEP, strategy="forward", check_sortedness=False
+    )
+    at, first, user = buckets.select("at", "first", "user").to_numpy().T
+    ahead = draft.previous("lane", np.ones(draft.row_count, bool))
+    draft.move(at, first, after=False)
+    draft.add_waits(np.append(ahead[first], at), np.append(at, user))
+    draft.assume(
+        f"The weights are gathered in {_WEIGHT_BUCKETS} or more buckets, in the order in which the "
+        "forward pass needs them."
+    )
 
 
 def leave_compute_stream(draft: Draft, at: Ints) -> Mask:

@@ -28,20 +28,23 @@ def ranks_by_stage(draft: Draft) -> pl.DataFrame:
 def places(draft: Draft, ranks: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The kernels and copies, and the host's gaps, of the steps that count.
 
-    Each has `at`, its `time`, its step's `weight`, its `PLACE` and the columns of `ranks`.
+    Each has `at`, its `time`, its step's `weight`, its `PLACE` and the columns of `ranks`. A
+    kernel's `segment` counts the matched calls that were issued before it in its step.
     """
     steps = draft.steps.select(
         "owner", "step", "weight", step_at=pl.int_range(pl.len()).over("owner")
     )
     steps = steps.filter(pl.col("weight") > 0)
-    rows = draft.numbered.filter(pl.col("kind") != "comm").sort("order")
+    matched = pl.col("collective_id").is_not_null().cum_sum().over("owner", "step")
+    rows = draft.numbered.sort("order").with_columns(segment=matched)
+    rows = rows.filter(pl.col("kind") != "comm")
     moments = draft.moments.with_row_index("at").filter(~pl.col("fixed"))
     kernels, gaps = (
         items.join(steps, on=["owner", "step"], maintain_order="left")
         .join(ranks, on="owner", maintain_order="left")
         .with_columns(nth=pl.int_range(pl.len()).over("owner", "step_at", "what"))
         for items in (
-            rows.select("at", "owner", "step", "grid", what=_NAME_CODE, time="cost_ns"),
+            rows.select("at", "owner", "step", "grid", "segment", what=_NAME_CODE, time="cost_ns"),
             moments.select(
                 "at", "owner", "step", what=_NAME_CODE * 256 + pl.col("phase"), time="gap_ns"
             ),

@@ -106,7 +106,7 @@ def _level_peers(draft: Draft, ranks: pl.DataFrame, every_rank: bool) -> bool:
     set_levelled(
         draft,
         kernels.with_columns(
-            new=pl.col("even") * stretch,
+            new=pl.coalesce(_shared_by_segment(kernels, levelled), pl.col("even") * stretch),
             # A kernel of the same grid may also be slow for a reason of its own, with no surplus.
             below=(1 - 1 / stretch).clip(0) * pl.col("same_size").all().over(_KIND),
         ),
@@ -122,6 +122,21 @@ def _level_peers(draft: Draft, ranks: pl.DataFrame, every_rank: bool) -> bool:
     )
     draft.assume("A late host can do its work in its peers' time.")
     return True
+
+
+def _shared_by_segment(kernels: pl.DataFrame, levelled: pl.Expr) -> pl.Series:
+    """New times for kernels of which a late rank runs more, as in a causal ring; else null.
+
+    Their places do not line up. So between two calls, each rank gets the mean of all ranks' work.
+    """
+    work, segment = pl.col("work"), (*_KIND, "segment")
+    count, ranks = pl.len().over("owner", *_KIND), pl.col("owner").n_unique().over("stage")
+    kernels = kernels.with_columns(count=count, ranks=ranks, own=work.sum().over("owner", *segment))
+    has_more = pl.col("count").filter(levelled).max() > pl.col("count").filter(_IS_PEER).max()
+    is_everywhere = pl.col("owner").n_unique() == pl.col("ranks").first()
+    shared = work / pl.col("own") * work.sum().over(segment) / pl.col("ranks")
+    applies = (has_more & is_everywhere).over(_KIND) & (pl.col("own") > 0)
+    return kernels.select(pl.when(applies).then(shared)).to_series()
 
 
 def _with_usual(items: pl.DataFrame) -> pl.DataFrame:

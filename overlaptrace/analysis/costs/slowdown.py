@@ -10,6 +10,7 @@ from overlaptrace.model.explanation import KernelCost
 from overlaptrace.model.trace import DURATION, IS_COMPUTE
 
 _KERNEL = ("name", "grid", "block")
+_WORK = ("owner", "lane", "kernel", "work")
 _ALONE_SHARE, _OVERLAPPED_SHARE = 0.02, 0.5
 _FEWEST_SAMPLES = 3
 _SIZED_BY_GRID = ("elementwise", "norm", "softmax", "layout")
@@ -60,19 +61,14 @@ def is_sized_by_grid(sm_count: int | None) -> pl.Expr:
     return (pl.col("category").is_in(_SIZED_BY_GRID) & is_sized).fill_null(False)
 
 
-def like_kernels(rows: pl.DataFrame, covered: NDArray[np.floating]) -> pl.DataFrame:
-    """Counts and times for each piece of work that a device ran more and less overlapped.
+def _with_work(rows: pl.DataFrame, covered: NDArray[np.floating]) -> pl.LazyFrame:
+    """The steps' kernels, with `time`, their covered `share`, and what makes them like `_WORK`.
 
-    `rows` are a graph's, and `covered` each one's share beside communication. Calls of a kernel
-    are the same work if its grid gives its size, which a GEMM's does not. Otherwise they must stand
-    between the same other kernels, as they do from layer to layer, or at one place in the step.
-    Devices differ in speed, so each is compared with itself.
+    Calls of a kernel are the same work if its grid gives its size, which a GEMM's does not.
+    Otherwise they must stand between the same other kernels, as they do from layer to layer, or at
+    one place in the step. Devices differ in speed, so each is compared with itself.
     """
-    time, share = pl.col("time"), pl.col("share")
-    kernel = pl.struct(pl.col("name").to_physical(), "grid", "block").hash()
-    is_alone, is_overlapped = share <= _ALONE_SHARE, share >= _OVERLAPPED_SHARE
-    alone, overlapped = time.filter(is_alone), time.filter(is_overlapped)
-    key, own = ("owner", "lane", "kernel", "work"), pl.col("kernel")
+    kernel, own = pl.struct(pl.col("name").to_physical(), "grid", "block").hash(), pl.col("kernel")
     before, after = (own.shift(by).fill_null(own) for by in (1, -1))
     work = (
         pl.when("sized")
@@ -81,18 +77,40 @@ def like_kernels(rows: pl.DataFrame, covered: NDArray[np.floating]) -> pl.DataFr
         .then(pl.struct(before=before, after=after).hash())
         .otherwise(pl.int_range(pl.len(), dtype=pl.UInt64).over("owner", "lane", "kernel", "step"))
     )
+    return (
+        rows.lazy()
+        .with_columns(share=pl.Series(covered), time=DURATION, kernel=kernel)
+        .filter(IS_COMPUTE, pl.col("time") > 0, pl.col("step").is_not_null())
+        .with_columns(work=work)
+    )
+
+
+def times_alone(rows: pl.DataFrame, covered: NDArray[np.floating]) -> pl.Series:
+    """For each row, how long like work takes with no communication beside it; null if unknown."""
+    alone = pl.col("time").filter(pl.col("share") <= _ALONE_SHARE)
+    is_known = (alone.len() >= _FEWEST_SAMPLES) & (_spread(alone) <= _WIDEST_SPREAD)
+    usual = pl.when(is_known).then(alone.median()).over(_WORK)
+    found = _with_work(rows, covered).select("row", usual=usual).collect()
+    return pl.Series(dtype=pl.Float64).clear(rows.height).scatter(found["row"], found["usual"])
+
+
+def like_kernels(rows: pl.DataFrame, covered: NDArray[np.floating]) -> pl.DataFrame:
+    """Counts and times for each piece of work that a device ran more and less overlapped.
+
+    `rows` are a graph's, and `covered` each one's share beside communication.
+    """
+    time, share = pl.col("time"), pl.col("share")
+    is_alone, is_overlapped = share <= _ALONE_SHARE, share >= _OVERLAPPED_SHARE
+    alone, overlapped = time.filter(is_alone), time.filter(is_overlapped)
     # The least-squares slope of a kernel's speed on its share is `lost_ns` over `beside_ns`.
     apart, speed = share - share.mean(), (time.median() / time).clip(1 / _OUTLIER, _OUTLIER)
     slope = (apart * speed).sum() / (apart**2).sum()
     beside = (apart**2).sum() * time.median()
     less, more = time.filter(apart < 0), time.filter(apart > 0)
     return (
-        rows.lazy()
-        .with_columns(share=pl.Series(covered), time=DURATION, kernel=kernel)
-        .filter(IS_COMPUTE, time > 0, pl.col("step").is_not_null())
-        .with_columns(work=work)
-        .filter((share.max() - share.min()).over(key) >= _TELLING_DIFFERENCE)
-        .group_by(key, maintain_order=True)
+        _with_work(rows, covered)
+        .filter((share.max() - share.min()).over(_WORK) >= _TELLING_DIFFERENCE)
+        .group_by(_WORK, maintain_order=True)
         .agg(
             pl.col(*_KERNEL, "category").first(),
             alone_count=alone.len(),

@@ -1,6 +1,7 @@
-"""What a finding's test reports, before the replay has put a price on it."""
+"""An edit that the search may try, with the name that it gets if it gains."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import polars as pl
@@ -13,28 +14,43 @@ class Pattern:
     code: str
     message: str
     """One or two sentences, beginning in lower case."""
+    lines: pl.Series
+    """The time that it holds, as lines of the context's ledger."""
     places: pl.DataFrame
-    """Where it occurs: `launch`, `rank`, `device`, `start_ns`, `end_ns`, `kernels`, and
-    `stake_ns`, the most that could be won there."""
-    change: Change | None = None
-    """With none, a bound is all that can be said."""
+    """Where to look, the best place first."""
+    change: Callable[[], Change] | None
+    """Makes the edit. That can take a search for a selector, so it waits until it is needed."""
     bound_ns: int | None = None
-    """The most that one step could gain, if that is not its share of the stakes."""
+    """The most that one step could gain, if the ledger does not show it."""
     proven: bool = False
     """False where the trace cannot show that the remedy applies."""
+    is_general: bool = False
+    """It knows no cause, and so stands only for time that no other finding holds."""
     axis: str | None = None
     ranks: tuple[int, ...] = ()
     """The ranks to blame."""
-    remedy_code: str | None = None
-    """Whose remedy to give, if not its own."""
+    remedy: str | None = None
+    """Its key in `knobs.toml`, if that is not its code."""
+    values: Mapping[str, str] = field(default_factory=dict)
+    """For the remedy's text."""
 
 
-def places(rows: pl.DataFrame, stake_ns: pl.Expr, *kernels: str, **times: pl.Expr) -> pl.DataFrame:
+def places(rows: pl.DataFrame, *kernels: str, by: str = "stall_ns", **times: Any) -> pl.DataFrame:
     """`Pattern.places` from any frame. `kernels` name its columns, and `times` replace its own."""
     names = pl.concat_list(*kernels) if kernels else pl.lit([], pl.List(pl.String))
-    return rows.with_columns(stake_ns=stake_ns.cast(pl.Int64), kernels=names, **times).select(
-        "launch", "rank", "device", "start_ns", "end_ns", "stake_ns", "kernels"
-    )
+    rows = rows.with_columns(kernels=names, **times).sort(-pl.col(by), "launch", "rank", "start_ns")
+    return rows.select("launch", "rank", "device", "start_ns", "end_ns", "kernels")
+
+
+def of_calls(found: pl.DataFrame, *kernels: str, **times: Any) -> dict[str, Any]:
+    """The `lines`, `places` and `axis` of a pattern that is about these calls or bursts."""
+    shown = places(found, *(kernels or ("name",)), **times)
+    return {"lines": each_of(found["line"]), "places": shown, "axis": main_axis(found)}
+
+
+def each_of(column: pl.Series) -> pl.Series:
+    """A column of calls as it is, and one of bursts with a value for each of their calls."""
+    return column.explode() if column.dtype == pl.List else column
 
 
 def largest(rows: pl.DataFrame, by: str = "stall_ns") -> dict[str, Any]:
@@ -42,8 +58,12 @@ def largest(rows: pl.DataFrame, by: str = "stall_ns") -> dict[str, Any]:
     return rows.row(rows[by].arg_max() or 0, named=True)
 
 
+def most(rows: pl.DataFrame, key: str, by: str) -> Any:
+    """The value of `key` that has the largest sum of `by`."""
+    return rows.group_by(key).agg(pl.sum(by)).sort(by, key)[key][-1]
+
+
 def main_axis(calls: pl.DataFrame) -> str | None:
     """The axis on which most of these calls' time is exposed."""
-    totals = calls.group_by("axis").agg(pl.col("exposed_ns").sum()).sort("exposed_ns", "axis")
-    axis: str | None = totals["axis"][-1]
+    axis: str | None = most(calls, "axis", "exposed_ns")
     return axis

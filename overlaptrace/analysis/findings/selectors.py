@@ -5,7 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from overlaptrace.analysis.changes.selection import select_rows, with_places
+from overlaptrace.analysis.changes.selection import (
+    matching_names,
+    range_names,
+    select_rows,
+    with_places,
+)
+from overlaptrace.analysis.findings.pattern import each_of
 from overlaptrace.analysis.graph.graph import Graph
 from overlaptrace.analysis.overlap.exposure import label_family
 from overlaptrace.model.trace import DURATION, IS_COMM
@@ -16,9 +22,14 @@ _MOST_ALTERNATIVES = 3
 _PRECISE_ENOUGH = 0.75
 
 
-def selector_for_calls(graph: Graph, rows: pl.Series) -> str:
-    """The shortest selector that takes these calls and few others, given the first row of each."""
-    call = ("owner", "device", "call")
+def selector_for_calls(
+    graph: Graph, calls: pl.DataFrame, *, exact: bool = False, in_range: str = ""
+) -> str:
+    """The shortest selector that takes these calls or bursts and few others, or none if `exact`.
+
+    `in_range` is a range that they may have been launched in.
+    """
+    call, rows = ("owner", "device", "call"), each_of(calls["row"])
     comm = graph.rows.filter(IS_COMM)
     own = comm.join(graph.rows[rows].select(call), on=call, how="semi", nulls_equal=True)
     collective, axis, phase, label = (
@@ -33,13 +44,17 @@ def selector_for_calls(graph: Graph, rows: pl.Series) -> str:
         [kind, label, phase],
     ]
     choices.append([kind, axis, phase, label])
+    if matching_names(in_range, range_names(graph)):
+        choices.insert(1, [kind, f"range:{in_range}"])
     selectors = dict.fromkeys(" & ".join(filter(None, terms)) for terms in choices)
     wanted = own.select(DURATION.sum()).item()
     tried = []
     for selector in selectors:
         chosen = graph.rows.filter(select_rows(graph, selector)).drop_nulls("step")
         time = chosen.select(DURATION.sum()).item()
-        if wanted >= _PRECISE_ENOUGH * time:
+        if time < wanted:  # Some of the calls lie outside that range.
+            continue
+        if wanted >= (time if exact else _PRECISE_ENOUGH * time):
             return selector
         tried.append((time, selector, chosen))
     _, selector, chosen = min(tried, key=lambda each: each[0])

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.analysis.graph.devices import Devices
-from overlaptrace.analysis.graph.edges import CPU, GPU, NONE
+from overlaptrace.analysis.graph.edges import NONE
 from overlaptrace.model.explanation import Cause
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import DURATION, IS_COMM
@@ -24,8 +24,7 @@ def with_causes(devices: Devices, stretches: pl.DataFrame) -> pl.DataFrame:
     holds_next      whether that row waited for this call
     is_gap          whether it is only the usual pause between two queued kernels
     """
-    graph = devices.graph
-    latency = 2 * (CPU if graph.on_cpu else GPU).late_ns
+    graph, latency = devices.graph, devices.latency_ns
     firsts = graph.rows.filter(IS_COMM).group_by(_CALL).agg(pl.col("row").min())
     stretches = stretches.join(firsts, on=_CALL, nulls_equal=True, maintain_order="left")
     rows = stretches["row"].to_numpy()

@@ -8,12 +8,15 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from overlaptrace.analysis.graph.edges import NONE, Mask
+from overlaptrace.analysis.graph.edges import CPU, GPU, NONE, Mask
 from overlaptrace.analysis.graph.graph import Graph
 from overlaptrace.model.spans import Ints, Spans
 from overlaptrace.model.trace import IS_COMM, IS_COMPUTE
 
 IS_GEMM = pl.col("category").is_in(["gemm", "convolution"])
+IS_UPDATE = ((pl.col("category") == "optimizer") | (pl.col("phase") == "optimizer")).fill_null(
+    False
+)
 # A side stream that only packs and casts for its collectives is not a compute stream.
 _COMPUTE_STREAM_SHARE = 0.3
 
@@ -68,9 +71,10 @@ class Devices:
     def device_at(self, times: Ints) -> Ints:
         return np.searchsorted(self._begins, times, side="right") - 1
 
-    def beginning(self, times: Ints) -> Ints:
-        """When the first row of each time's device began."""
-        return np.asarray(self._begins[self.device_at(times)], np.int64)
+    @property
+    def latency_ns(self) -> int:
+        """How long a row may take to start once it can: a GPU's queue, or a thread's waking."""
+        return 2 * (CPU if self.graph.on_cpu else GPU).late_ns
 
     def sequence(self, condition: pl.Expr) -> Sequence:
         return Sequence(self, self.graph.where(condition))
@@ -82,6 +86,11 @@ class Devices:
     @cached_property
     def gemms(self) -> Sequence:
         return self.sequence(IS_COMPUTE & IS_GEMM)
+
+    @cached_property
+    def gemms_and_updates(self) -> Sequence:
+        """What shows where in a step a call stands: GEMMs, and the optimiser's work."""
+        return self.sequence(IS_COMPUTE & (IS_GEMM | IS_UPDATE))
 
     @cached_property
     def comm(self) -> Sequence:

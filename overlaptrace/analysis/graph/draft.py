@@ -24,6 +24,21 @@ class Change(Protocol):
         """Raises InputError if the change cannot be made to this job."""
 
 
+@dataclass(frozen=True)
+class Together:
+    """Several changes as one, in the order in which `predict` makes them."""
+
+    changes: tuple[Change, ...]
+
+    @property
+    def arguments(self) -> list[str]:
+        return [word for change in self.changes for word in change.arguments]
+
+    def apply(self, draft: "Draft") -> None:
+        for change in self.changes:
+            change.apply(draft)
+
+
 @dataclass(eq=False, repr=False)
 class Draft(Program):
     """Here a kernel's cost is its time alone. Rows keep their positions, and new ones are added.
@@ -37,6 +52,8 @@ class Draft(Program):
     """The gain is at most what the replay shows."""
     bounds_loss: bool = False
     """The loss from this one change is."""
+    spares_the_profiler: bool = False
+    """The host's time that is removed holds the profiler's, which no real job would gain."""
     assumptions: list[str] = field(default_factory=list)
 
     def assume(self, text: str) -> None:

@@ -115,7 +115,17 @@ class Tolerances:
     """A host call can seem to return this long before the work that it waited for ends."""
     stall_ns: int
     """A longer delay that no edge accounts for is unexplained, and enters no constant."""
+    launch_ns: int
+    """The host takes at most this long to launch one kernel. A longer gap holds other work."""
 
 
-GPU = Tolerances(late_ns=8_000, follows_ns=60_000, skew_ns=30_000, stall_ns=100_000)
-CPU = Tolerances(cpu_noise.LATE_NS, cpu_noise.FOLLOWS_NS, cpu_noise.SKEW_NS, cpu_noise.STALL_NS)
+GPU = Tolerances(
+    late_ns=8_000, follows_ns=60_000, skew_ns=30_000, stall_ns=100_000, launch_ns=500_000
+)
+CPU = Tolerances(
+    cpu_noise.LATE_NS,
+    cpu_noise.FOLLOWS_NS,
+    cpu_noise.SKEW_NS,
+    cpu_noise.STALL_NS,
+    cpu_noise.LONGEST_LAUNCH_NS,
+)

@@ -51,6 +51,7 @@ class Program:
     """Each lasts from bound `first` to `last`, and has a `weight` in the typical step. One whose
     gap was not recorded takes the gap before the bound `lender`."""
     ranges: pl.DataFrame
+    """What the host was in: `name`, `library`, and the `activity` of a known stall."""
 
     @property
     def row_count(self) -> int:

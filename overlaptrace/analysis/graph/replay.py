@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from overlaptrace.analysis.graph.edges import NONE, Basis, Edges, Positions
+from overlaptrace.analysis.graph.edges import NONE, Basis, Edges, Mask, Positions
 from overlaptrace.analysis.graph.ordering import longest_paths
 from overlaptrace.analysis.graph.program import Program
 from overlaptrace.model.spans import Ints, Spans
@@ -65,9 +65,9 @@ class Timing:
         offsets = self.program.runs("device")[self.program.numbers("row")] * (self.times.max() + 1)
         return self.times[:count] + offsets, self.times[count : 2 * count] + offsets
 
-    def covered(self) -> Floats:
-        """For each compute row, the share of its time with communication beside it."""
-        (starts, ends), is_comm = self._end_to_end(), self.program.where(IS_COMM)
+    def covered(self, among: Mask | bool = True) -> Floats:
+        """For each compute row, the share of its time with such communication beside it."""
+        (starts, ends), is_comm = self._end_to_end(), self.program.where(IS_COMM) & among
         comm = Spans.union_of(starts[is_comm], ends[is_comm])
         return np.where(
             self.program.where(IS_COMPUTE), comm.covered(starts, ends) / (ends - starts).clip(1), 0

@@ -22,7 +22,7 @@ from overlaptrace.analysis.graph.fit import describe_cycle, fit_of, refusal
 from overlaptrace.analysis.graph.gains import steady_weights, with_range
 from overlaptrace.analysis.graph.graph import Graph
 from overlaptrace.analysis.graph.ordering import CycleError
-from overlaptrace.analysis.graph.replay import Replay, Timing
+from overlaptrace.analysis.graph.replay import Floats, Replay, Timing
 from overlaptrace.model.prediction import Fit
 from overlaptrace.model.trace import IS_COMPUTE
 from overlaptrace.support.errors import InputError
@@ -40,6 +40,7 @@ class Outcome:
     assumptions: list[str]
     doubts: dict[str, float]
     """How far each thing that the trace does not show could move the gain."""
+    spares_the_profiler: bool = False
 
 
 class Simulation:
@@ -102,19 +103,28 @@ class Simulation:
             return Outcome(self.base, 0, (0, 0), False, [], {})
         draft, after = self._changed(changes)
         weights, error = steady_weights(self.base, after.replay)
-
-        def gain_of(before: Timing, changed: Timing) -> float:
-            saved = float((before.step_durations - changed.step_durations) @ weights)
-            return self.shrinkage(before) * saved
-
-        gain, slowdown = gain_of(self.base, after.replay), self.slowdown
-        moves = [(name, gain_of(*pair) - gain) for name, *pair in self._extremes(after)]
+        gain, slowdown = self._gain(self.base, after.replay, weights), self.slowdown
+        moves = [(name, self._gain(a, b, weights) - gain) for name, a, b in self._extremes(after)]
+        if draft.spares_the_profiler and self.profiler.unprofiled_step_ns is None:
+            # Its cost is not known, so the estimate takes the middle of the usual costs.
+            half = sum(move for name, move in moves if name == "profiler") / 2
+            moves = [each for each in moves if each[0] != "profiler"]
+            gain, moves = gain + half, [*moves, ("profiler", half), ("profiler", -half)]
         # Less loss moves a gain as far the other way, which spares a replay.
         less = min(slowdown.loss / slowdown.doubt, 1) if slowdown.doubt else 0
         moves += [(name, -less * move) for name, move in moves if name == "slowdown"]
         ranged = with_range(draft, gain, [move for _, move in moves], error, self._limits(draft))
         doubts = {name: abs(move) for name, move in sorted(moves, key=lambda each: abs(each[1]))}
-        return Outcome(after.replay, *ranged, draft.assumptions, doubts)
+        return Outcome(after.replay, *ranged, draft.assumptions, doubts, draft.spares_the_profiler)
+
+    def rough_gain_ns(self, change: Change) -> float:
+        """The gain without its range, which is enough to choose among values."""
+        after = self.timing_after([change])
+        return self._gain(self.base, after, steady_weights(self.base, after)[0])
+
+    def _gain(self, before: Timing, after: Timing, weights: Floats) -> float:
+        saved = float((before.step_durations - after.step_durations) @ weights)
+        return self.shrinkage(before) * saved
 
     def timing_after(self, changes: Sequence[Change]) -> Timing:
         """The times of the `outcome`'s replay, without its range and its edges."""

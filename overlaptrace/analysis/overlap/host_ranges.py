@@ -47,8 +47,12 @@ def host_ranges(timeline: Timeline) -> HostRanges:
     drivers = np.append(timeline.rows["thread"].unique().drop_nulls().to_numpy(), threads[is_step])
     kept = np.array([name in labels for name in names])[codes] & ~ranges["library"].to_numpy()
     kept &= ~is_step & (np.isin(threads, drivers) if len(drivers) else True)
-    merged = [shorten(_NUMBER.sub("N", name), NAME_WIDTH) for name in names]
-    return HostRanges(merged, codes[kept], starts[kept], ends[kept])
+    return HostRanges(list(map(shown_name, names)), codes[kept], starts[kept], ends[kept])
+
+
+def shown_name(name: str) -> str:
+    """The name under which idle time in this range is listed."""
+    return shorten(_NUMBER.sub("N", name), NAME_WIDTH)
 
 
 @lru_cache(maxsize=4)

@@ -16,6 +16,7 @@ from overlaptrace.analysis.ranks.checks import GPU_ENDS_NS, checked
 from overlaptrace.analysis.ranks.clock import Clock, link_clocks, offset_between, shows_one_group
 from overlaptrace.analysis.ranks.groups import with_groups
 from overlaptrace.analysis.ranks.pairing import Pairs, Times
+from overlaptrace.analysis.ranks.rings import with_rings
 from overlaptrace.analysis.ranks.rooted import offsets_by_waiting
 from overlaptrace.analysis.ranks.series import (
     Series,
@@ -100,7 +101,7 @@ def _match_launch(
         orient="row",
     )
     calls = _with_proposals(calls, series).join(placed, on="rank", maintain_order="left")
-    calls = _with_transfers_by_time(checked(calls))
+    calls = with_rings(_with_transfers_by_time(checked(calls)))
     return calls.drop("member", "group_key", "group_ranks", "reference"), clocks
 
 

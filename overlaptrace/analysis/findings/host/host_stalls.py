@@ -1,61 +1,188 @@
-"""A device that idles on every rank while the host loads data, collects garbage or saves."""
+"""A device that idles while its host does something other than launch work."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
 
-from overlaptrace.analysis.changes.durations import ScaleHost
-from overlaptrace.analysis.findings.context import Context
-from overlaptrace.analysis.findings.pattern import Pattern, largest, places
+from overlaptrace.analysis.changes.durations import RemoveSync, ScaleHost
+from overlaptrace.analysis.changes.selection import launched_in_ranges, range_names, time_in_ranges
+from overlaptrace.analysis.findings.context import DEVICE, Context
+from overlaptrace.analysis.findings.host.gaps import gaps_before, host_bound_ns, host_places
+from overlaptrace.analysis.findings.host.host_bound import uses_cuda_graphs
+from overlaptrace.analysis.findings.pattern import Pattern, most
+from overlaptrace.analysis.graph.devices import IS_GEMM
+from overlaptrace.analysis.graph.draft import Draft, Together
+from overlaptrace.analysis.graph.edges import GPU
+from overlaptrace.analysis.graph.graph import Graph
 from overlaptrace.analysis.overlap.exposure import label_family
-from overlaptrace.analysis.overlap.idle import RANGE_PATTERNS
+from overlaptrace.analysis.overlap.host_ranges import shown_name
 from overlaptrace.model.explanation import Activity
+from overlaptrace.model.results import BETWEEN_STEPS, NO_RANGE
 from overlaptrace.model.trace import DURATION
-from overlaptrace.support.text import shorten
+from overlaptrace.support.text import duration, shorten
+from overlaptrace.tables.kernel_names import without_version
 
-CODES = {
-    Activity.DATA_LOADING: "slow_data_loading",
-    Activity.GARBAGE_COLLECTION: "garbage_collection",
-    Activity.CHECKPOINT: "checkpoint_stall",
+STALLS = {
+    Activity.DATA_LOADING: ("slow_data_loading", "loads data"),
+    Activity.GARBAGE_COLLECTION: ("garbage_collection", "collects garbage"),
+    Activity.CHECKPOINT: ("checkpoint_stall", "saves a checkpoint"),
+    Activity.ALLOCATION: ("allocator_stalls", "waits for the allocator"),
+    Activity.HOST_COLLECTIVE: ("host_collective", "waits for a gloo call"),
 }
-_DOING = {
-    Activity.DATA_LOADING: "loads data",
-    Activity.GARBAGE_COLLECTION: "collects garbage",
-    Activity.CHECKPOINT: "saves a checkpoint",
-}
+"""Each one's code, and what the host does in it."""
+_MOST_NAMES = 4
 
 
 def find(context: Context) -> Iterator[Pattern]:
-    for activity, code in CODES.items():
-        idle = [
-            sum(time for key, time in each.idle.items() if key.activity == activity)
-            for each in context.times.values()
-        ]
-        # On a few ranks only, it is a straggler's reason.
-        if 2 * np.count_nonzero(np.array(idle) > max(idle) / 4) <= len(idle) and len(idle) > 1:
-            continue
-        ranges = _ranges(context, activity)
-        if not sum(idle) or ranges.is_empty():
-            continue
-        name = label_family(largest(ranges, "time_ns")["name"]) or ""
-        share = sum(idle) / ranges["time_ns"].sum()
-        yield Pattern(
-            code=code,
-            message=f"the device idles while the host {_DOING[activity]}, in {shorten(name, 70)}.",
-            places=places(ranges, pl.col("time_ns") * share),
-            change=ScaleHost(((name, 0),)),
-            proven=True,
+    for activity in STALLS:
+        idle = context.idle.filter(activity=activity.value)
+        if context.matters(_most_on_a_device(context, idle)):
+            found = _known(context, activity, idle)
+            yield (
+                _of_the_allocator(context, found, idle)
+                if activity == Activity.ALLOCATION
+                else found
+            )
+    if not context.graph.on_cpu:  # There a gap may be a wait for gloo that left no trace.
+        yield from _unknown(context)
+
+
+def place_of(name: str) -> str:
+    """Where the host is, given the name under which its idle time is listed."""
+    unnamed = {NO_RANGE: "in no named range", BETWEEN_STEPS: "between steps"}
+    return unnamed.get(name, f"in {shorten(name, 70)}")
+
+
+def _most_on_a_device(context: Context, idle: pl.DataFrame) -> int:
+    """As if every device had as much as the one with most, which the others wait for."""
+    sums = idle.group_by(DEVICE).agg(pl.sum("time_ns"))["time_ns"].to_numpy()
+    return int(sums.max(initial=0)) * len(context.owners)
+
+
+def _known(context: Context, activity: Activity, idle: pl.DataFrame) -> Pattern:
+    (code, doing), ranges = STALLS[activity], context.graph.ranges.filter(activity=activity.value)
+    names = _longest(ranges)
+    shown = shorten(without_version(names[0]), 70)
+    return Pattern(
+        code=code,
+        message=f"the device idles while the host {doing}, in {shown}.",
+        lines=idle["line"],
+        places=host_places(context, ranges),
+        change=lambda: ScaleHost(tuple((name, 0) for name in names)),
+        bound_ns=host_bound_ns(context, idle),
+        proven=True,
+        # On a few ranks only, it is why they are late, and that finding says which.
+        is_general=not _is_common(context, idle),
+    )
+
+
+def _longest(ranges: pl.DataFrame) -> list[str]:
+    families = {name: label_family(name) or "" for name in ranges["name"].unique()}
+    times = ranges.group_by(pl.col("name").replace(families)).agg(time=DURATION.sum())
+    return times.sort(-pl.col("time"), "name")["name"].head(_MOST_NAMES).to_list()
+
+
+def _of_the_allocator(context: Context, stall: Pattern, idle: pl.DataFrame) -> Pattern:
+    """Freeing memory also drains the device. Who frees it decides what to do."""
+    graph, time = context.graph, stall.change
+    names = graph.ranges.filter(activity=Activity.ALLOCATION.value)["name"].unique()
+    frees = graph.synchronisations().filter(pl.col("name").is_in(names.implode()))
+    waits = map(RemoveSync, frees["name"].unique().sort())
+    assert time is not None
+    change = Together((time(), *waits))
+    if idle["step"].n_unique() == 1:
+        doubt = " That is in one step only, and so may be warm-up."
+        return replace(
+            stall,
+            message=stall.message + doubt,
+            change=lambda: change,
+            proven=False,
+            remedy="one_step",
         )
+    # Outside every operator, only the job's own call can have freed it.
+    by_hand = frees.height and frees["op"].is_null().all() and graph.moments["op"].count()
+    expands = names.str.contains("MemUnmap").any()
+    remedy = "empty_cache" if by_hand else "memory_is_full" if expands else None
+    return replace(stall, change=lambda: change, remedy=remedy)
 
 
-def _ranges(context: Context, activity: Activity) -> pl.DataFrame:
+def _is_common(context: Context, idle: pl.DataFrame) -> bool:
+    """Whether it takes notable time on most devices of a step."""
+    times = idle.group_by(*DEVICE, "step").agg(pl.sum("time_ns"))
+    notable = (
+        times.filter(pl.col("time_ns") > context.least_gain_ns).group_by("launch", "step").len()
+    )
+    devices = len(context.owners) / context.graph.ranks["launch"].n_unique()
+    return bool((2 * notable["len"] > devices).any())
+
+
+def _unknown(context: Context) -> Iterator[Pattern]:
+    """The range with most idle time in gaps that are too long for a launch."""
     graph = context.graph
-    ranges = graph.ranges.filter(
-        ~pl.col("library"), pl.col("name").str.contains(RANGE_PATTERNS[activity])
+    idle = context.idle.filter(
+        pl.col("activity").is_in([Activity.HOST_WORK.value, Activity.SYNCHRONIZATION.value])
     )
-    working = graph.rows.select("owner", "launch", "rank", "device").filter(
-        graph.where(pl.col("kind") != "copy")
+    if idle.is_empty():
+        return
+    name = most(idle, "range", "time_ns")
+    idle = idle.filter(range=name)
+    if not context.is_tempting(_most_on_a_device(context, idle)):
+        return
+    names = [own for own in range_names(graph) if shown_name(own) == name]
+    pauses = _pauses(graph, names)
+    if not pauses.any():
+        return
+    # A range that runs the model holds launches too, which stay.
+    is_apart = bool(names) and not (launched_in_ranges(graph, names) & graph.where(IS_GEMM)).any()
+    change = ScaleHost(((label_family(names[0]) or "", 0),)) if is_apart else _WithoutPauses(pauses)
+    is_graphed = uses_cuda_graphs(graph)
+    yield Pattern(
+        code="host_bound" if is_graphed else "host_stall",
+        message=f"the device idles for {duration(int(idle['time_ns'].sum()) / context.rank_steps)} a "
+        f"step while the host works {place_of(name)} and launches nothing.",
+        lines=idle["line"],
+        places=host_places(context, gaps_before(graph.moments.filter(pauses > 0)), "name"),
+        change=lambda: change,
+        bound_ns=host_bound_ns(context, idle),
+        is_general=True,
+        remedy="host_bound_graphed" if is_graphed else None if is_apart else "unnamed_host_stall",
     )
-    devices = working.unique("owner", keep="first")
-    return ranges.join(devices, on="owner").with_columns(time_ns=DURATION)
+
+
+def _pauses(graph: Graph, names: list[str]) -> np.ndarray:
+    """For each moment, its time in these ranges, or in none, if its gap holds more than a launch.
+
+    Between CUDA graphs every gap does.
+    """
+    owners, ends, gaps = (graph.moments[key].to_numpy() for key in ("owner", "time_ns", "gap_ns"))
+    named = graph.ranges.filter(~pl.col("library") | pl.col("activity").is_not_null())
+    stalls = named.drop_nulls("activity")["name"].unique().to_list()
+
+    def inside(chosen: list[str]) -> np.ndarray:
+        return time_in_ranges(graph, chosen, owners, ends - gaps, ends)
+
+    own = (
+        inside(names + stalls) - inside(stalls)
+        if names
+        else gaps - inside(named["name"].unique().to_list())
+    )
+    is_pause = (gaps > GPU.launch_ns) | uses_cuda_graphs(graph)
+    return np.where(is_pause & ~graph.moments["fixed"].to_numpy(), own, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class _WithoutPauses:
+    """No flag of `predict` can name time that lies in no range of its own."""
+
+    pauses: np.ndarray
+
+    @property
+    def arguments(self) -> list[str]:
+        return []
+
+    def apply(self, draft: Draft) -> None:
+        draft.scale_gaps(1 - self.pauses / draft.graph.moments["gap_ns"].to_numpy().clip(1))
+        draft.bounds_gain = True
+        draft.assume("All of the host's work in those pauses can go.")

@@ -6,6 +6,7 @@ import polars as pl
 
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, places
+from overlaptrace.analysis.findings.ranks.stage_imbalance import heavy_stage, stage_waits
 from overlaptrace.support.text import count_of, duration, percent
 
 
@@ -16,10 +17,11 @@ def find(context: Context) -> Iterator[Pattern]:
     stages, count = pipeline.table, pipeline.micro_batches
     measured = sum(stage.bubble_ns for stage in stages) / len(stages)
     implied = stages[0].implied_bubble_ns
-    # The rest of the waiting is for a heavy stage, or for the hosts.
-    bubble = min(measured, min(stage.bubble_ns for stage in stages) if implied is None else implied)
-    if not bubble:
-        return
+    # What the busiest stage waits is filling and draining. The others also wait for that stage.
+    busiest = max(stages, key=lambda stage: stage.busy_ns)
+    filling = busiest.bubble_ns + busiest.transfer_ns
+    waits = stage_waits(context, pipeline)
+    is_own = pl.col("rank").is_in(busiest.ranks) | (heavy_stage(pipeline) is None)
     step = sum(stage.step_ns for stage in stages) / len(stages)
     schedule = f"{count_of(len(stages), 'stage')}"
     if count is not None and implied is not None:
@@ -29,7 +31,10 @@ def find(context: Context) -> Iterator[Pattern]:
         message=f"the pipeline's bubble is {duration(measured)} a step, or "
         f"{percent(100 * measured / step, decimals=0)} ({schedule}). Twice the micro-batches "
         "would halve what the schedule causes.",
-        places=places(pipeline.waits, pl.col("bubble_ns") * (bubble / measured / 2), "name"),
+        lines=waits.filter(is_own)["wait_line"],
+        places=places(waits, "name", by="bubble_ns"),
+        change=None,
+        bound_ns=filling // 2,
         proven=True,
         axis="pp",
     )

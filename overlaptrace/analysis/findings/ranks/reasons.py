@@ -1,100 +1,173 @@
-"""Why a straggler is late: what it spends more time on than its peers do."""
+"""Why ranks are late: what they spend more time on than their peers do in the same step."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from statistics import fmean, median
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from overlaptrace.analysis.findings.context import Context, DeviceTimes
-from overlaptrace.analysis.findings.host.host_stalls import CODES
+import polars as pl
+
+from overlaptrace.analysis.findings.context import Context
+from overlaptrace.analysis.findings.host.host_stalls import STALLS, place_of
+from overlaptrace.analysis.findings.pattern import largest
 from overlaptrace.model.explanation import Activity
-from overlaptrace.model.results import BETWEEN_STEPS, NO_RANGE
+from overlaptrace.model.trace import DURATION, IS_COMPUTE
+from overlaptrace.support.lookup import as_text
 from overlaptrace.support.text import duration, percent, shorten
-
-_K = TypeVar("_K")
+from overlaptrace.tables.kernel_names import short_name
 
 # A difference explains the waiting if it is at least this share of it.
 _EXPLAINS = 0.25
-_MOST_PEERS = 64
+_RANK_STEP = ("launch", "rank", "step")
+_PEERS = ("launch", "step", "stage")
+_NO_LINES = pl.Series("line", dtype=pl.Int64)
 
 
 class Reason(NamedTuple):
     text: str
-    remedy_code: str | None = None
+    remedy: str
+    is_stall: bool = False
+    """Whether the host is in a known stall, whose code is then the `remedy`."""
+    lines: pl.Series = _NO_LINES
+    """The idle time that it accounts for."""
 
 
-def reason_for(context: Context, ranks: Sequence[int], waiting_ns: float) -> Reason:
-    """`waiting_ns` is what the ranks cost the others, in one step of one rank."""
-    pipeline = context.pipeline
-    stage = pipeline.stages if pipeline else dict.fromkeys((key[1] for key in context.times), 0)
-    stages = {stage.get(rank) for rank in ranks}
-    own = [each for (_, rank, _), each in context.times.items() if rank in ranks]
-    peers = [
-        each
-        for (_, rank, _), each in context.times.items()
-        if rank not in ranks and stage.get(rank) in stages
-    ][:_MOST_PEERS]
-    if not peers:
-        return Reason("No other rank does the same work, so the trace does not show why.")
-    kernels = _compared(own, peers, lambda each: each.kernels)
-    idle = _compared(own, peers, _idle_by_range)
-    in_kernels, on_host = (sum(a - b for a, b in each.values()) for each in (kernels, idle))
-    its = "Its" if len(ranks) == 1 else "Their"
+def reason_for(
+    context: Context,
+    late: pl.DataFrame,
+    steps: pl.DataFrame,
+    ranks: Sequence[int],
+    axis: str | None,
+    waiting_ns: float,
+) -> Reason:
+    """`late` are those of the ranks' `steps` that were late. With no `ranks`, they take turns."""
+    peers = steps.join(late, on=_RANK_STEP, how="anti").join(late, on=_PEERS, how="semi")
+    if peers.is_empty():
+        return Reason(
+            "No other rank does the same work, so the trace does not show why.", "late_ranks"
+        )
+    its = "The late rank's" if not ranks else "Its" if len(ranks) == 1 else "Their"
+    rows = context.graph.rows.filter(IS_COMPUTE).with_columns(time_ns=DURATION)
+    kernels = _compared(rows, ["name", "category"], late, peers)
+    is_stall = pl.col("activity").is_in([each.value for each in STALLS])
+    lines = context.idle.with_columns(stall=pl.when(is_stall).then("activity"))
+    idle = _compared(lines, ["stall", "range"], late, peers)
+    in_kernels, on_host = (float(each["excess"].sum()) for each in (kernels, idle))
     if max(in_kernels, on_host) < _EXPLAINS * waiting_ns:
         return Reason(
             f"{its} kernels and host take no longer than the others', so the delay arose outside "
-            "the recorded steps, as when profilers start at different times."
+            "the recorded steps, as when profilers start at different times.",
+            "late_ranks" if late["step"].n_unique() > 1 else "one_step",
         )
     if on_host >= in_kernels:
-        (activity, name), (time, usual) = max(
-            idle.items(), key=lambda each: each[1][0] - each[1][1]
-        )
-        where = {NO_RANGE: "in no named range", BETWEEN_STEPS: "between steps"}.get(
-            name, f"in {shorten(name, 70)}"
-        )
-        return Reason(
-            f"{its} device idles for {duration(time)} a step while the host is {where}, against "
-            f"{duration(usual)} on other ranks.",
-            CODES.get(activity) if activity else None,
-        )
-    name, (time, usual) = max(kernels.items(), key=lambda each: each[1][0] - each[1][1])
-    total, usual_total = (sum(pair[side] for pair in kernels.values()) for side in (0, 1))
-    rest, usual_rest = total - time, usual_total - usual
-    if usual and usual_rest and rest / usual_rest - 1 > (time / usual - 1) / 2:
-        slower = percent(100 * (total / usual_total - 1), decimals=0)
-        device = "a slower core" if context.graph.on_cpu else "a throttled GPU"
-        return Reason(
-            f"All {its.lower()} kernels are slower, by {slower} or {duration(in_kernels)} a step, "
-            f"as on {device} or with a larger batch."
-        )
-    return Reason(
-        f"{its} {shorten(name, 60)} takes {duration(time)} a step, against {duration(usual)} on "
-        "other ranks."
-    )
-
-
-def _idle_by_range(times: DeviceTimes) -> Counter[tuple[Activity | None, str]]:
-    totals = Counter[tuple[Activity | None, str]]()
-    totals.update({(None, name): time for name, time in times.idle_by_range.items()})
-    for key, time in times.idle.items():
-        if key.activity in CODES:
-            totals[key.activity, key.range] += time
-            totals[None, key.range] -= time
-    return +totals
+        own = lines.join(late, on=_RANK_STEP, how="semi")
+        return _of_the_host(context, its, idle, own, late, peers)
+    is_ring = (pl.col("collective") == "send_recv") & ~pl.col("between_two")
+    in_a_ring = bool(ranks) and (axis == "cp" or not context.calls.filter(is_ring).is_empty())
+    return _of_kernels(context, its, kernels, late, peers, in_a_ring)
 
 
 def _compared(
-    own: Sequence[DeviceTimes],
-    peers: Sequence[DeviceTimes],
-    table: Callable[[DeviceTimes], Mapping[_K, int]],
-) -> dict[_K, tuple[float, float]]:
-    """For each key, the stragglers' mean time a step, and their peers' median."""
-    ours, theirs = ([(table(each), each.steps) for each in side] for side in (own, peers))
-    keys = dict.fromkeys(key for times, _ in (*ours, *theirs) for key in times)
-    return {
-        key: (
-            fmean(times.get(key, 0) / steps for times, steps in ours),
-            median(times.get(key, 0) / steps for times, steps in theirs),
+    times: pl.DataFrame, keys: list[str], late: pl.DataFrame, peers: pl.DataFrame
+) -> pl.DataFrame:
+    """For each key, its `own` mean time in a late step, the peers' `usual`, and the `excess`."""
+    sums = as_text(times.group_by(*_RANK_STEP, *keys).agg(pl.sum("time_ns")))
+    sums = sums.cast(dict.fromkeys(_RANK_STEP, pl.Int64))
+    own, usual = (
+        sums.join(side, on=_RANK_STEP, how="semi")
+        .group_by(keys)
+        .agg((pl.sum("time_ns") / side.height).alias(name))
+        for name, side in (("own", late), ("usual", peers))
+    )
+    both = own.join(usual, on=keys, how="full", coalesce=True, nulls_equal=True)
+    both = both.with_columns(pl.col("own", "usual").fill_null(0))
+    return both.with_columns(excess=pl.col("own") - pl.col("usual")).sort(keys)
+
+
+def _of_the_host(
+    context: Context,
+    its: str,
+    idle: pl.DataFrame,
+    lines: pl.DataFrame,
+    late: pl.DataFrame,
+    peers: pl.DataFrame,
+) -> Reason:
+    top = largest(idle, "excess")
+    stalls = idle.drop_nulls("stall").group_by("stall").agg(pl.sum("own", "usual", "excess"))
+    if stalls.height and (stall := largest(stalls, "excess"))["excess"] >= top["excess"]:
+        code, doing = STALLS[Activity(stall["stall"])]
+        where = largest(idle.filter(stall=stall["stall"]), "excess")["range"]
+        return Reason(
+            f"{its} device idles for {duration(stall['own'])} a step while the host {doing}, "
+            f"{place_of(where)}, against {duration(stall['usual'])} on other ranks.",
+            code,
+            True,
+            lines.filter(stall=stall["stall"])["line"],
         )
-        for key in keys
-    }
+    graph = context.graph
+    gaps = graph.moments.filter(~pl.col("fixed")).select("owner", "step", time_ns="gap_ns", all=0)
+    gaps = gaps.hstack(graph.ranks.select("launch", "rank")[gaps["owner"]])
+    host = (
+        _compared(gaps, ["all"], late, peers)
+        .select("own", "usual", "excess")
+        .sum()
+        .row(0, named=True)
+    )
+    is_short = pl.col("activity") == Activity.LAUNCH_OVERHEAD.value
+    own = lines.filter(pl.col("stall").is_null(), ~is_short, range=top["range"])
+    in_pauses = float(own["time_ns"].sum()) / late.height
+    is_a_pause = 2 * min(top["excess"], in_pauses) > max(
+        float(idle["excess"].sum()), host["excess"]
+    )
+    if is_a_pause or host["excess"] <= 0:
+        return Reason(
+            f"{its} device idles for {duration(top['own'])} a step while the host is "
+            f"{place_of(top['range'])}, against {duration(top['usual'])} on other ranks.",
+            "straggler",
+            lines=own["line"],
+        )
+    return Reason(
+        f"{its} host's work takes longer throughout: {duration(host['own'])} a step, against "
+        f"{duration(host['usual'])} on other ranks.",
+        "slow_host",
+    )
+
+
+def _of_kernels(
+    context: Context,
+    its: str,
+    kernels: pl.DataFrame,
+    late: pl.DataFrame,
+    peers: pl.DataFrame,
+    in_a_ring: bool,
+) -> Reason:
+    kind = pl.coalesce("category", "name")
+    kinds = kernels.group_by(kind=kind).agg(
+        pl.sum("own", "usual", "excess"), pl.col("name").get(pl.col("excess").arg_max())
+    )
+    top = largest(kinds.sort("kind"), "excess")
+    own, usual = (float(kernels[key].sum()) for key in ("own", "usual"))
+    rest, usual_rest = own - top["own"], usual - top["usual"]
+    rest_keeps_pace = (rest - usual_rest) * top["usual"] > top["excess"] * usual_rest / 2
+    if usual and (rest_keeps_pace or 2 * top["excess"] < own - usual):
+        rows = context.graph.rows.filter(IS_COMPUTE).with_columns(time_ns=pl.col("grid"), all=0)
+        blocks = _compared(rows, ["all"], late, peers).row(0, named=True)
+        slower = (
+            f"by {percent(100 * (own / usual - 1), decimals=0)} or {duration(own - usual)} a step"
+        )
+        all_its = f"All {its[0].lower()}{its[1:]} kernels"
+        if blocks["usual"] and blocks["excess"] / blocks["usual"] > (own / usual - 1) / 2:
+            return Reason(f"{all_its} are larger, {slower}, as with a larger batch.", "uneven_work")
+        if context.graph.on_cpu:
+            return Reason(f"{all_its} are slower, {slower}, as on a slower core.", "slow_host")
+        return Reason(f"{all_its} are slower, {slower}, as on a throttled GPU.", "slow_gpu")
+    remedy = "uneven_work"
+    if top["kind"] == "attention":
+        remedy = "causal_ring" if in_a_ring else "uneven_sequences"
+    elif top["kind"] == "gemm" and "ep" in context.calls["axis"]:
+        remedy = "uneven_experts"
+    name = shorten(short_name(top["name"]), 60)
+    what = name if top["kind"] == top["name"] else f"{top['kind']} work, above all {name},"
+    return Reason(
+        f"{its} {what} takes {duration(top['own'])} a step, against {duration(top['usual'])} on "
+        "other ranks.",
+        remedy,
+    )

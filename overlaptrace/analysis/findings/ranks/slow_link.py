@@ -1,6 +1,7 @@
 """Transfers that are much slower than other groups' same messages, or than the job's link."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import polars as pl
 
@@ -9,7 +10,7 @@ from overlaptrace.analysis.changes.link import OtherLinks
 from overlaptrace.analysis.changes.selection import select_rows
 from overlaptrace.analysis.costs.transfers import SIZE_UNKNOWN, on_link, transfers_of
 from overlaptrace.analysis.findings.context import Context
-from overlaptrace.analysis.findings.pattern import Pattern, largest, places
+from overlaptrace.analysis.findings.pattern import Pattern, largest, of_calls
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import duration, number_ranges, size
 
@@ -50,11 +51,8 @@ def _against_the_given_links(context: Context) -> Iterator[Pattern]:
             message=f"each {top['collective']} of {size(top['bytes'])} takes "
             f"{duration(top['usual_ns'])}, against {duration(top['time'])} on {link.name} with "
             "idle GPUs.",
-            places=places(
-                found, pl.min_horizontal("stall_ns", pl.col("usual_ns") - pl.col("time")), "name"
-            ),
-            change=OtherLinks(((axis, link),) if axis else context.links),
-            axis=top["axis"],
+            change=partial(OtherLinks, ((axis, link),) if axis else context.links),
+            **of_calls(found),
         )
 
 
@@ -89,11 +87,8 @@ def _against_other_groups(context: Context) -> Iterator[Pattern]:
         message=f"among ranks {number_ranges(ranks)}, each {top['collective']} of "
         f"{size(top['bytes'])} takes {duration(top['usual_ns'])} once all have arrived, against "
         f"{duration(top['fastest_ns'])} in other groups.",
-        places=places(
-            found, pl.min_horizontal("stall_ns", pl.col("usual_ns") - pl.col("fastest_ns")), "name"
-        ),
-        change=Scale(((f"{selector} & {own_ranks}", round(factor, 2)),)),
+        change=lambda: Scale(((f"{selector} & {own_ranks}", round(factor, 2)),)),
         proven=True,
-        axis=top["axis"],
         ranks=tuple(ranks),
+        **of_calls(found),
     )

@@ -1,6 +1,8 @@
-"""Ranks that keep the others waiting, and what is different about them."""
+"""Ranks that keep the others waiting: the fewest whose levelling gains what levelling all does."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
+from functools import cache
 
 import polars as pl
 
@@ -8,108 +10,123 @@ from overlaptrace.analysis import cpu_noise
 from overlaptrace.analysis.changes.straggler import FixStraggler
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, main_axis, places
-from overlaptrace.analysis.findings.ranks.reasons import reason_for
-from overlaptrace.analysis.ranks.calls import HAS_ROOT
-from overlaptrace.support.text import number_ranges, percent
+from overlaptrace.analysis.findings.ranks.reasons import Reason, reason_for
+from overlaptrace.support.errors import InputError
+from overlaptrace.support.text import duration, number_ranges
 
 _ID = "collective_id"
-# A rank that waited this little of a call's longest wait came about as late as the last.
-_AS_LATE = 0.02
-# Some rank is always last. A straggler causes well over its share of the waiting.
-_TIMES_FAIR_SHARE = 2.5
-_SHARE_OF_WAITING_BETWEEN = (0.2, 0.8)
-# Ranks always differ a little, and less waiting than this share of the step is only that.
-_LEAST_SHARE_OF_STEP = 0.02
+_RANK_STEP = ("launch", "rank", "step")
+_LATE = pl.col("late_ns")
+# Of what all the late ranks would gain. The fewest that reach it are named.
+_ENOUGH = 0.8
 
 
 def find(context: Context) -> Iterator[Pattern]:
-    calls = _waiting(context)
-    total = int(calls["stake"].sum())
-    on_cpu, step_time = context.graph.on_cpu, context.step_time_ns
-    if total <= _LEAST_SHARE_OF_STEP * step_time:
+    calls = _within_stages(context)
+    if not context.matters(int(calls["waiting_ns"].sum())):
         return
-    late = calls.filter("is_late").with_columns(blame=pl.col("call_stake") / pl.len().over(_ID))
-    ranks = _culprits(context, calls, late)
-    theirs = late.filter(pl.col("rank").is_in(ranks))
-    blame = float(_with_victims(late, calls, ranks)["blame"].sum()) if ranks else 0
-    low, high = _SHARE_OF_WAITING_BETWEEN
-    fair = len(ranks) / calls["rank"].n_unique()
-    until_last = pl.col("start_ns") + pl.col("wait_ns")
-    if not ranks or fair > 0.5 or blame / total < min(max(_TIMES_FAIR_SHARE * fair, low), high):
-        if on_cpu and not cpu_noise.REPORTS_UNEVEN_ARRIVALS:
-            return
-        yield Pattern(
-            code="uneven_arrivals",
-            message="ranks wait for each other, and a different one is late from call to call.",
-            places=places(calls, pl.col("stake"), "name", end_ns=until_last),
-            change=FixStraggler(),
-            proven=True,
-            axis=main_axis(calls),
-        )
+    steps = _lateness(context, calls)
+    usually_late = _usually_late(context, steps)
+    ranks = _fewest(context, usually_late)
+    if usually_late:
+        late = steps.filter(pl.col("rank").is_in(ranks))
+    else:
+        late = steps.filter(_LATE.eq(_LATE.max().over("launch", "step", "stage")), _LATE > 0)
+    if late.is_empty():
         return
-    waiting = calls.join(theirs, on=_ID, how="semi").filter(pl.col("stake") > 0)
-    is_one_call = bool(2 * theirs["call_stake"].to_numpy().max() > waiting["stake"].sum())
-    reason = reason_for(context, ranks, blame / context.rank_steps)
-    if on_cpu and reason.remedy_code is None and blame <= cpu_noise.STRAGGLER_SHARE * step_time:
+    waiting = calls.filter(pl.col("waiting_ns") > 0)
+    waiting_ns = float(waiting["waiting_ns"].sum()) / context.rank_steps
+    reason = reason_for(context, late, steps, ranks, main_axis(waiting), waiting_ns)
+    # On a CPU, some rank is always kept from its core.
+    is_large = ranks and waiting_ns > cpu_noise.STRAGGLER_SHARE * context.step_ns
+    if context.graph.on_cpu and not reason.is_stall and not is_large:
         return
-    who = (
-        f"rank {ranks[0]} is a straggler"
-        if len(ranks) == 1
-        else f"ranks {number_ranges(ranks)} are stragglers"
-    )
-    own_calls = calls.filter(pl.col("rank").is_in(ranks)).height
+    code, message, proven = _described(context, waiting, ranks, reason)
     yield Pattern(
-        code="straggler",
-        message=f"{who}: last to enter {theirs.filter(pl.col('call_stake') > 0).height:,} of "
-        f"{own_calls:,} calls, causing {percent(100 * blame / total, decimals=0)} of the exposed "
-        f"waiting{', most of it in one call' * is_one_call}. {reason.text}",
+        code=code,
+        message=f"{message} {reason.text}",
+        lines=pl.concat([waiting["wait_line"], reason.lines]),
         places=places(
-            waiting, pl.col("stake") * blame / pl.col("stake").sum(), "name", end_ns=until_last
+            waiting, "name", by="waiting_ns", end_ns=pl.col("start_ns") + pl.col("wait_ns")
         ),
-        change=FixStraggler(tuple(ranks)),
-        bound_ns=_bound_ns(context, calls.join(theirs, on=_ID, how="semi")),
-        proven=not is_one_call,
+        change=lambda: FixStraggler(tuple(ranks)),
+        bound_ns=_bound_ns(context, calls),
+        proven=proven,
         axis=main_axis(waiting),
         ranks=tuple(ranks),
-        remedy_code=reason.remedy_code,
+        remedy=reason.remedy,
+        values={"ranks": _named(ranks)} if ranks else {},
     )
 
 
-def _waiting(context: Context) -> pl.DataFrame:
+def _named(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {number_ranges(ranks)}"
+
+
+def _described(
+    context: Context, waiting: pl.DataFrame, ranks: list[int], reason: Reason
+) -> tuple[str, str, bool]:
+    """The code, the first sentence, and whether more than one call shows it."""
+    by_call = waiting.group_by(_ID).agg(pl.sum("waiting_ns"))["waiting_ns"].to_numpy()
+    is_one_call = bool(2 * by_call.max() > by_call.sum())
+    time = duration(by_call.sum() / context.rank_steps)
+    waits = f"waiting holds up compute for {time} a step{', most of it in one call' * is_one_call}."
+    if not ranks:
+        code = reason.remedy if reason.is_stall else "uneven_arrivals"
+        return code, f"another rank is late from step to step, and {waits}", not is_one_call
+    verb = "is a straggler" if len(ranks) == 1 else "are stragglers"
+    return "straggler", f"{_named(ranks)} {verb}, and {waits}", not is_one_call
+
+
+def _within_stages(context: Context) -> pl.DataFrame:
     """The matched calls within one stage. Between a pipeline's stages, waiting is the bubble."""
-    calls = context.calls.filter(pl.col("wait_ns").is_not_null() & ~pl.col("between_two"))
+    calls = context.calls.filter(pl.col("wait_ns").is_not_null())
     if context.pipeline is not None:
         calls = calls.filter(~pl.col(_ID).is_in(context.pipeline.spanning.implode()))
-    stake = pl.min_horizontal("wait_ns", "exposed_ns")
-    return calls.with_columns(
-        stake=stake,
-        call_stake=stake.sum().over(_ID),
-        # A member can leave a call with a root early, and so wait for nobody without being late.
-        is_late=pl.when(HAS_ROOT)
-        .then(pl.col("rank") == pl.col("last_rank"))
-        .otherwise(pl.col("wait_ns") <= _AS_LATE * pl.col("wait_ns").max().over(_ID)),
-    )
+    return calls.with_columns(waiting_ns=pl.col("exposed_ns") - pl.col("stall_ns"))
 
 
-def _culprits(context: Context, calls: pl.DataFrame, late: pl.DataFrame) -> list[int]:
-    """The ranks that are blamed most, less those that are late for having waited themselves.
+def _lateness(context: Context, calls: pl.DataFrame) -> pl.DataFrame:
+    """For each step of each rank, how much less it waited than the median rank of its `stage`.
 
-    A rank that shares one group with the straggler is late in its others. But it has waited about
-    as long as it comes late, and the straggler has not.
+    A rank that is late only for having waited itself has waited, and so does not stand out.
     """
-    longest = calls.group_by(_ID).agg(longest=pl.max("wait_ns"))
-    lateness = (
-        late.join(longest, on=_ID)
-        .group_by("launch", "rank", "step")
-        .agg(pl.max("longest"), pl.sum("blame"))
-        .group_by("rank")
-        .agg(pl.sum("longest", "blame"))
+    steps = calls.group_by(_RANK_STEP).agg(pl.sum("wait_ns"), pl.len()).sort(_RANK_STEP)
+    stage = context.pipeline.stage_of(steps["rank"]) if context.pipeline else pl.lit(0)
+    usual = pl.col("wait_ns").quantile(0.5, "higher").over("launch", "step", "stage")
+    return steps.with_columns(stage=stage).with_columns(late_ns=usual - pl.col("wait_ns"))
+
+
+def _usually_late(context: Context, steps: pl.DataFrame) -> list[int]:
+    """Those that are late in half of the steps, the latest first. None if they take turns."""
+    is_late = context.least_gain_ns < _LATE
+    ranks = steps.group_by("rank").agg(_LATE.clip(0).sum(), share=is_late.mean())
+    ranks = ranks.filter(pl.col("share") >= 0.5).sort(-_LATE, "rank")
+    worst = int(steps.group_by("launch", "step").agg(_LATE.max())["late_ns"].sum())
+    return (
+        ranks["rank"].to_list() if ranks.height and ranks["late_ns"][0] >= _ENOUGH * worst else []
     )
-    ranks = calls.group_by("rank").agg(pl.sum("wait_ns")).join(lateness, on="rank", how="left")
-    stage = context.pipeline.stage_of(ranks["rank"]) if context.pipeline else pl.lit(0)
-    waited = pl.col("wait_ns") - pl.col("wait_ns").min().over("stage")
-    ranks = ranks.with_columns(stage=stage).filter(2 * waited < pl.col("longest"))
-    return sorted(ranks.filter(2 * pl.col("blame") >= pl.col("blame").max())["rank"])
+
+
+def _fewest(context: Context, ranks: list[int]) -> list[int]:
+    """The first few of these, as a late rank hides the next one. None if they gain nothing."""
+
+    @cache
+    def gain(count: int) -> float:
+        return context.simulation.rough_gain_ns(FixStraggler(tuple(sorted(ranks[:count]))))
+
+    if not ranks or context.simulation.refusal is not None:
+        return sorted(ranks)
+    try:
+        wanted = _ENOUGH * gain(len(ranks))
+        if gain(len(ranks)) <= context.least_gain_ns:
+            return []
+        if gain(1) >= wanted:
+            return ranks[:1]
+        count = bisect_left(range(len(ranks)), True, lo=2, key=lambda own: gain(own) >= wanted)
+    except InputError:  # They cannot be levelled, which the finding will say.
+        return sorted(ranks)
+    return sorted(ranks[:count])
 
 
 def _bound_ns(context: Context, waiting: pl.DataFrame) -> int:
@@ -120,21 +137,3 @@ def _bound_ns(context: Context, waiting: pl.DataFrame) -> int:
         pl.min_horizontal("wait_ns", "exposed_ns").max()
     )
     return int(most.item() * context.graph.ranks.height / context.rank_steps)
-
-
-def _with_victims(late: pl.DataFrame, calls: pl.DataFrame, ranks: list[int]) -> pl.DataFrame:
-    """The late arrivals of these ranks, and those that they passed on through other ranks."""
-    theirs = late.filter(pl.col("rank").is_in(ranks))
-    suffered = calls.join(theirs, on=_ID, how="semi").group_by("rank").agg(suffered=pl.sum("stake"))
-    # A victim passes on no more than it suffered, to each member of a call that it is late for.
-    members = calls.group_by(_ID).agg(others=pl.len() - 1)
-    passed_on = (
-        late.filter(~pl.col("rank").is_in(ranks))
-        .join(theirs, on=_ID, how="anti")
-        .join(members.join(calls.filter(pl.col("rank").is_in(ranks)), on=_ID, how="anti"), on=_ID)
-        .group_by("rank")
-        .agg(pl.sum("blame"), pl.max("others"))
-        .join(suffered, on="rank")
-        .select(blame=pl.min_horizontal("blame", pl.col("suffered") * pl.col("others")))
-    )
-    return pl.concat([theirs.select("blame"), passed_on], how="vertical_relaxed")

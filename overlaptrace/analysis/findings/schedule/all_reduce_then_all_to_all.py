@@ -6,7 +6,7 @@ import polars as pl
 
 from overlaptrace.analysis.changes.link import AsReduceScatter
 from overlaptrace.analysis.findings.context import Context
-from overlaptrace.analysis.findings.pattern import Pattern, largest, main_axis, places
+from overlaptrace.analysis.findings.pattern import Pattern, largest, of_calls
 from overlaptrace.analysis.findings.selectors import selector_for_calls
 from overlaptrace.support.text import size
 
@@ -32,16 +32,16 @@ def find(context: Context) -> Iterator[Pattern]:
         return
     following = pl.coalesce(later(distance) for distance in range(1, _NEAREST_CALLS + 1))
     found = (
-        calls.with_columns(following.name.prefix_fields("next_").alias("next"))
+        calls.with_columns(following.name.prefix_fields("then_").alias("next"))
         .unnest("next")
-        .with_columns(ranks=pl.coalesce(ranks, "next_size"))
+        .with_columns(ranks=pl.coalesce(ranks, "then_size"))
         .filter(
             pl.col("ranks") > 1,
             # One that starts early does not read the sum.
-            pl.col("next_start_ns") >= pl.col("end_ns") - context.latency_ns,
-            (pl.col("next_bytes") * pl.col("ranks") / pl.col("bytes") - 1).abs() <= _SIZE_TOLERANCE,
+            pl.col("then_start_ns") >= pl.col("end_ns") - context.devices.latency_ns,
+            (pl.col("then_bytes") * pl.col("ranks") / pl.col("bytes") - 1).abs() <= _SIZE_TOLERANCE,
             collective="all_reduce",
-            next_collective="all_to_all",
+            then_collective="all_to_all",
         )
     )
     if found.is_empty():
@@ -50,11 +50,7 @@ def find(context: Context) -> Iterator[Pattern]:
     yield Pattern(
         code="all_reduce_then_all_to_all",
         message=f"an all_reduce of {size(top['bytes'])} is followed by an all_to_all of "
-        f"{size(top['next_bytes'])}, 1/{top['ranks']} of it.",
-        # An all-reduce is a reduce-scatter and an all-gather; the second half would go.
-        places=places(
-            found, pl.col("stall_ns") // 2, "name", "next_name", end_ns=pl.col("next_end_ns")
-        ),
-        change=AsReduceScatter(selector_for_calls(context.graph, found["row"])),
-        axis=main_axis(found),
+        f"{size(top['then_bytes'])}, 1/{top['ranks']} of it.",
+        change=lambda: AsReduceScatter(selector_for_calls(context.graph, found)),
+        **of_calls(found, "name", "then_name", end_ns="then_end_ns"),
     )

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import polars as pl
 
 from overlaptrace.analysis.changes.overlap import Overlap
-from overlaptrace.analysis.findings.context import SHARDS_DATA, Context
-from overlaptrace.analysis.findings.pattern import Pattern, main_axis, places
+from overlaptrace.analysis.findings.context import Context
+from overlaptrace.analysis.findings.pattern import Pattern, of_calls
+from overlaptrace.analysis.findings.payloads import SHARDS_DATA, Payload, carries
 from overlaptrace.analysis.findings.schedule.gather_between_dgrad_and_wgrad import second_gathers
-from overlaptrace.analysis.findings.schedule.one_hardware_queue import needlessly_serial
 from overlaptrace.analysis.findings.selectors import selector_for_calls
 
 
@@ -19,10 +19,9 @@ def find(context: Context) -> Iterator[Pattern]:
         pl.col("collective").is_in(["all_gather", "reduce_scatter"]),
         ~SHARDS_DATA,
         pl.col("phase").ne_missing("optimizer"),
-        ~pl.col("row").is_in(second_gathers(context)["row"].implode()),
-        ~pl.col("row").is_in(needlessly_serial(context)["row"].implode()),
-    )
-    bursts = bursts.filter(is_gather | ~context.carries_gradients(bursts)).with_columns(
+        pl.col("payload").is_null() | carries(Payload.VALUES),
+        ~pl.col("burst").is_in(second_gathers(context)["burst"].implode()),
+    ).with_columns(
         pl.when(is_gather).then(f"after_{key}").otherwise(f"before_{key}").alias(f"gemm_{key}")
         for key in ("name", "start_ns", "end_ns", "free_ns")
     )
@@ -36,14 +35,11 @@ def find(context: Context) -> Iterator[Pattern]:
     yield Pattern(
         code="blocking_tp_collective",
         message=f"a blocking {kinds} stands next to a GEMM.",
-        places=places(
+        change=lambda: Overlap(selector_for_calls(context.graph, found)),
+        **of_calls(
             found,
-            pl.min_horizontal("stall_ns", "gemm_free_ns"),
-            "name",
-            "gemm_name",
+            *("name", "gemm_name"),
             start_ns=pl.min_horizontal("start_ns", "gemm_start_ns"),
             end_ns=pl.max_horizontal("end_ns", "gemm_end_ns"),
         ),
-        change=Overlap(selector_for_calls(context.graph, found["rows"].explode())),
-        axis=main_axis(found),
     )

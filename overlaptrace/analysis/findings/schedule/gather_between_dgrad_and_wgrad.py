@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import polars as pl
 
 from overlaptrace.analysis.changes.overlap import IssueEarly
-from overlaptrace.analysis.findings.context import SHARDS_DATA, Context
-from overlaptrace.analysis.findings.pattern import Pattern, main_axis, places
+from overlaptrace.analysis.findings.context import Context
+from overlaptrace.analysis.findings.pattern import Pattern, of_calls
+from overlaptrace.analysis.findings.payloads import SHARDS_DATA
 from overlaptrace.analysis.findings.selectors import selector_for_calls
 
 # dgrad and wgrad do the same arithmetic, and the two gathers move the same tensor.
@@ -61,13 +62,11 @@ def find(context: Context) -> Iterator[Pattern]:
     yield Pattern(
         code="gather_between_dgrad_and_wgrad",
         message="a second all_gather blocks between two GEMMs that look like dgrad and wgrad.",
-        places=places(
+        change=lambda: IssueEarly(selector_for_calls(context.graph, found)),
+        **of_calls(
             found,
-            pl.min_horizontal("stall_ns", "dgrad_ns"),
             *("before_name", "name", "after_name"),
-            start_ns=pl.col("before_start_ns"),
-            end_ns=pl.col("after_end_ns"),
+            start_ns="before_start_ns",
+            end_ns="after_end_ns",
         ),
-        change=IssueEarly(selector_for_calls(context.graph, found["rows"].explode())),
-        axis=main_axis(found),
     )

@@ -7,7 +7,8 @@ import polars as pl
 
 from overlaptrace.analysis.changes.order import Move
 from overlaptrace.analysis.findings.context import Context
-from overlaptrace.analysis.findings.pattern import Pattern, largest, main_axis, places
+from overlaptrace.analysis.findings.pattern import Pattern, largest, of_calls
+from overlaptrace.analysis.findings.payloads import Payload, carries
 from overlaptrace.analysis.findings.selectors import selector_for_kernels
 from overlaptrace.analysis.graph.edges import NONE, Basis, Kind, Mask
 from overlaptrace.model.explanation import Cause
@@ -23,23 +24,26 @@ _KERNELS_BEHIND = 48
 
 
 def find(context: Context) -> Iterator[Pattern]:
-    graph = context.graph
+    # All the work that follows a gather of weights needs them.
+    graph, calls = context.graph, context.calls.filter(~carries(Payload.WEIGHTS))
     stalls = (
         context.stretches.filter("holds_next", cause=Cause.STREAM_WAIT.value)
+        .join(calls.select("row", "line"), on="row")
         .group_by("next_row")
         .agg(
             pl.col("launch", "rank", "device", "name", "collective", "axis").last(),
             pl.col("start_ns").min(),
+            pl.col("line").unique(),
             exposed_ns=DURATION.sum(),
         )
-        .filter(pl.col("exposed_ns") > 2 * context.latency_ns)
+        .filter(pl.col("exposed_ns") > 2 * context.devices.latency_ns)
         .sort("next_row")
     )
     found = _with_unrelated_work(context, stalls) if stalls.height else stalls
     if found.is_empty():
         return
     # One reordering is one finding, so the kernel that holds up most is taken.
-    found = found.with_columns(stake_ns=pl.min_horizontal("exposed_ns", "large_ns"))
+    found = found.with_columns(stall_ns=pl.min_horizontal("exposed_ns", "large_ns"))
     kinds = pl.struct(
         "small_name",
         "large_name",
@@ -48,27 +52,19 @@ def find(context: Context) -> Iterator[Pattern]:
         pl.col("large_row") - pl.col("next_row"),
     )
     found = found.filter(
-        pl.col("stake_ns").sum().over(kinds) == pl.col("stake_ns").sum().over(kinds).max()
+        pl.col("stall_ns").sum().over(kinds) == pl.col("stall_ns").sum().over(kinds).max()
     )
-    top = largest(found, "stake_ns")
+    top = largest(found, "stall_ns")
     small = found.select(pl.int_ranges("next_row", "large_row")).to_series().explode()
     yield Pattern(
         code="small_kernel_blocks_queue",
         message=f"{shorten(short_name(top['small_name']), 50)} ({duration(top['small_ns'])}) waits "
         f"for {top['collective'] or 'a collective'} and holds up {duration(top['large_ns'])} of "
         "work queued behind it.",
-        places=places(
-            found,
-            pl.col("stake_ns"),
-            "name",
-            "small_name",
-            "large_name",
-            end_ns=pl.col("large_end_ns"),
-        ),
-        change=Move(
+        change=lambda: Move(
             selector_for_kernels(graph, small), selector_for_kernels(graph, found["large_row"])
         ),
-        axis=main_axis(found),
+        **of_calls(found, "name", "small_name", "large_name", end_ns="large_end_ns"),
     )
 
 

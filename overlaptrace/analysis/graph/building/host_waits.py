@@ -7,6 +7,7 @@ import polars as pl
 
 from overlaptrace.analysis import cpu_noise
 from overlaptrace.analysis.graph.building.host import Host, Phase
+from overlaptrace.analysis.graph.building.ranges import IS_ALLOCATION
 from overlaptrace.analysis.graph.building.recorded_waits import RecordedWaits
 from overlaptrace.analysis.graph.building.rows import Rows
 from overlaptrace.analysis.graph.edges import NONE, Basis, Kind, Mask
@@ -29,7 +30,11 @@ def host_waits(rows: Rows, host: Host, recorded: RecordedWaits) -> tuple[pl.Data
     """
     at, launched = host.find(Phase.RETURN, "row")
     found = [(launched, at, Basis.RECORDED), *_synchronisations(rows, host, recorded)]
-    blocking = host.find(Phase.RETURN, "sync")[0]
+    blocking, syncs = host.find(Phase.RETURN, "sync")
+    # Once the device has drained, the rest of a cudaFree is the driver's own work.
+    blocking = blocking[
+        ~host.syncs.select(IS_ALLOCATION.fill_null(False)).to_series().to_numpy()[syncs]
+    ]
     if rows.on_cpu:
         found += _gloo_waits(rows, host)
     else:

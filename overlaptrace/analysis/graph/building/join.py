@@ -167,8 +167,9 @@ def _take_out_waiting_for_ranks(program: Program, times: Ints) -> None:
             *(*member, operation, "row", "transfer_ns", "posted"),
             start=times[:count],
             end=times[count : 2 * count],
+            # In a ring a member needs only its neighbours, and so can leave early.
             needs_all=SYNCHRONISES
-            | pl.col("collective").is_in(["recv", "send_recv"])
+            | (pl.col("collective").is_in(["recv", "send_recv"]) & pl.col("between_two"))
             | pl.col("posted"),
             # For a call of one row no clock is then needed: the shortest stay is the transfer.
             by_duration=SYNCHRONISES & pl.col("device").is_not_null(),

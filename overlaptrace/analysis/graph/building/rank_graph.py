@@ -10,6 +10,7 @@ from overlaptrace.analysis.costs.slowdown import is_sized_by_grid
 from overlaptrace.analysis.graph.building.host import Host, Phase, event_counts, host_of
 from overlaptrace.analysis.graph.building.host_waits import host_waits, queue_waits
 from overlaptrace.analysis.graph.building.inferred_waits import Inference
+from overlaptrace.analysis.graph.building.ranges import ranges_of
 from overlaptrace.analysis.graph.building.recorded_waits import RecordedWaits
 from overlaptrace.analysis.graph.building.rows import BEFORE_THE_CAPTURE, Rows, rows_of
 from overlaptrace.analysis.graph.edges import NONE, Basis, Kind, Mask
@@ -19,11 +20,9 @@ from overlaptrace.analysis.overlap.timeline import Timeline, timelines
 from overlaptrace.analysis.ranks.calls import RankCalls, collective_calls, rank_calls
 from overlaptrace.model.results import RankFigures
 from overlaptrace.model.spans import Ints, Spans
-from overlaptrace.model.trace import DURATION, Trace
+from overlaptrace.model.trace import Trace
 from overlaptrace.support.lookup import or_null
 
-# Operators and other library ranges are kept only where they are long enough to name a host gap.
-_LONG_RANGE_NS = 500_000
 _USUAL_STREAM_GAP_NS = 1_000
 _SMS = DELAYS.index("after_sms_ns")
 _ACCUMULATES = "autograd::AccumulateGrad"
@@ -64,9 +63,6 @@ def rank_graph(trace: Trace, devices: Sequence[Timeline] = ()) -> RankGraph:
         )
     bounds = np.maximum.accumulate(bounds[:-1])
     working = of_rows[rows.where(pl.col("kind") != "copy") & (of_rows > 0)] // 2
-    ranges = trace.ranges.filter(~pl.col("library") | (DURATION >= _LONG_RANGE_NS)).join(
-        steps.filter("marked"), on=["start_ns", "end_ns"], how="anti", maintain_order="left"
-    )
     members = zip(trace.groups["name"], trace.groups["ranks"].to_list(), strict=True)
     strides = {name: own[1] - own[0] for name, own in members if name and len(own or ()) > 1}
     return RankGraph(
@@ -97,7 +93,7 @@ def rank_graph(trace: Trace, devices: Sequence[Timeline] = ()) -> RankGraph:
         ),
         host_waits=pl.concat([awaited, queued]),
         steps=_steps(steps, bounds, working, stalls, blocked),
-        ranges=ranges.select("start_ns", "end_ns", "library", pl.col("name").cast(pl.Categorical)),
+        ranges=ranges_of(trace, rows).with_columns(pl.col(pl.String).cast(pl.Categorical)),
         bounds=bounds,
         first_row=first_row,
         waits_recorded=recorded.exist and not recorded.unsourced.any(),
