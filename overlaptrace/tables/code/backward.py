@@ -1,6 +1,5 @@
 """Ties each node of the backward pass to the forward operator that made it."""
 
-import numpy as np
 import polars as pl
 
 from overlaptrace.parsers.host_ranges import NAME
@@ -11,27 +10,36 @@ _ACCUMULATES = NAME.str.ends_with("autograd::AccumulateGrad")
 
 
 def backward_nodes(ops: pl.DataFrame) -> pl.DataFrame:
-    """The nodes among `RawProcess.autograd`, with the `made_on` thread and `made_ns` of each.
-
-    A parameter's own node has no number. It runs straight after the node that finished its
-    gradient, so it takes that one's. DDP and FSDP reduce gradients in hooks of such a node.
-    """
-    nodes = ops.filter(_IS_NODE | _ACCUMULATES).sort("start_ns", maintain_order=True)
+    """The nodes among `RawProcess.autograd`, with the `made_on` thread and `made_ns` of each."""
+    nodes = ops.filter(_IS_NODE | _ACCUMULATES).sort("start_ns", -pl.col("end_ns"))
     nodes = nodes.with_columns(pl.col("forward_thread").fill_null(0)).with_row_index("node")
     forward = ops.filter(~_IS_NODE).select("sequence", made_on="thread", made_ns="start_ns")
     # Operators that make no node carry the number of the next, so the last of them made it.
     candidates = (
-        nodes.join(forward.drop_nulls("sequence"), on="sequence")
+        nodes.join(forward, on="sequence")
         .filter(pl.col("made_ns") < pl.col("start_ns"))
         .group_by("node", "forward_thread", "made_on")
         .agg(pl.max("made_ns"))
     )
     made = candidates.join(_threads(candidates), on=["forward_thread", "made_on"])
     nodes = nodes.join(made.drop("forward_thread"), on="node", how="left", maintain_order="left")
-    before = pl.when(~_ACCUMULATES).then("node").forward_fill().over("thread")
-    lenders = nodes.select(before.fill_null(pl.col("node"))).to_series().to_numpy()
-    made = nodes.select("made_on", "made_ns")[lenders.astype(np.int64)]
+    made = nodes.select("made_on", "made_ns")[_numbered(nodes)]
     return nodes.select("thread", "start_ns", "end_ns").hstack(made)
+
+
+def _numbered(nodes: pl.DataFrame) -> pl.Series:
+    """For each node, the one whose number stands for it, which is usually itself.
+
+    A parameter's node has none. It runs straight after the node that finished its gradient, and
+    DDP and FSDP reduce gradients in its hooks. The engine's range around a node has none if a hook
+    ran before the node, as FSDP's does to gather weights.
+    """
+    numbered = pl.when(pl.col("sequence").is_not_null()).then("node")
+    before = numbered.forward_fill().over("thread")
+    after = numbered.backward_fill().over("thread")
+    is_inside = pl.col("start_ns").gather(after) < pl.col("end_ns")
+    chosen = pl.when(_ACCUMULATES).then(before).when(is_inside).then(after)
+    return nodes.select(pl.coalesce(chosen, "node")).to_series()
 
 
 def _threads(candidates: pl.DataFrame) -> pl.DataFrame:

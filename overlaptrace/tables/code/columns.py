@@ -31,12 +31,14 @@ class UserCode:
         if self._frames is None and self._fsdp.is_empty():
             return []
         # FSDP gathers for one module while it runs another, so its word comes first.
-        in_fsdp = _names(self._fsdp, surrounding(self._fsdp, threads, times))
+        hooks = take(self._fsdp, surrounding(self._fsdp, threads, times))
+        in_fsdp = hooks["name"]
         if self._frames is None:
             calls = module_calls(self._fsdp)
             in_call = _names(calls, surrounding(calls, threads, times))
             return [in_fsdp.fill_null(in_call).alias("module")]
         nodes = surrounding(self._nodes, threads, times)
+        threads, times, nodes = _at_the_forward_call(hooks, threads, times, nodes)
         module, user, library = (
             _names(frames, self._innermost(frames, threads, times, nodes))
             for frames in (self._frames.modules, self._frames.user, self._frames.library)
@@ -97,6 +99,19 @@ class UserCode:
         names = _names(modules, surrounding(modules, hooks["thread"], hooks["start_ns"]))
         if len(known := names.drop_nulls().unique()) == 1:
             self._fsdp = self._fsdp.with_columns(NAME.replace(ROOT, known[0]))
+
+
+def _at_the_forward_call(
+    hooks: pl.DataFrame, threads: pl.Series, times: pl.Series, nodes: Ints
+) -> tuple[pl.Series, pl.Series, Ints]:
+    """Moves what FSDP does for a module in the backward pass to where that module was called."""
+    is_backward = pl.Series(nodes >= 0) | hooks["action"].str.contains("backward")
+    moves = hooks["called_ns"].is_not_null() & is_backward
+    return (
+        hooks["called_on"].zip_with(moves, threads),
+        hooks["called_ns"].zip_with(moves, times),
+        np.where(moves, -1, nodes),
+    )
 
 
 def _names(ranges: pl.DataFrame, found: Ints) -> pl.Series:

@@ -17,6 +17,7 @@ _INSTALLED = re.compile(r"(.*/)?(site|dist)-packages/")
 _PYTHONS_OWN = re.compile(r"/lib(64)?/python3[\d.t]*/")
 # Inductor names the files that it writes by a hash.
 _GENERATED = re.compile(r"torchinductor_|(^|/)[a-z0-9]{2}/c[a-z0-9]{51}\.py$")
+_COMPILED_MODULE = re.compile(r"(^|\.)(compiled_)?submod_\d+$|^(Graph|Wrapper)Module$")
 _NEVER = {"torch", "functorch", "triton", "overlaptrace"}
 # No job runs through Python's modules of these names, and users do give them to their own code.
 _STANDARD = sys.stdlib_module_names - {"code", "profile", "trace"}
@@ -69,8 +70,12 @@ def frames_of(process: RawProcess) -> Frames | None:
 
 def _module(name: str) -> str | None:
     if name.startswith(_OWN_MODULE):
-        return name.removeprefix(_OWN_MODULE)
-    return found[1] if (found := _MODULE.fullmatch(name)) else None
+        module = name.removeprefix(_OWN_MODULE)
+    elif found := _MODULE.fullmatch(name):
+        module = found[1]
+    else:
+        return None
+    return None if _COMPILED_MODULE.search(module) else module
 
 
 def _source(name: str, *, installed: bool) -> str | None:

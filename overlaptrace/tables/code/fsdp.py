@@ -16,10 +16,16 @@ _CALLS = {"pre_forward": "post_forward", "pre_backward": "post_backward_accumula
 
 
 def fsdp_ranges(ranges: pl.DataFrame) -> pl.DataFrame:
-    """FSDP's ranges, each with its `action`, and with its module as `name`."""
+    """FSDP's ranges, each with its `action`, and with its module as `name`.
+
+    `called_on` and `called_ns` are the thread and time of that module's first forward pass.
+    """
     own = ranges.filter(NAME.str.starts_with("FSDP::"))
     action, name = by_name(own["name"], _action), by_name(own["name"], _module)
-    return own.select("thread", "start_ns", "end_ns", action=action, name=name).drop_nulls("name")
+    own = own.select("thread", "start_ns", "end_ns", action=action, name=name).drop_nulls("name")
+    calls = own.filter(action="pre_forward").sort("start_ns").unique("name", keep="first")
+    calls = calls.select("name", called_on="thread", called_ns="start_ns")
+    return own.join(calls, on="name", how="left", maintain_order="left")
 
 
 def module_calls(fsdp: pl.DataFrame) -> pl.DataFrame:
