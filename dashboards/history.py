@@ -133,6 +133,7 @@ def _named(analysis: Analysis, name: str) -> Analysis:
 
 
 def _faults(point: Point, analysis: Analysis, rules: GateSettings) -> list[str]:
+    analysis = analysis.of_kind()
     side = SampledRun(analysis, point.name, launches_of(analysis, rules.skip_steps))
     return side_faults(side, rules.skip_steps)
 
@@ -150,7 +151,7 @@ def _judged(point: Point, base: Point, result: GateResult) -> Point:
         tone=verdict.tone,
         lines=[*(result.refusals or [result.message]), *result.notes],
         against=base.name,
-        checks=result.checks if result.verdict else (),
+        checks=(result.kinds or [result])[0].checks if result.verdict else (),
     )
 
 

@@ -12,9 +12,9 @@ from dashboards.ranks import Ranks
 from dashboards.runs import Run, explained_run, read_run, read_runs
 from dashboards.sweep import sweep_of
 from dashboards.views import RunView
+from overlaptrace.analysis.by_kind import predict_kinds, simulation_of
 from overlaptrace.analysis.changes.options import Options, question_from
 from overlaptrace.analysis.overlap.typical import typical_of
-from overlaptrace.analysis.predict import prediction_of
 from overlaptrace.model.comparison import Comparison, GateResult
 from overlaptrace.model.prediction import Prediction
 from overlaptrace.model.results import TypicalStep
@@ -55,7 +55,7 @@ def write_report(
             return _write_run(runs[0], _ranks(runs[0]), output)
         from overlaptrace.regression.compare import compare_results
 
-        base, *candidates = (run.analysis for run in runs)
+        base, *candidates = (run.whole for run in runs)
         comparison = compare_results(base, candidates, settings.gate)
         return _write_comparison(runs, comparison, output, settings, gated=False)
 
@@ -67,10 +67,13 @@ def write_prediction(
     question = question_from(options)
     refuse_to_overwrite(output, paths)
     with open_job(paths, settings) as job:
-        run = explained_run(job, paths, settings, question.unprofiled_step_ns)
+        run = explained_run(job, paths, settings, question.unprofiled_steps_ns)
+        assert run.explained is not None
+        graph = simulation_of(job) if run.whole.kinds else run.explained.simulation
+        prediction = predict_kinds(graph, question)
+        run = run.of_kind(prediction.source.step_kind)
         ranks = _ranks(run)
         assert ranks is not None
-        prediction = prediction_of(ranks.simulation, question)
         asked = []
         if question.changes:
             after = ranks.simulation.timing_after(question.changes)
@@ -98,11 +101,12 @@ def _write_comparison(
     runs: list[Run], comparison: Comparison, output: Path, settings: Settings, *, gated: bool
 ) -> list[TraceWarning]:
     refuse_to_overwrite(output, (file for run in runs for file in run.files))
+    # A tab's name, kind of step and typical step are those of the comparison's first table.
+    sides = [comparison.base, *(result.candidate for result in comparison.candidates)]
+    runs = [run.of_kind(side.source.step_kind) for run, side in zip(runs, sides, strict=True)]
     examples = find_examples(runs, comparison, settings.gate.skip_steps)
     unshown = [each.move for each in examples if not each.panes]
     examples = [each for each in examples if each.panes]
-    # A tab's name and typical step are those of the comparison's first table.
-    sides = [comparison.base, *(result.candidate for result in comparison.candidates)]
     views = [
         _view(run, _ranks(run), side.name, side.typical, at, len(runs), examples)
         for at, (run, side) in enumerate(zip(runs, sides, strict=True))

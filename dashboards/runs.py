@@ -1,13 +1,16 @@
 """One side of a report: its results, and the way back to its rows."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from overlaptrace.analysis.explain import Explained, explain_job, predict_command
+from overlaptrace.analysis.by_kind import explain_kinds
+from overlaptrace.analysis.explain import Explained
 from overlaptrace.analysis.overlap.saved import load_result
+from overlaptrace.analysis.overlap.summary import analyze_job
 from overlaptrace.analysis.overlap.timeline import Timeline, timelines
 from overlaptrace.model.explanation import Explanation, Location
 from overlaptrace.model.job import Job
@@ -50,13 +53,24 @@ class Scene(NamedTuple):
 
 @dataclass(frozen=True)
 class Run:
-    """A saved result has only the first two."""
+    """A saved result has only the first two. Of a server, it shows one kind of step."""
 
     analysis: Analysis
     files: list[Path]
     explained: Explained | None = None
     job: Job | None = None
     manifest: Manifest | None = None
+    every_kind: Analysis | None = None
+    again: "Callable[[str], Run] | None" = None
+
+    @property
+    def whole(self) -> Analysis:
+        return self.every_kind or self.analysis
+
+    def of_kind(self, kind: str | None) -> "Run":
+        if kind is None or kind == self.analysis.source.step_kind:
+            return self
+        return self.again(kind) if self.again else replace(self, analysis=self.whole.of_kind(kind))
 
     @property
     def explanation(self) -> Explanation | None:
@@ -74,7 +88,8 @@ class Run:
 def read_run(paths: Sequence[Path], settings: Settings, stack: ExitStack) -> Run:
     """The run's rows can be read until `stack` is closed."""
     if len(paths) == 1 and is_saved_result(paths[0]):
-        return Run(load_result(paths[0]), list(paths))
+        result = load_result(paths[0])
+        return Run(result.of_kind(), list(paths), every_kind=result)
     return explained_run(stack.enter_context(open_job(paths, settings)), paths, settings)
 
 
@@ -93,9 +108,14 @@ def read_runs(paths: Sequence[Path], settings: Settings, stack: ExitStack) -> li
 
 
 def explained_run(
-    job: StoredJob, paths: Sequence[Path], settings: Settings, unprofiled_step_ns: int | None = None
+    job: StoredJob,
+    paths: Sequence[Path],
+    settings: Settings,
+    unprofiled_ns: Mapping[str | None, int] | None = None,
+    kind: str | None = None,
 ) -> Run:
-    command = predict_command(paths, settings, unprofiled_step_ns)
-    explained = explain_job(job, command, unprofiled_step_ns=unprofiled_step_ns)
+    own, explained = next(explain_kinds(job, paths, settings, (), unprofiled_ns, kind))
+    whole = analyze_job(job) if explained.analysis.source.step_kind else None
     files = [*job.files, *(path / MANIFEST_NAME for path in paths)]
-    return Run(explained.analysis, files, explained, job, job.inputs.manifest)
+    again = partial(explained_run, job, paths, settings, unprofiled_ns)
+    return Run(explained.analysis, files, explained, own, job.inputs.manifest, whole, again)

@@ -74,18 +74,18 @@ def explain(
 ) -> Explanation:
     """Where a step's time goes, why communication is exposed, and what each fix would gain."""
     # The graph needs scipy, which the other commands start without.
-    from overlaptrace.analysis.changes.options import links_from, unprofiled_step_ns
-    from overlaptrace.analysis.explain import explain_job, predict_command
+    from overlaptrace.analysis.by_kind import explain_kinds, joined
+    from overlaptrace.analysis.changes.options import links_from, unprofiled_steps_ns
 
     paths = [Path("PATH")] if _loaded(sources, step_marker) else _paths(sources)
-    links, step_ns = links_from(link), unprofiled_step_ns(unprofiled_step)
+    links, steps_ns = links_from(link), unprofiled_steps_ns(unprofiled_step)
     if any(isinstance(own, float) for _, own in links):
         raise InputError(
             "explain takes the link that the job has, not a factor. Try it in predict."
         )
-    command = predict_command(paths, _settings(settings, step_marker), step_ns)
     with _job(sources, step_marker, settings, client) as job:
-        return explain_job(job, command, links, step_ns).explanation
+        kinds = explain_kinds(job, paths, _settings(settings, step_marker), links, steps_ns)
+        return joined([own.explanation for _, own in kinds])
 
 
 def load_graph(
@@ -95,11 +95,10 @@ def load_graph(
     client: "Client | None" = None,
 ) -> "Simulation":
     """The job's dependency graph, on which `predict` can try many changes without reading again."""
-    from overlaptrace.analysis.graph.building.join import build_graph
-    from overlaptrace.analysis.graph.simulation import Simulation
+    from overlaptrace.analysis.by_kind import simulation_of
 
     with _job(sources, step_marker, settings, client) as job:
-        return Simulation(build_graph(job))
+        return simulation_of(job)
 
 
 def predict(
@@ -114,18 +113,18 @@ def predict(
     For example `predict("traces", link="2x", scale={"attention": 0.5})`. Raises InputError for a
     trace that cannot be replayed, and for a change that cannot be made.
     """
+    from overlaptrace.analysis.by_kind import predict_kinds
     from overlaptrace.analysis.changes.options import question_from
     from overlaptrace.analysis.graph.simulation import Simulation
-    from overlaptrace.analysis.predict import prediction_of
 
     chosen = question_from(changes)
     files = [source for source in sources if not isinstance(source, Simulation)]
     if len(files) == len(sources):
         graph = load_graph(*files, step_marker=step_marker, settings=settings, client=client)
-        return prediction_of(graph, chosen)
+        return predict_kinds(graph, chosen)
     if len(sources) > 1 or step_marker is not None or not isinstance(sources[0], Simulation):
         raise InputError("a graph is complete. Pass further paths or step_marker to load_graph().")
-    return prediction_of(sources[0], chosen)
+    return predict_kinds(sources[0], chosen)
 
 
 def compare(

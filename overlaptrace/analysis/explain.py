@@ -79,20 +79,27 @@ def _reduce_device(timeline: Timeline, figures: RankFigures, graph: RankGraph) -
         exposed.select(
             "start_ns",
             "end_ns",
-            call=call_numbers(timeline.comm_rows).gather(exposed["row"]),
+            call=timeline.of_whole(call_numbers(timeline.whole.comm_rows)).gather(exposed["row"]),
             device=pl.lit(timeline.device, pl.Int64),
         ),
     )
 
 
 def predict_command(
-    paths: Sequence[Path], settings: Settings, unprofiled_step_ns: int | None = None
+    paths: Sequence[Path],
+    settings: Settings,
+    unprofiled_step_ns: int | None = None,
+    kind: str | None = None,
 ) -> list[str]:
     """The words that run `predict` on this input, as it was read here."""
     names = [f"./{path}" if str(path).startswith("-") else str(path) for path in paths]
     marker = [] if settings.step_marker is None else ["--step-marker", settings.step_marker]
+    of_kind = f"{kind}=" if kind else ""
     step = (
-        ["--unprofiled-step", f"{unprofiled_step_ns / 1e6:f}".rstrip("0").rstrip(".") + "ms"]
+        [
+            "--unprofiled-step",
+            f"{of_kind}{unprofiled_step_ns / 1e6:f}".rstrip("0").rstrip(".") + "ms",
+        ]
         if unprofiled_step_ns
         else []
     )

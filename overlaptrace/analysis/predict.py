@@ -21,8 +21,6 @@ _NOTABLE_SKEW = 0.05
 
 def prediction_of(simulation: Simulation, question: Question) -> Prediction:
     graph, changes = simulation.graph, question.changes
-    if question.unprofiled_step_ns is not None:
-        simulation = simulation.with_unprofiled_step(question.unprofiled_step_ns)
     if simulation.refusal is not None:
         raise InputError(f"{graph.source.name} cannot be replayed: {simulation.refusal}")
     outcome = simulation.outcome(changes)

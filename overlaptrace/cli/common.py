@@ -118,7 +118,7 @@ def print_result(
 
 unprofiled_step_option = click.option(
     "--unprofiled-step",
-    metavar="TIME",
+    metavar="[KIND=]TIME",
     multiple=True,
     help="The step without the profiler, such as 120ms. `record` measures it.",
 )

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from overlaptrace.model.frames import check_table, for_pandas, frame_of, tables_html
+from overlaptrace.model.frames import check_table, for_pandas, frame_of, kinds_html, tables_html
 from overlaptrace.model.results import SCHEMA_VERSION, Source, Summary
 from overlaptrace.model.warnings import TraceWarning
 
@@ -218,6 +218,8 @@ class Explanation(Struct, frozen=True, kw_only=True):
     frameworks: list[str] = []
     """Those that the trace shows, and whose knobs the remedies may name."""
     warnings: list[TraceWarning]
+    kinds: list["Explanation"] = []
+    """For a server with several kinds of step: the result for each. This one repeats the first."""
 
     def to_polars(self, table: str = "exposed") -> "pl.DataFrame":
         """One of the lists, less the fields that are lists or places in time."""
@@ -237,4 +239,6 @@ class Explanation(Struct, frozen=True, kw_only=True):
         return for_pandas(self.to_polars(table))
 
     def _repr_html_(self) -> str:
+        if self.kinds:
+            return kinds_html(self.kinds)
         return tables_html(self, "findings", "exposed", "stages", "idle", "compute")

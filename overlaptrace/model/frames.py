@@ -68,3 +68,10 @@ def html_of(frames: "Mapping[str, pl.DataFrame]", warnings: Iterable[TraceWarnin
             if frame.height
         ]
     return "".join(parts)
+
+
+def kinds_html(kinds: Iterable[Any]) -> str:
+    """The results for a server's kinds of step, each under its name."""
+    return "".join(
+        f"<h3>{escape(own.source.step_kind)} steps</h3>{own._repr_html_()}" for own in kinds
+    )

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from overlaptrace.model.explanation import Location
-from overlaptrace.model.frames import check_table, for_pandas, frame_of, html_of
+from overlaptrace.model.frames import check_table, for_pandas, frame_of, html_of, kinds_html
 from overlaptrace.model.results import SCHEMA_VERSION, Source
 from overlaptrace.model.warnings import TraceWarning
 from overlaptrace.support.text import duration, percent
@@ -88,6 +88,8 @@ class Prediction(Struct, frozen=True, kw_only=True):
     predicted_critical_path: list[PathItem]
     """After the changes. Empty if there are none."""
     warnings: list[TraceWarning]
+    kinds: list["Prediction"] = []
+    """For a server with several kinds of step: the result for each. This one repeats the first."""
 
     def to_polars(self, table: str = "critical_path") -> "pl.DataFrame":
         """`critical_path` or `predicted_critical_path`, less their places in time, or `scaling`."""
@@ -98,6 +100,8 @@ class Prediction(Struct, frozen=True, kw_only=True):
         return for_pandas(self.to_polars(table))
 
     def _repr_html_(self) -> str:
+        if self.kinds:
+            return kinds_html(self.kinds)
         lines = [
             f"The step replays in {duration(self.replayed_step_ns)} against "
             f"{duration(self.measured_step_ns)} measured "

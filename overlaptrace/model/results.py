@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from overlaptrace.model.frames import check_table, for_pandas, frame_of, tables_html
+from overlaptrace.model.frames import check_table, for_pandas, frame_of, kinds_html, tables_html
 from overlaptrace.model.warnings import TraceWarning
 
 if TYPE_CHECKING:
@@ -276,4 +276,6 @@ class Analysis(Struct, frozen=True, kw_only=True):
         return for_pandas(self.to_polars(table))
 
     def _repr_html_(self) -> str:
+        if self.kinds:
+            return kinds_html(self.kinds)
         return tables_html(self, "ranks", "kernels", "idle")

@@ -1,13 +1,16 @@
 """The result of `analyze`, laid out for reading and as CSV."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
+from typing import TypeVar
 
 from msgspec.structs import asdict, replace
 
 from overlaptrace.analysis.overlap.sampling import stall_text
 from overlaptrace.analysis.overlap.steps import step_time_ns
 from overlaptrace.analysis.overlap.typical import typical_of, typical_of_ranks, weighted_steps
+from overlaptrace.model.explanation import Explanation
+from overlaptrace.model.prediction import Prediction
 from overlaptrace.model.results import (
     READS_PROMPTS,
     Analysis,
@@ -24,6 +27,8 @@ from overlaptrace.output.document import Block, Document, Heading, Table, Text
 from overlaptrace.support.grouping import grouped
 from overlaptrace.support.text import MISSING, count_of, duration, percent, rate, size
 
+_Result = TypeVar("_Result", bound=Analysis | Explanation | Prediction)
+
 _MOST_ROWS = 16
 _KIND_NAMES = {"verify": "speculative decode (verify)"}
 _STEPS_FROM = {
@@ -36,7 +41,7 @@ _FIGURE_HEADERS = ("Overlap", "Exposed", "Hidden", "Comm", "Compute")
 _CSV_COLUMNS = (
     *("scope", "launch", "rank", "device", "step", "duration_ns", "host_ns"),
     *Figures.__struct_fields__,
-    *("link", "kind", "batch"),
+    *("link", "step_kind", "batch"),
 )
 
 
@@ -54,6 +59,13 @@ def step_name(source: Source) -> str:
     """`step`, or for a server such as `decode step`."""
     kind = source.step_kind
     return f"{_KIND_NAMES.get(kind, kind)} step" if kind else "step"
+
+
+def by_kind(kinds: Sequence[_Result], document: Callable[[_Result], Document]) -> list[Block]:
+    blocks: list[Block] = []
+    for own in kinds:
+        blocks += [kind_heading(own.source), *document(own)]
+    return blocks
 
 
 def kind_heading(source: Source) -> Heading:
@@ -94,11 +106,7 @@ def analysis_document(analysis: Analysis, every_row: bool = False) -> Document:
     return [
         Text(describe_source(replace(analysis.source, step_kind=None), analysis.summary)),
         *kinds_table(analysis.kinds),
-        *(
-            block
-            for own in analysis.kinds
-            for block in (kind_heading(own.source), *_figures(own, every_row))
-        ),
+        *by_kind(analysis.kinds, lambda own: _figures(own, every_row)),
     ]
 
 
@@ -263,11 +271,14 @@ def analysis_csv(analysis: Analysis) -> str:
     common = {"link": link_cell(analysis.source)}
     records: list[Record] = [{"scope": "summary", **common, **asdict(analysis.summary)}]
     records += [
-        {"scope": "kind", "kind": own.source.step_kind, **common, **asdict(own.summary)}
+        {"scope": "kind", "step_kind": own.source.step_kind, **common, **asdict(own.summary)}
         for own in analysis.kinds
     ]
     for entry in analysis.ranks:
         owner = {"launch": entry.launch, "rank": entry.rank, "device": entry.device, **common}
         records.append({"scope": "rank", **common, **asdict(entry)})
-        records += [{"scope": "step", **owner, **asdict(step)} for step in entry.steps]
+        records += [
+            {"scope": "step", "step_kind": step.kind, **owner, **asdict(step)}
+            for step in entry.steps
+        ]
     return to_csv(_CSV_COLUMNS, records)

@@ -152,7 +152,7 @@ def _moves(result: GateResult) -> list[list[str]]:
 def comparison_csv(comparison: Comparison) -> str:
     """One row a side, the base first. `low` and `high` bound the change's confidence interval."""
     records = [
-        {**record, "kind": own.base.source.step_kind}
+        {**record, "step_kind": own.base.source.step_kind}
         for own in _by_kind(comparison)
         for record in (
             _side_record(own.base),
@@ -161,7 +161,8 @@ def comparison_csv(comparison: Comparison) -> str:
     ]
     typical = [f"typical_{name}" for name in _TYPICAL_COLUMNS]
     return to_csv(
-        [*_SIDE_COLUMNS, *_CHANGE_COLUMNS, "verdict", "basis", "link", *typical, "kind"], records
+        [*_SIDE_COLUMNS, *_CHANGE_COLUMNS, "verdict", "basis", "link", *typical, "step_kind"],
+        records,
     )
 
 

@@ -16,7 +16,7 @@ from overlaptrace.model.explanation import (
     Location,
 )
 from overlaptrace.model.prediction import describe_gain
-from overlaptrace.output.analysis import describe_source, headline
+from overlaptrace.output.analysis import by_kind, describe_source, headline
 from overlaptrace.output.data import link_cell, to_csv
 from overlaptrace.output.document import Block, Bullets, Document, Heading, Table, Text, Verbatim
 from overlaptrace.output.explanation_tables import Layout, last_name
@@ -35,6 +35,10 @@ def explanation_document(
     explanation: Explanation, every_row: bool = False, width: int = 120, by: str | None = None
 ) -> Document:
     """The budget and the findings, then as many of the tables as fit on a screen of `width`."""
+    if explanation.kinds:
+        return by_kind(
+            explanation.kinds, lambda own: explanation_document(own, every_row, width, by)
+        )
     layout = Layout(explanation, every_row, narrow=width < 100 and not every_row)
     blocks: list[Block] = [
         *_minor_communication(explanation),
@@ -62,7 +66,12 @@ def explanation_document(
 def explanation_csv(explanation: Explanation) -> str:
     """The table of exposed time. The other tables are in the JSON."""
     link = {"link": link_cell(explanation.source)}
-    return to_csv(_CSV_COLUMNS, (asdict(row) | link for row in explanation.exposed))
+    records = (
+        asdict(row) | link | {"step_kind": own.source.step_kind}
+        for own in explanation.kinds or [explanation]
+        for row in own.exposed
+    )
+    return to_csv([*_CSV_COLUMNS, "step_kind"], records)
 
 
 def _lines(blocks: Iterable[Block], width: int) -> int:

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec.structs import asdict
 
 from overlaptrace.model.prediction import PathItem, Prediction, describe_gain
-from overlaptrace.output.analysis import source_text
+from overlaptrace.output.analysis import by_kind, source_text, step_name
 from overlaptrace.output.data import link_cell, to_csv
 from overlaptrace.output.document import Block, Bullets, Document, Heading, Table, Text
 from overlaptrace.support.grouping import grouped
@@ -25,6 +26,8 @@ _CSV_COLUMNS = (
 
 
 def prediction_document(prediction: Prediction, every_row: bool = False) -> Document:
+    if prediction.kinds:
+        return by_kind(prediction.kinds, lambda own: prediction_document(own, every_row))
     blocks: list[Block] = [Text(_source(prediction))]
     if prediction.changes:
         blocks += [Text(f"With {' '.join(prediction.changes)}"), *_answer(prediction)]
@@ -56,6 +59,16 @@ def prediction_document(prediction: Prediction, every_row: bool = False) -> Docu
 def prediction_csv(prediction: Prediction) -> str:
     """A line for each item of the critical paths, each with the figures of the whole, and one
     for each size."""
+    columns = (*_CSV_COLUMNS, "world_size", "efficiency_pct", "step_kind")
+    records = (
+        each | {"step_kind": own.source.step_kind}
+        for own in prediction.kinds or [prediction]
+        for each in _records(own)
+    )
+    return to_csv(columns, records)
+
+
+def _records(prediction: Prediction) -> list[dict[str, Any]]:
     low, high = prediction.gain_range_ns
     whole = {key: getattr(prediction, key) for key in (*_SUMMARY, "gain_is_bound", "base_step_ns")}
     whole |= {"gain_low_ns": low, "gain_high_ns": high, "link": link_cell(prediction.source)}
@@ -78,13 +91,13 @@ def prediction_csv(prediction: Prediction) -> str:
         }
         for each in prediction.scaling
     )
-    columns = (*_CSV_COLUMNS, "world_size", "efficiency_pct")
-    return to_csv(columns, (dict.fromkeys(columns) | each for each in (*records, *sizes)))
+    return [*records, *sizes]
 
 
 def _source(prediction: Prediction) -> str:
     has_steps = prediction.source.step_marker or prediction.steps > 1
-    steps = count_of(prediction.steps, "step") if has_steps else "no steps (see --step-marker)"
+    steps = count_of(prediction.steps, step_name(prediction.source))
+    steps = steps if has_steps else "no steps (see --step-marker)"
     return source_text(prediction.source, prediction.ranks, steps, prediction.launches)
 
 

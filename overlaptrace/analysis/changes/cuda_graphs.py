@@ -51,7 +51,7 @@ def dispatch_times(graph: Graph) -> Ints:
     launched = np.bincount(graph.numbers("moment") + 1, minlength=moments.height + 1)[1:]
     is_eager = (launched == 1) & ~moments["is_sync"].to_numpy() & ~moments["fixed"].to_numpy()
     in_a_run = is_eager & is_eager[before] & (before != NONE)
-    in_a_run &= (moments["step"] == moments["step"].gather(before.clip(0))).to_numpy()
+    in_a_run &= moments["step"].eq_missing(moments["step"].gather(before.clip(0))).to_numpy()
     stalls = graph.ranges.filter(pl.col("activity").is_not_null())["name"].unique().to_list()
     own = gaps - time_in_ranges(graph, stalls, owners, ends - gaps, ends)
     return np.where(in_a_run & (own <= GPU.launch_ns), (own - _NODE_NS).clip(0), 0)

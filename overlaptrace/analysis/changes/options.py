@@ -76,7 +76,7 @@ class Question:
     changes: list[Change]
     """Of several sizes, they have the largest."""
     world_sizes: list[int]
-    unprofiled_step_ns: int | None
+    unprofiled_steps_ns: Mapping[str | None, int]
 
     def at_size(self, ranks: int) -> list[Change]:
         return [
@@ -89,7 +89,7 @@ def question_from(options: Options) -> Question:
         raise TypeError(unknown_name("option", min(unknown), Options.__annotations__))
     sizes = _world_sizes(options)
     return Question(
-        _changes(options, sizes), sizes, unprofiled_step_ns(options.get("unprofiled_step"))
+        _changes(options, sizes), sizes, unprofiled_steps_ns(options.get("unprofiled_step"))
     )
 
 
@@ -134,7 +134,9 @@ def _world_sizes(options: Options) -> list[int]:
     return list(dict.fromkeys(map(int, words)))
 
 
-def unprofiled_step_ns(given: Number) -> int | None:
+def unprofiled_steps_ns(given: Number) -> dict[str | None, int]:
+    """The time for each kind of step that is named, as in `decode=6ms`, or else for None."""
+
     def read(text: str) -> int:
         try:
             time = float(given) if isinstance(given, int | float) else time_ns(text)
@@ -144,7 +146,10 @@ def unprofiled_step_ns(given: Number) -> int | None:
             raise InputError(f"--unprofiled-step {text}: expected a time above 0, such as 120ms.")
         return round(time)
 
-    return next(iter(_one("--unprofiled-step", given, read)), None)
+    times: dict[str | None, list[str]] = {}
+    for kind, _, time in (text.rpartition("=") for text in _each(given)):
+        times.setdefault(kind.strip().lower() or None, []).append(time)
+    return {kind: _one("--unprofiled-step", own, read)[0] for kind, own in times.items()}
 
 
 def links_from(given: Links) -> AxisLinks:

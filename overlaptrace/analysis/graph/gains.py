@@ -17,19 +17,23 @@ def steady_weights(before: Timing, after: Timing) -> tuple[Floats, float]:
     """Each step's weight in the gain, and two standard errors of that gain.
 
     A first step starts from how the job stood before the change, such as a host that had not yet
-    run ahead. It is left out if it gains quite otherwise than the rest.
+    run ahead. It is left out if it gains quite otherwise than the rest. A server's steps are
+    compared only with those of a like batch.
     """
     gain, weight = pl.col("gain"), pl.col("weight")
     steps = before.program.steps.with_columns(gain=before.step_durations - after.step_durations)
-    each = steps.filter(weight > 0).group_by("launch", "cycle", "step").agg(gain.mean())
+    each = steps.filter(weight > 0).group_by("launch", "cycle", "step", "batch").agg(gain.mean())
     rest = gain.filter(pl.col("step") > pl.min("step"))
     is_off = (gain - rest.mean()).abs() > _SETTLING_DEVIATIONS * rest.std()
-    settles = (is_off & (pl.col("step") == pl.min("step")) & (pl.col("cycle") == 1)).over("launch")
+    is_first = ((pl.col("step") == pl.min("step")) & (pl.col("cycle") == 1)).over("launch")
+    settles = is_off.over("launch", "batch") & is_first
     each = each.with_columns(counts=~settles.fill_null(False)).sort("launch", "step")
     steps = steps.join(each, on=["launch", "step"], how="left", maintain_order="left")
     kept = weight * pl.col("counts").fill_null(False)
-    weights = steps.select((kept / kept.sum() * weight.sum()).over("launch")).to_series()
-    gains = each.filter("counts").select(gain - gain.mean().over(pl.col("step") % pl.col("cycle")))
+    shares = (kept / kept.sum() * weight.sum()).over("launch", "batch")
+    weights = steps.select(shares.fill_nan(0)).to_series()
+    place = pl.col("step") % pl.col("cycle")
+    gains = each.filter("counts").select(gain - gain.mean().over(place, "batch"))
     error = gains.select(2 * gain.std() / pl.len().sqrt()).item()
     return weights.to_numpy(), error or 0.0
 

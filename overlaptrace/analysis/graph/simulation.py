@@ -49,6 +49,8 @@ class Simulation:
     def __init__(self, graph: Graph, unprofiled_step_ns: int | None = None) -> None:
         self.graph, self._given_ns = graph, unprofiled_step_ns
         self._unchanged: dict[tuple[str, float], Timing] = {}
+        self.other_kinds: Sequence[Simulation] = ()
+        """For a server, the same for each further kind of step."""
 
     def with_unprofiled_step(self, step_ns: int) -> "Simulation":
         return self if step_ns == self._given_ns else Simulation(self.graph, step_ns)

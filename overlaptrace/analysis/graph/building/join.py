@@ -14,6 +14,7 @@ from overlaptrace.analysis.graph.edges import GPU, NONE, Basis, Edges, Kind, Mas
 from overlaptrace.analysis.graph.graph import Graph
 from overlaptrace.analysis.graph.ordering import longest_paths
 from overlaptrace.analysis.graph.program import Program
+from overlaptrace.analysis.overlap.sampling import batch_sizes
 from overlaptrace.analysis.overlap.typical import weighted_steps
 from overlaptrace.analysis.ranks.calls import SYNCHRONISES
 from overlaptrace.analysis.ranks.matching import Matching, match_ranks
@@ -114,14 +115,16 @@ def _stacked(parts: Parts, ranks: pl.DataFrame) -> Program:
 def _with_weights(
     steps: pl.DataFrame, ranks: pl.DataFrame, figures: Sequence[RankFigures]
 ) -> pl.DataFrame:
-    """Each rank's share of the weight that its step has in the typical step."""
+    """Each rank's share of the weight that its step has in the typical step, and its `batch`."""
     weights = [
         (each.steps.launch, each.sampling.cycle, *pair)
         for each in weighted_steps(figures)
-        for pair in zip(each.steps.numbers, each.weights, strict=True)
+        for pair in zip(each.steps.numbers, batch_sizes(each.steps), each.weights, strict=True)
     ]
     known = pl.DataFrame(
-        weights, {"launch": int, "cycle": int, "step": int, "weight": float}, orient="row"
+        weights,
+        {"launch": int, "cycle": int, "step": int, "batch": int, "weight": float},
+        orient="row",
     )
     steps = steps.with_columns(launch=ranks["launch"].gather(steps["owner"]))
     steps = steps.join(known, on=["launch", "step"], how="left", maintain_order="left")

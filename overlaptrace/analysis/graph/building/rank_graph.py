@@ -1,7 +1,7 @@
 """Reduces one rank's trace to its program. This runs in the rank's worker."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
@@ -16,7 +16,7 @@ from overlaptrace.analysis.graph.building.rows import BEFORE_THE_CAPTURE, Rows, 
 from overlaptrace.analysis.graph.edges import NONE, Basis, Kind, Mask
 from overlaptrace.analysis.graph.program import DELAYS
 from overlaptrace.analysis.overlap.figures import timeline_figures
-from overlaptrace.analysis.overlap.timeline import Timeline, timelines
+from overlaptrace.analysis.overlap.timeline import Timeline, held_first_row, timelines
 from overlaptrace.analysis.ranks.calls import RankCalls, collective_calls, rank_calls
 from overlaptrace.model.results import RankFigures
 from overlaptrace.model.spans import Ints, Spans
@@ -57,7 +57,7 @@ def rank_graph(trace: Trace, devices: Sequence[Timeline] = ()) -> RankGraph:
     of_rows, of_moments, first_row = _bounds_of(rows, host, steps)
     bounds = np.full(2 * steps.height + 1, BEFORE_THE_CAPTURE)
     np.maximum.at(bounds, np.append(of_rows, of_moments), np.append(rows.end, host.times))
-    if not (of_moments == 0).any():
+    if first_row != NONE or not (of_moments == 0).any():
         bounds[0] = max(
             bounds[0], steps["start_ns"][0] if first_row == NONE else rows.start[first_row]
         )
@@ -65,8 +65,8 @@ def rank_graph(trace: Trace, devices: Sequence[Timeline] = ()) -> RankGraph:
     working = of_rows[rows.where(pl.col("kind") != "copy") & (of_rows > 0)] // 2
     members = zip(trace.groups["name"], trace.groups["ranks"].to_list(), strict=True)
     strides = {name: own[1] - own[0] for name, own in members if name and len(own or ()) > 1}
-    return RankGraph(
-        calls=rank_calls(trace, list(map(collective_calls, devices))),
+    graph = RankGraph(
+        calls=rank_calls(trace, [collective_calls(each.whole) for each in devices]),
         figures=list(map(timeline_figures, devices)),
         rows=rows.frame.with_columns(
             pl.col(pl.String).cast(pl.Categorical),
@@ -97,6 +97,19 @@ def rank_graph(trace: Trace, devices: Sequence[Timeline] = ()) -> RankGraph:
         bounds=bounds,
         first_row=first_row,
         waits_recorded=recorded.exist and not recorded.unsourced.any(),
+    )
+    return graph if devices[0].whole is devices[0] else _within(graph, devices[0].steps["step"])
+
+
+def _within(graph: RankGraph, steps: pl.Series) -> RankGraph:
+    """All is still replayed, but what lies in other steps than these then lies in none."""
+    counts = pl.col("step").is_in(steps.implode())
+    step = pl.when(counts).then("step")
+    return replace(
+        graph,
+        rows=graph.rows.with_columns(step),
+        moments=graph.moments.with_columns(step),
+        steps=graph.steps.filter(counts),
     )
 
 
@@ -189,7 +202,7 @@ def _step_of(steps: pl.DataFrame, times: Ints) -> pl.Series:
 def _bounds_of(rows: Rows, host: Host, steps: pl.DataFrame) -> tuple[Ints, Ints, int]:
     """The bound that waits for each row and each moment. Step s lies between 2s and 2s + 1.
 
-    With no mark, the first step begins with its first row, which is also returned.
+    With no mark, or behind unrecorded work, the first step begins with a row, also returned.
     """
     numbers = steps["step"].to_numpy()
     order = np.argsort(numbers, kind="stable")
@@ -201,6 +214,8 @@ def _bounds_of(rows: Rows, host: Host, steps: pl.DataFrame) -> tuple[Ints, Ints,
         of_moments[at] = 2 * marked + side
     stepped = np.flatnonzero((rows.step != NONE) & (of_moments == NONE).all())
     first_row = int(stepped[rows.start[stepped].argmin()]) if len(stepped) else NONE
+    if (held := held_first_row(rows.frame, steps)) is not None:
+        first_row = held
     return np.where(rows.step == NONE, outside, 2 * step_at + 1), of_moments, first_row
 
 
