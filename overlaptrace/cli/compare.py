@@ -70,7 +70,7 @@ _JUDGING_OPTIONS = (
     click.option(
         "--allow",
         type=click.Choice(
-            ["device", "world-size", "ranks", "link", "emulation", "steps", "kernels"]
+            ["device", "world-size", "ranks", "link", "emulation", "steps", "stacks", "kernels"]
         ),
         multiple=True,
         callback=lambda context, parameter, given: given or None,

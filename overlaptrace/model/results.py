@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from overlaptrace.model.frames import check_table, for_pandas, frame_of, tables_html
+from overlaptrace.model.frames import check_table, for_pandas, frame_of, kinds_html, tables_html
 from overlaptrace.model.warnings import TraceWarning
 
 if TYPE_CHECKING:
@@ -246,6 +246,8 @@ class Source(Struct, frozen=True, kw_only=True):
     overhead: Overhead | None = None
     frameworks: tuple[str, ...] = ()
     """Those that `record` saw in use."""
+    stacks: bool = False
+    """Whether it was recorded with `--stacks`, which slows the host."""
     git_commit: str | None = None
     created: str | None = None
 
@@ -260,10 +262,15 @@ class Analysis(Struct, frozen=True, kw_only=True):
     idle: list[IdleTime] = []
     warnings: list[TraceWarning] = []
     kinds: list["Analysis"] = []
-    """For a server with several kinds of step: the result for each, by falling total time.
+    """For a server with several kinds of step: the result for each, with decode first.
 
     This result then has the sums and the `ranks` of all steps, and the rest from the first kind.
     """
+
+    def of_kind(self, kind: str | None = None) -> "Analysis":
+        """The result for that kind of step, or else for the first; itself if it has no `kinds`."""
+        named = [own for own in self.kinds if own.source.step_kind == kind]
+        return (named or self.kinds or [self])[0]
 
     def to_polars(self, table: str = "ranks") -> "pl.DataFrame":
         """`ranks`, `kernels`, `idle`, or the `steps` or `operations` of every rank."""
@@ -285,4 +292,6 @@ class Analysis(Struct, frozen=True, kw_only=True):
         return for_pandas(self.to_polars(table))
 
     def _repr_html_(self) -> str:
+        if self.kinds:
+            return kinds_html(self.kinds)
         return tables_html(self, "ranks", "kernels", "idle")

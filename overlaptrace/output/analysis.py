@@ -1,13 +1,16 @@
 """The result of `analyze`, laid out for reading and as CSV."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
+from typing import TypeVar
 
 from msgspec.structs import asdict, replace
 
 from overlaptrace.analysis.overlap.sampling import stall_text
 from overlaptrace.analysis.overlap.steps import step_time_ns
 from overlaptrace.analysis.overlap.typical import typical_of, typical_of_ranks, weighted_steps
+from overlaptrace.model.explanation import Explanation
+from overlaptrace.model.prediction import Prediction
 from overlaptrace.model.results import (
     READS_PROMPTS,
     Analysis,
@@ -25,6 +28,8 @@ from overlaptrace.output.document import Block, Document, Heading, Table, Text
 from overlaptrace.support.grouping import grouped
 from overlaptrace.support.text import MISSING, count_of, duration, percent, rate, size
 
+_Result = TypeVar("_Result", bound=Analysis | Explanation | Prediction)
+
 _MOST_ROWS = 16
 _KIND_NAMES = {"verify": "speculative decode (verify)"}
 _STEPS_FROM = {
@@ -37,7 +42,7 @@ _FIGURE_HEADERS = ("Overlap", "Exposed", "Hidden", "Comm", "Compute")
 _CSV_COLUMNS = (
     *("scope", "launch", "rank", "device", "step", "duration_ns", "host_ns"),
     *Figures.__struct_fields__,
-    *("link", "kind", "batch"),
+    *("link", "step_kind", "batch"),
 )
 
 
@@ -55,6 +60,13 @@ def step_name(source: Source) -> str:
     """`step`, or for a server such as `decode step`."""
     kind = source.step_kind
     return f"{_KIND_NAMES.get(kind, kind)} step" if kind else "step"
+
+
+def by_kind(kinds: Sequence[_Result], document: Callable[[_Result], Document]) -> list[Block]:
+    blocks: list[Block] = []
+    for own in kinds:
+        blocks += [kind_heading(own.source), *document(own)]
+    return blocks
 
 
 def kind_heading(source: Source) -> Heading:
@@ -106,11 +118,7 @@ def analysis_document(analysis: Analysis, every_row: bool = False) -> Document:
     return [
         Text(describe_source(replace(analysis.source, step_kind=None), analysis.summary)),
         *kinds_table(analysis.kinds),
-        *(
-            block
-            for own in analysis.kinds
-            for block in (kind_heading(own.source), *_figures(own, every_row))
-        ),
+        *by_kind(analysis.kinds, lambda own: _figures(own, every_row)),
     ]
 
 
@@ -181,8 +189,9 @@ def _details(analysis: Analysis, typical: TypicalStep) -> Iterator[str]:
             yield f"Kernels that {what}: {share} of communication"
     if overhead and overhead.profiled_step_ns and overhead.unprofiled_step_ns:
         change = 100 * (overhead.profiled_step_ns / overhead.unprofiled_step_ns - 1)
+        tools = "the profiler and stacks" if analysis.source.stacks else "the profiler"
         yield (
-            f"Host step time: {duration(overhead.profiled_step_ns)} with the profiler, "
+            f"Host step time: {duration(overhead.profiled_step_ns)} with {tools}, "
             f"{duration(overhead.unprofiled_step_ns)} without "
             f"({percent(change, signed=True, decimals=0)})"
         )
@@ -274,11 +283,14 @@ def analysis_csv(analysis: Analysis) -> str:
     common = {"link": link_cell(analysis.source)}
     records: list[Record] = [{"scope": "summary", **common, **asdict(analysis.summary)}]
     records += [
-        {"scope": "kind", "kind": own.source.step_kind, **common, **asdict(own.summary)}
+        {"scope": "kind", "step_kind": own.source.step_kind, **common, **asdict(own.summary)}
         for own in analysis.kinds
     ]
     for entry in analysis.ranks:
         owner = {"launch": entry.launch, "rank": entry.rank, "device": entry.device, **common}
         records.append({"scope": "rank", **common, **asdict(entry)})
-        records += [{"scope": "step", **owner, **asdict(step)} for step in entry.steps]
+        records += [
+            {"scope": "step", "step_kind": step.kind, **owner, **asdict(step)}
+            for step in entry.steps
+        ]
     return to_csv(_CSV_COLUMNS, records)

@@ -168,6 +168,9 @@ def mismatches(base: SampledRun, candidate: SampledRun) -> Iterator[tuple[Mismat
     if len({each.link_digest for each in emulated} if len(places) == 1 else set(names)) > 1:
         names[1] += " with other times" * (names[0] == names[1])
         yield "link", contrast("link", names)
+    if sources[0].stacks != sources[1].stacks:
+        texts = ("recorded" if source.stacks else "none" for source in sources)
+        yield "stacks", contrast("Python stacks, which slow the host", texts)
     if has_steps(base.analysis) != has_steps(candidate.analysis):
         texts = (
             "marked steps" if has_steps(side.analysis) else "the whole trace" for side in sides

@@ -52,7 +52,7 @@ def judge(base: SampledRun, candidate: SampledRun, settings: GateSettings) -> Ga
         checks = list(map(in_doubt, checks))
     elif not refusals:
         checks, doubts = doubted_passes(base, candidate, checks)
-    verdict = _verdict(checks)
+    verdict = verdict_of(checks)
     unchecked = unchecked_budgets(base, candidate, checks)
     if verdict != "regression":  # What could not be checked cannot mend one.
         refusals = refusals or unchecked
@@ -68,7 +68,7 @@ def judge(base: SampledRun, candidate: SampledRun, settings: GateSettings) -> Ga
     ]
     return GateResult(
         verdict=None if refusals else verdict,
-        exit_code=int(ExitCode.UNUSABLE if refusals else _exit_code(verdict, settings)),
+        exit_code=int(ExitCode.UNUSABLE if refusals else exit_code_of(verdict, settings)),
         message=" ".join(refusals)
         or wording.message(base, candidate, verdict, checks, parts, doubts),
         basis=basis,
@@ -129,14 +129,14 @@ def _refusals(base: SampledRun, candidate: SampledRun, settings: GateSettings) -
     )
 
 
-def _verdict(checks: Sequence[Check]) -> Verdict:
+def verdict_of(checks: Sequence[Check]) -> Verdict:
     outcomes = {check.outcome for check in checks}
     if "regression" in outcomes:
         return "regression"
     return "inconclusive" if "inconclusive" in outcomes else "pass"
 
 
-def _exit_code(verdict: Verdict, settings: GateSettings) -> ExitCode:
+def exit_code_of(verdict: Verdict, settings: GateSettings) -> ExitCode:
     if verdict == "inconclusive" and settings.on_inconclusive is None:
         return ExitCode.INCONCLUSIVE
     passes = verdict == "pass" or (verdict, settings.on_inconclusive) == ("inconclusive", "pass")

@@ -53,6 +53,7 @@ def describe(
         ),
         overhead=manifest.overhead,
         frameworks=tuple(manifest.frameworks_in_use),
+        stacks=manifest.settings.get("stacks") is True,
         git_commit=manifest.git_commit,
         created=manifest.created,
     )

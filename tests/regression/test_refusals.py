@@ -106,6 +106,7 @@ def unmarked():
         ("world-size", emulated(), emulated(world_size=64, link_digest="b")),
         ("link", emulated(), emulated(links=["a100"], link_digest="b")),
         ("link", emulated(), emulated(link_digest="of another file with that name")),
+        ("stacks", steady(), steady(stacks=True)),
         ("steps", steady(), unmarked()),
         ("steps", steady(step_marker="^iteration"), steady(step_marker="^micro")),
     ],

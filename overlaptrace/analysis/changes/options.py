@@ -7,6 +7,7 @@ from os import PathLike
 from typing import Any, TypeAlias, TypedDict, TypeVar
 
 from overlaptrace.analysis.changes.buckets import Rebucket
+from overlaptrace.analysis.changes.cuda_graphs import CudaGraphs
 from overlaptrace.analysis.changes.durations import (
     Drop,
     FasterHost,
@@ -18,6 +19,7 @@ from overlaptrace.analysis.changes.durations import (
 from overlaptrace.analysis.changes.link import AsReduceScatter, AxisLinks, OtherLinks
 from overlaptrace.analysis.changes.order import Hide, Move, Prefetch
 from overlaptrace.analysis.changes.overlap import IssueEarly, Overlap
+from overlaptrace.analysis.changes.queues import OwnQueue, Serialize
 from overlaptrace.analysis.changes.selection import contradiction
 from overlaptrace.analysis.changes.straggler import FixStraggler
 from overlaptrace.analysis.changes.world_size import WorldSize
@@ -60,8 +62,11 @@ class Options(TypedDict, total=False):
     scale: Factors
     host: Number
     scale_host: Factors
+    cuda_graphs: bool
     remove_sync: Selectors
     free_sms: Selectors
+    own_queue: Selectors
+    serialize: Selectors
     overlap: Selectors
     issue_early: Selectors
 
@@ -71,7 +76,7 @@ class Question:
     changes: list[Change]
     """Of several sizes, they have the largest."""
     world_sizes: list[int]
-    unprofiled_step_ns: int | None
+    unprofiled_steps_ns: Mapping[str | None, int]
 
     def at_size(self, ranks: int) -> list[Change]:
         return [
@@ -84,7 +89,7 @@ def question_from(options: Options) -> Question:
         raise TypeError(unknown_name("option", min(unknown), Options.__annotations__))
     sizes = _world_sizes(options)
     return Question(
-        _changes(options, sizes), sizes, unprofiled_step_ns(options.get("unprofiled_step"))
+        _changes(options, sizes), sizes, unprofiled_steps_ns(options.get("unprofiled_step"))
     )
 
 
@@ -105,8 +110,11 @@ def _changes(options: Options, sizes: Sequence[int]) -> list[Change]:
         *([Scale(scales)] if scales else []),
         *([ScaleHost(host_scales)] if host_scales else []),
         *map(FasterHost, _one("--host", options.get("host"), lambda text: _speed("--host", text))),
+        *([CudaGraphs()] if options.get("cuda_graphs") else []),
         *map(RemoveSync, _each(options.get("remove_sync"))),
         *map(FreeSms, _each(options.get("free_sms"))),
+        *map(OwnQueue, _each(options.get("own_queue"))),
+        *map(Serialize, _each(options.get("serialize"))),
         *_moves(options),
         *map(Prefetch, _each(options.get("prefetch"))),
         *map(Overlap, _each(options.get("overlap"))),
@@ -126,7 +134,9 @@ def _world_sizes(options: Options) -> list[int]:
     return list(dict.fromkeys(map(int, words)))
 
 
-def unprofiled_step_ns(given: Number) -> int | None:
+def unprofiled_steps_ns(given: Number) -> dict[str | None, int]:
+    """The time for each kind of step that is named, as in `decode=6ms`, or else for None."""
+
     def read(text: str) -> int:
         try:
             time = float(given) if isinstance(given, int | float) else time_ns(text)
@@ -136,7 +146,10 @@ def unprofiled_step_ns(given: Number) -> int | None:
             raise InputError(f"--unprofiled-step {text}: expected a time above 0, such as 120ms.")
         return round(time)
 
-    return next(iter(_one("--unprofiled-step", given, read)), None)
+    times: dict[str | None, list[str]] = {}
+    for kind, _, time in (text.rpartition("=") for text in _each(given)):
+        times.setdefault(kind.strip().lower() or None, []).append(time)
+    return {kind: _one("--unprofiled-step", own, read)[0] for kind, own in times.items()}
 
 
 def links_from(given: Links) -> AxisLinks:
