@@ -1,6 +1,6 @@
 """Run the reference workloads at their default sizes and print a Markdown table.
 
-    python benchmarks/workloads.py [--workload NAME]... [--launches N] [--runs DIR]
+    python benchmarks/workloads.py [--workload NAME]... [--launches N] [--emulate N] [--runs DIR]
 
 Every launch is one `overlaptrace run` command, and a workload's variants take turns so that
 drift in the machine's speed falls on all alike. Run it on an otherwise idle machine.
@@ -33,6 +33,7 @@ COLUMNS = (
     "Exposed per step",
     "Cut in exposed",
     "Step time",
+    "Cut in step",
     "Bytes per step",
     "Wall time per launch",
 )
@@ -62,7 +63,7 @@ def variants_of(name: str) -> list[str]:
     return sorted(workload.variants, key=lambda variant: variant != workload.baseline)
 
 
-def launch(name: str, variant: str, device: str, folder: Path) -> Launch:
+def launch(name: str, variant: str, device: str, emulate: int | None, folder: Path) -> Launch:
     """Run one launch into `folder`/`variant`, unless a finished one is there already."""
     run, timing = folder / variant, folder / f"{variant}.seconds"
     if not timing.exists():
@@ -70,20 +71,25 @@ def launch(name: str, variant: str, device: str, folder: Path) -> Launch:
             raise BenchmarkError(f"{run} was interrupted or is not from here; remove it and retry")
         click.echo(f"{name} {variant}: launch {folder.name}", err=True)
         options = ["--variant", variant, "--device", device, "--repeats", "1"]
+        options += ["--emulate", str(emulate)] if emulate else []
         start = time.perf_counter()
         overlaptrace("run", name, *options, "--out", folder)
         timing.write_text(f"{time.perf_counter() - start:.3f}\n")
     analysis = json.loads(overlaptrace("analyze", run, "--format", "json"))
     if (analysis["source"]["device"] == "cpu") != (device == "cpu"):
         raise BenchmarkError(f"{run} did not run on {device}; choose another --runs folder")
+    if (analysis["source"]["emulation"] or {}).get("world_size") != emulate:
+        raise BenchmarkError(f"{run} had another --emulate; choose another --runs folder")
     return Launch(float(timing.read_text()), analysis)
 
 
-def measure(name: str, count: int, device: str, folder: Path) -> dict[str, list[Launch]]:
+def measure(
+    name: str, count: int, device: str, emulate: int | None, folder: Path
+) -> dict[str, list[Launch]]:
     launches: dict[str, list[Launch]] = {variant: [] for variant in variants_of(name)}
     for number in range(1, count + 1):
         for variant, done in launches.items():
-            done.append(launch(name, variant, device, folder / str(number)))
+            done.append(launch(name, variant, device, emulate, folder / str(number)))
     return launches
 
 
@@ -99,20 +105,25 @@ def cell(value: float | None, unit: str, scale: float = 1, digits: int = 1) -> s
 
 def rows(name: str, variants: dict[str, list[Launch]]) -> list[list[str]]:
     baseline = next(iter(variants.values()))
-    before = typical(baseline, "step_exposed_ns")
+
+    def cut(launches: list[Launch], key: str) -> str:
+        before, after = typical(baseline, key), typical(launches, key)
+        share = 100 * (1 - after / before) if before and after is not None else None
+        return "" if launches is baseline else cell(share, "%")
+
     result = []
     for variant, launches in variants.items():
-        exposed = typical(launches, "step_exposed_ns")
-        cut = 100 * (1 - exposed / before) if before and exposed is not None else None
+        steps = [item.analysis["summary"]["step_time_ns"] / 1e6 for item in launches]
         walls = [item.wall_s for item in launches]
         result.append(
             [
                 f"`{name}`",
                 f"`{variant}`",
                 cell(typical(launches, "overlap_pct"), "%"),
-                cell(exposed, "ms", 1e6),
-                "" if launches is baseline else cell(cut, "%"),
-                cell(typical(launches, "step_time_ns"), "ms", 1e6),
+                cell(typical(launches, "step_exposed_ns"), "ms", 1e6),
+                cut(launches, "step_exposed_ns"),
+                f"{median(steps):.0f} ms ({min(steps):.0f} to {max(steps):.0f})",
+                cut(launches, "step_time_ns"),
                 cell(typical(launches, "step_comm_bytes"), "MB", 1e6, digits=2),
                 f"{median(walls):.1f} s (at most {max(walls):.1f})",
             ]
@@ -122,6 +133,11 @@ def rows(name: str, variants: dict[str, list[Launch]]) -> list[list[str]]:
 
 def conditions(name: str, variants: dict[str, list[Launch]]) -> str:
     source = next(iter(variants.values()))[0].analysis["source"]
+    if emulation := source["emulation"]:
+        return (
+            f"- `{name}`: emulated rank {emulation['rank']} of {emulation['world_size']} on "
+            f"{source['device']}, link of {' and '.join(emulation['links'])}"
+        )
     text = f"- `{name}`: {source['world_size']} ranks on {source['device']}"
     if source["link"]:
         text += f", emulated link of {source['link']['bytes_per_s'] / 1e6:g} MB/s"
@@ -162,15 +178,18 @@ def report(results: dict[str, dict[str, list[Launch]]], count: int) -> str:
     help="Launches of each variant.",
 )
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", show_default=True)
+@click.option("--emulate", type=int, help="Run one rank of this many, at each workload's CPU link.")
 @click.option(
     "--runs",
     type=click.Path(file_okay=False, path_type=Path),
     help="Keep the run folders here, and reuse the launches that it already holds.",
 )
-def main(names: tuple[str, ...], launches: int, device: str, runs: Path | None) -> None:
+def main(
+    names: tuple[str, ...], launches: int, device: str, emulate: int | None, runs: Path | None
+) -> None:
     with tempfile.TemporaryDirectory(prefix="overlaptrace-workloads-") as scratch:
         root = runs or Path(scratch)
-        results = {name: measure(name, launches, device, root / name) for name in names}
+        results = {name: measure(name, launches, device, emulate, root / name) for name in names}
     click.echo(report(results, launches))
 
 

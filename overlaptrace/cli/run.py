@@ -128,7 +128,7 @@ def command(
             # Only the workload's own ranges can show the time that its link holds a transfer.
             marks_transfers=workload.link_rate is not None or emulation is not None,
             emulation=emulation,
-            ranks=emulation and [emulation.rank],
+            ranks=[emulation.rank] if emulation else None,
             skip=warmup,
             steps=steps,
             timed_steps=0,

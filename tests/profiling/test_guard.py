@@ -221,6 +221,7 @@ def test_no_saver_overwrites_a_checkpoint_or_leaves_a_new_one(guarded, project):
         os.rename('fresh/tmp-4', 'fresh/checkpoint-4')
         os.symlink('checkpoint-4', 'fresh/current')
         Path('fresh/latest_checkpointed_iteration.txt').write_text('4')
+        os.mkdir('out/step-9')
         Path('fresh/metrics.json').write_text('{}')
         atexit.register(torch.save, state, 'out/step-1/w.pt')
     """)
@@ -232,7 +233,7 @@ def test_no_saver_overwrites_a_checkpoint_or_leaves_a_new_one(guarded, project):
         "and 3 more.",
         "Held back from saving to memory://bucket.",
         "Discarded what the job saved anew: buffered, fresh/checkpoint-4, fresh/current, "
-        "fresh/latest_checkpointed_iteration.txt and 4 more.",
+        "fresh/latest_checkpointed_iteration.txt and 5 more.",
     ]
 
 
@@ -242,7 +243,11 @@ def test_an_emulated_sweep_of_a_script_that_saves_in_every_step(cli, project, tm
     (script := tmp_path / "train.py").write_text(
         dedent("""
             import sys, torch, torch.distributed as dist
+            import torch.distributed.checkpoint as dcp
+            from torch.distributed.tensor import Shard, init_device_mesh, ones
             dist.init_process_group('gloo')
+            mesh = init_device_mesh('cpu', (4,))
+            sharded = {'w': ones(8, device_mesh=mesh, placements=[Shard(0)])}
             model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(int(sys.argv[1]), 1))
             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
             try:
@@ -251,12 +256,15 @@ def test_an_emulated_sweep_of_a_script_that_saves_in_every_step(cli, project, tm
                     optimizer.step()
                     torch.save(model.state_dict(), f'out/step-{step + 3}.pt')
                     torch.save(model.state_dict(), 'model.pt')
+                    dcp.save(sharded, checkpoint_id=f'out/sharded-{step}')
+                    dcp.load(sharded, checkpoint_id=f'out/sharded-{step}')
             finally:
                 torch.save(model.state_dict(), 'out/newest/w.pt')
         """)
     )
     before = contents(project)
     options = ["--emulate", 4, "--link", "h100", "--sweep", "width=9,19", "--repeats", 1]
+    options += ["--emulate-rank", 3]
     code, _, err = cli(
         "record", *options, "--out", tmp_path / "runs", "--", sys.executable, script, "{width}"
     )

@@ -86,7 +86,13 @@ def _unwanted(ledger: Ledger) -> set[Path]:
         is_pointer = path.parent in above and _POINTER.match(path.name) is not None
         return is_pointer or path in above or not folders.isdisjoint(path.parents)
 
-    return checkpoints | set(filter(goes_with_one, made))
+    # A save that failed, or that is another rank's, leaves only its folder.
+    empty = {path for path in made if _CHECKPOINT_FOLDER.search(path.name) and _is_empty(path)}
+    return checkpoints | empty | set(filter(goes_with_one, made))
+
+
+def _is_empty(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink() and not any(path.iterdir())
 
 
 def _target(link: Path) -> Path:

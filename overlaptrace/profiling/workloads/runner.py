@@ -90,7 +90,7 @@ def _manifest(
         baseline=workload.baseline,
         settings=setup.settings,
         link=None if setup.link_rate is None else Link(bytes_per_s=setup.link_rate),
-        emulation=plan.emulation and describe(plan.emulation),
+        emulation=describe(plan.emulation) if plan.emulation else None,
         notes=workload.notes(setup.device),
         git_commit=commit,
     )

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from .calls import guard_calls
+from .distributed import guard_distributed_checkpoints
 from .files import Files
 from .savers import guard_savers
 
@@ -11,3 +12,4 @@ def guard(scratch: str) -> None:
     files = Files(Path(scratch))
     guard_calls(files)
     guard_savers(files)
+    guard_distributed_checkpoints(files)

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, wraps
-from inspect import signature
 from typing import Any
 
 from ..emulation.patches import after_import
@@ -14,13 +13,8 @@ from .files import Files
 
 def guard_savers(files: Files) -> None:
     """Each is guarded as its module is imported, before anything else can take hold of it."""
-    guards = {
-        "torch.serialization": _guard_torch,
-        "torch.distributed.checkpoint.state_dict_saver": _guard_distributed,
-        "safetensors": _guard_safetensors,
-    }
-    for module, guard in guards.items():
-        after_import(module, partial(guard, files=files))
+    after_import("torch.serialization", partial(_guard_torch, files=files))
+    after_import("safetensors", partial(_guard_safetensors, files=files))
 
 
 def _guard_torch(serialization: Any, files: Files) -> None:
@@ -48,20 +42,6 @@ def _guard_safetensors(safetensors: Any, files: Files) -> None:
 
     _map_argument(safetensors, "serialize_file", 1, "filename", files.for_saving)
     _map_argument(safetensors, "serialize", 0, "tensor_dict", in_memory)
-
-
-def _guard_distributed(saver: Any, files: Files) -> None:
-    """A writer to local files uses `open`. Any other is swapped for one that does."""
-
-    def local(writer: Any) -> Any:
-        path = getattr(writer, "path", None) or getattr(writer, "checkpoint_dir", None)
-        if _is_path(path) and "://" not in str(path):
-            return writer
-        files.ledger.add("remote", str(path or type(writer).__name__))
-        return sys.modules[saver.__package__].FileSystemWriter(files.aside("checkpoint"))
-
-    position = list(signature(saver._save_state_dict).parameters).index("storage_writer")
-    _map_argument(saver, "_save_state_dict", position, "storage_writer", local)
 
 
 def _is_path(file: Any) -> bool:
