@@ -15,7 +15,6 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
-from overlaptrace.profiling.in_job.emulation.start import Emulator
 from overlaptrace.profiling.in_job.guard.install import guard
 from overlaptrace.profiling.in_job.plan import SCRATCH_VARIABLE, CapturePlan
 from overlaptrace.profiling.in_job.recorder import ALSO_PROFILES_ITSELF, PROFILES_ITSELF, Recorder
@@ -26,8 +25,6 @@ from overlaptrace.profiling.workloads.workload import Workload
 
 # `run` judges a hang, and can say more about it than a timeout inside a collective.
 _GROUP_TIMEOUT = timedelta(days=1)
-# torch forgets an emulator's operators once nothing holds it.
-_emulators: list[Emulator] = []
 
 
 def main() -> None:
@@ -60,9 +57,12 @@ def main() -> None:
 
 
 def _run(setup: Setup, device: torch.device, scratch: Path, recorder: Recorder) -> None:
+    emulator = None
     if recorder.plan.emulation is not None:
+        from overlaptrace.profiling.in_job.emulation.start import Emulator
+
         guard(str(scratch))
-        _emulators.append(Emulator(recorder.plan.emulation, recorder.note))
+        emulator = Emulator(recorder.plan.emulation, recorder.note)
     workload = Workload(setup.workload)
     recorder.update(phase="joining the other ranks")
     _join(setup, device, scratch)
@@ -70,7 +70,7 @@ def _run(setup: Setup, device: torch.device, scratch: Path, recorder: Recorder) 
     built = workload.build(setup.variant, setup.settings, device, setup.link_rate)
     # An error is reported before the workload cleans up, which may wait for its peers.
     with built as step, _reporting_errors(recorder):
-        if problem := next((each.problem() for each in _emulators), None):
+        if emulator is not None and (problem := emulator.problem()):
             raise RuntimeError(problem)
         _run_steps(step, recorder)
         recorder.update(phase="closing the workload")
