@@ -13,7 +13,7 @@ from dashboards.packing import pack, shown, told_apart
 from overlaptrace.model.explanation import CAUSE_MEANINGS, CAUSE_REMEDIES
 from overlaptrace.model.prediction import describe_gain
 from overlaptrace.model.warnings import one_of_each_kind
-from overlaptrace.output import analysis, changes, explanation, ranking, verdict
+from overlaptrace.output import analysis, changes, explanation, ranking, user_code, verdict
 from overlaptrace.output.files import write_text
 from overlaptrace.regression.moves import collectives_text, overlap_text
 from overlaptrace.support import text
@@ -63,6 +63,7 @@ def _environment() -> Environment:
     # The terminal's own formatting, so that a number reads the same in both.
     environment.globals |= {"verdict": verdict, "analysis": analysis, "changes": changes}
     environment.globals |= {
+        "code_text": user_code.code_text,
         "gain_text": explanation.gain_text,
         "describe_gain": describe_gain,
         "ranking_document": ranking.ranking_document,

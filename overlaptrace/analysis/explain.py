@@ -27,6 +27,7 @@ from overlaptrace.analysis.overlap.timeline import Timeline, timelines
 from overlaptrace.analysis.ranks.calls import call_numbers
 from overlaptrace.analysis.ranks.collective_stats import collective_stats
 from overlaptrace.analysis.ranks.pipelines import find_pipeline
+from overlaptrace.analysis.user_code import Stacks, exposed_in, rank_stacks, with_code
 from overlaptrace.model.explanation import Cause, ComputeTime, Explanation
 from overlaptrace.model.job import Job
 from overlaptrace.model.results import Analysis, RankFigures
@@ -60,6 +61,7 @@ class _Device:
 class _Rank:
     devices: list[_Device]
     frameworks: frozenset[str]
+    stacks: Stacks
 
 
 def _reduce_rank(trace: Trace) -> tuple[RankGraph, _Rank, list[Breakdown]]:
@@ -67,7 +69,7 @@ def _reduce_rank(trace: Trace) -> tuple[RankGraph, _Rank, list[Breakdown]]:
     graph = rank_graph(trace, own)
     breakdowns = list(map(breakdown_of, own))
     devices = [_reduce_device(*each, graph) for each in zip(own, graph.figures, strict=True)]
-    return graph, _Rank(devices, frameworks_in(trace)), breakdowns
+    return graph, _Rank(devices, frameworks_in(trace), rank_stacks(trace)), breakdowns
 
 
 def _reduce_device(timeline: Timeline, figures: RankFigures, graph: RankGraph) -> _Device:
@@ -157,13 +159,17 @@ def explain_job(
             f"the gains are only bounds, since this trace cannot be replayed: {simulation.refusal}"
         )
         warnings.append(TraceWarning(Code.NOT_REPLAYED, message))
+    exposed = exposures(stretches, owners)
+    stacks = {key: own for rank in ranks for key, own in rank.stacks.items()}
     explanation = Explanation(
         source=analysis.source,
         summary=analysis.summary,
         rank_steps=context.rank_steps,
         frameworks=sorted(frameworks),
-        findings=[finding for finding, _ in findings],
-        exposed=exposures(stretches, owners),
+        findings=with_code([finding for finding, _ in findings], graph, stacks),
+        exposed=exposed,
+        by_module=exposed_in(exposed, "module"),
+        by_source=exposed_in(exposed, "source"),
         idle=idle_table(context.idle_times, context.rank_steps),
         compute=[
             ComputeTime(
@@ -187,7 +193,10 @@ def _stretches(devices: Devices, ranks: Sequence[_Rank]) -> pl.DataFrame:
         for device in rank.devices
     )
     stretches, rows = with_causes(devices, stretches), devices.graph.rows
-    fields = ("launch", "rank", "step", "name", "label", "collective", "group", "axis", "phase")
+    fields = (
+        *("launch", "rank", "step", "name", "label", "collective", "group", "axis", "phase"),
+        *("module", "source"),
+    )
     following = as_text(take(rows.select("name"), stretches["next_row"].to_numpy()))["name"]
     return stretches.hstack(as_text(rows.select(fields)[stretches["row"]])).with_columns(
         next_kernel=pl.when(pl.col("cause") == Cause.STREAM_WAIT.value).then(following)

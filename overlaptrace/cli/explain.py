@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 @click.option("--all", "every_row", is_flag=True, help="Show every row, not one screen's worth.")
 @click.option(
     "--by",
-    type=click.Choice(["axis", "phase", "label", "rank", "collective"]),
+    type=click.Choice(["axis", "phase", "label", "rank", "collective", "module", "source"]),
     help="Show exposed time summed by this, in place of the other tables.",
 )
 @click.option(
@@ -49,13 +49,16 @@ def command(
     from overlaptrace.api import explain
     from overlaptrace.output.explanation import explanation_csv, explanation_document
     from overlaptrace.output.terminal import console
+    from overlaptrace.output.user_code import why_no_code
 
     explanation = explain(paths, settings=settings, link=link, unprofiled_step=unprofiled_step)
+    if output_format in ("json", "csv") and (reason := why_no_code(explanation, by)):
+        click.echo(reason, err=True)
     width = console().width if output_format == "table" else 120
     print_result(
         output_format,
         explanation,
         explanation.warnings,
         document=lambda: explanation_document(explanation, every_row, width, by),
-        csv=lambda: explanation_csv(explanation),
+        csv=lambda: explanation_csv(explanation, by),
     )

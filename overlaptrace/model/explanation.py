@@ -80,7 +80,7 @@ class Location(Struct, frozen=True, kw_only=True):
 
 
 class Exposure(Struct, frozen=True, kw_only=True):
-    """One rank's exposed time for one collective, group, label, phase and cause."""
+    """One rank's exposed time for one collective, group, label, phase, module, line and cause."""
 
     launch: int
     rank: int
@@ -95,6 +95,21 @@ class Exposure(Struct, frozen=True, kw_only=True):
     longest: Location
     axis: str | None = None
     phase: str | None = None
+    module: str | None = None
+    source: str | None = None
+    """`file:line` in the user's code."""
+
+
+class CodeExposure(Struct, frozen=True, kw_only=True):
+    """The exposed time of one module or line. The other names are those that hold most of it."""
+
+    module: str | None
+    source: str | None
+    collective: str | None
+    cause: str
+    exposed_ns: int
+    share_pct: float
+    """Of all exposed time."""
 
 
 class IdleActivity(Struct, frozen=True, kw_only=True):
@@ -197,6 +212,9 @@ class Finding(Struct, frozen=True, kw_only=True):
     ranks: list[int]
     """The ranks at fault, if some are."""
     evidence: list[Location]
+    module: str | None = None
+    source: str | None = None
+    """`file:line` in the user's code. Both are those of the first evidence."""
 
 
 class Explanation(Struct, frozen=True, kw_only=True):
@@ -215,6 +233,9 @@ class Explanation(Struct, frozen=True, kw_only=True):
     compute: list[ComputeTime] = []
     stages: list[Stage] = []
     """In the pipeline's order."""
+    by_module: list[CodeExposure] = []
+    by_source: list[CodeExposure] = []
+    """Empty if the trace gives no exposed communication a module, or a line."""
     frameworks: list[str] = []
     """Those that the trace shows, and whose knobs the remedies may name."""
     warnings: list[TraceWarning]
@@ -231,6 +252,8 @@ class Explanation(Struct, frozen=True, kw_only=True):
             "idle": IdleActivity,
             "compute": ComputeTime,
             "stages": Stage,
+            "by_module": CodeExposure,
+            "by_source": CodeExposure,
         }
         check_table(table, models)
         return frame_of(models[table], getattr(self, table))

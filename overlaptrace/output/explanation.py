@@ -20,6 +20,7 @@ from overlaptrace.output.analysis import by_kind, describe_source, headline
 from overlaptrace.output.data import link_cell, to_csv
 from overlaptrace.output.document import Block, Bullets, Document, Heading, Table, Text, Verbatim
 from overlaptrace.output.explanation_tables import Layout, last_name
+from overlaptrace.output.user_code import CODE_GROUPINGS, code_csv, code_table, code_text
 from overlaptrace.support.text import duration, percent, shorten
 
 _SCREEN_LINES = 40
@@ -47,15 +48,20 @@ def explanation_document(
         *_budget(explanation),
         *_findings(explanation, every_row),
     ]
+    where = (
+        code_table(explanation, by, every_row)
+        if by in CODE_GROUPINGS
+        else layout.where(by or "label")
+    )
     if every_row:
-        tables = (layout.where(by or "label"), layout.stages(), layout.idle(), layout.compute())
+        tables = (where, layout.stages(), layout.idle(), layout.compute())
         return [
             *blocks,
             *(block for own in (*tables, layout.collectives(), layout.cost()) for block in own),
         ]
     if by is not None:
-        return [*blocks, *layout.where(by)]
-    sections = (layout.stages(), layout.where("label"), layout.collectives(), layout.cost())
+        return [*blocks, *where]
+    sections = (layout.stages(), where, layout.collectives(), layout.cost())
     for section in filter(None, sections):
         if _lines([*blocks, *section], width) >= _SCREEN_LINES:
             return [*blocks, Text("More tables with --all.", "quiet")]
@@ -63,15 +69,17 @@ def explanation_document(
     return blocks
 
 
-def explanation_csv(explanation: Explanation) -> str:
-    """The table of exposed time. The other tables are in the JSON."""
+def explanation_csv(explanation: Explanation, by: str | None = None) -> str:
+    """The table of exposed time, or its sums by module or source. The rest is in the JSON."""
+    if by in CODE_GROUPINGS:
+        return code_csv(explanation, by)
     link = {"link": link_cell(explanation.source)}
     records = (
         asdict(row) | link | {"step_kind": own.source.step_kind}
         for own in explanation.kinds or [explanation]
         for row in own.exposed
     )
-    return to_csv([*_CSV_COLUMNS, "step_kind"], records)
+    return to_csv([*_CSV_COLUMNS, "step_kind", "module", "source"], records)
 
 
 def _lines(blocks: Iterable[Block], width: int) -> int:
@@ -161,7 +169,8 @@ def _findings(explanation: Explanation, every_row: bool) -> list[Block]:
     remarks += [f"{len(findings) - len(shown)} more with --all"] * (len(findings) > len(shown))
     blocks: list[Block] = [Heading("What to do" + (f" ({'; '.join(remarks)})" if remarks else ""))]
     for finding in shown:
-        place = f" See {_place(explanation, finding.evidence[0], every_row)}."
+        code = code_text(finding, explanation.source)
+        place = f" See {_place(explanation, finding.evidence[0], every_row)}{code and f', {code}'}."
         advice = "" if finding.limit else f" {finding.remedy}"
         assumed = "".join(f" {each}" for each in finding.assumptions if every_row)
         blocks.append(Bullets([f"{finding.message} {gain_text(finding)}{advice}{place}{assumed}"]))
@@ -187,9 +196,11 @@ def _without_a_finding(explanation: Explanation) -> str:
     advice = CAUSE_REMEDIES[Cause(top.cause)]
     if top.collective in ("send", "recv", "send_recv") and not explanation.stages:
         advice = "A send or receive may be waiting for its peer; give every rank's trace to see."
+    code = code_text(top, explanation.source)
+    place = f"{_place(explanation, top.longest, False)}{code and f', {code}'}"
     return (
         "No known pattern would gain a notable part of the step, so begin with the most exposed "
-        f"{top.collective or 'call'}. {advice} See {_place(explanation, top.longest, False)}."
+        f"{top.collective or 'call'}. {advice} See {place}."
     )
 
 

@@ -17,7 +17,10 @@ from overlaptrace.support.grouping import grouped
 Owners = Mapping[tuple[int, int, int | None], RankFigures]
 """By launch, rank and device."""
 
-_KEY = ("launch", "rank", "device", "label", "collective", "group", "axis", "phase", "cause")
+_KEY = (
+    *("launch", "rank", "device", "label", "collective", "group", "axis", "phase", "cause"),
+    *("module", "source"),
+)
 _NUMBER = re.compile(r"(?<![A-Za-z0-9])\d+(?![A-Za-z0-9])|(?<=[A-Za-z]{3})\d+$")
 GROUPINGS: Mapping[str, tuple[str, ...]] = {
     "label": ("collective", "label", "axis", "phase", "cause"),
