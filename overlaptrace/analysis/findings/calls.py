@@ -5,7 +5,7 @@ import polars as pl
 
 from overlaptrace.analysis.graph.devices import IS_UPDATE, Devices
 from overlaptrace.model.spans import Ints
-from overlaptrace.model.trace import DURATION, IS_COMM
+from overlaptrace.model.trace import DURATION, IS_COMM, IS_COMPUTE
 from overlaptrace.support.lookup import as_text, numbers_of, take
 
 STEP = ("launch", "rank", "device", "step")
@@ -31,6 +31,7 @@ def calls_of(devices: Devices, stretches: pl.DataFrame) -> pl.DataFrame:
     last_*, next_*      the last GEMM or update to begin before its end, and the next: `row`,
                         `step`, `phase`, and whether it `updates` the weights
     held_by, held_row   the kind of edge that let it start, and the row at its other end
+    was_queued          whether that row is a transfer or copy that began while compute still ran
     """
     graph = devices.graph
     firsts = graph.rows.filter(IS_COMM).group_by(_CALL).agg(pl.col("row").min())
@@ -48,13 +49,18 @@ def calls_of(devices: Devices, stretches: pl.DataFrame) -> pl.DataFrame:
     start, end = calls["start"].to_numpy(), calls["end"].to_numpy()
     ending, marks = np.maximum(end - devices.latency_ns, start), devices.gemms_and_updates
     own_time = pl.col("comm_ns") - pl.col("wait_ns").fill_null(0)
-    line = pl.int_range(pl.len())
+    held = graph.start_causes.select(held_by="kind", held_row="source_row")[calls["row"]]
+    ahead, line = numbers_of(held["held_row"]), pl.int_range(pl.len())
+    computed_until = devices.end[devices.gemms.preceding(start)]
+    is_transfer = np.append(~graph.where(IS_COMPUTE), False)
     return calls.with_columns(
         *_gemm_beside(devices, "before", devices.gemms.preceding((start + end) // 2), start, end),
         *_gemm_beside(devices, "after", devices.gemms.following((start + end) // 2), start, end),
         *_mark(devices, "last", marks.preceding(ending)),
         *_mark(devices, "next", marks.following(ending)),
-        *graph.start_causes.select(held_by="kind", held_row="source_row")[calls["row"]],
+        *held,
+        was_queued=is_transfer[ahead]
+        & (devices.start[ahead] < computed_until - devices.latency_ns),
         line=line,
         wait_line=line + pl.len(),
         stall_ns=pl.min_horizontal("exposed_ns", own_time),

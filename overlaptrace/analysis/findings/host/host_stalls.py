@@ -138,9 +138,10 @@ def _unknown(context: Context) -> Iterator[Pattern]:
     is_apart = bool(names) and not (launched_in_ranges(graph, names) & graph.where(IS_GEMM)).any()
     change = ScaleHost(((label_family(names[0]) or "", 0),)) if is_apart else _WithoutPauses(pauses)
     is_graphed = uses_cuda_graphs(graph)
+    time = duration(int(idle["time_ns"].sum()) / context.rank_steps)
     yield Pattern(
         code="host_bound" if is_graphed else "host_stall",
-        message=f"the device idles for {duration(int(idle['time_ns'].sum()) / context.rank_steps)} a "
+        message=f"the device idles for {time} a "
         f"step while the host works {place_of(name)} and launches nothing.",
         lines=idle["line"],
         places=host_places(context, gaps_before(graph.moments.filter(pauses > 0)), "name"),

@@ -23,7 +23,7 @@ _ENOUGH = 0.8
 
 def find(context: Context) -> Iterator[Pattern]:
     calls = _within_stages(context)
-    if not context.matters(int(calls["waiting_ns"].sum())):
+    if (bound_ns := _bound_ns(context, calls)) <= context.least_gain_ns:
         return
     steps = _lateness(context, calls)
     usually_late = _usually_late(context, steps)
@@ -34,14 +34,16 @@ def find(context: Context) -> Iterator[Pattern]:
         late = steps.filter(_LATE.eq(_LATE.max().over("launch", "step", "stage")), _LATE > 0)
     if late.is_empty():
         return
-    waiting = calls.filter(pl.col("waiting_ns") > 0)
+    waiting = calls.filter(pl.col("wait_ns") > 0)
+    theirs = waiting.filter(pl.col("last_rank").is_in(late["rank"].unique().implode()))
+    axis = main_axis(theirs if theirs.height else waiting)
     waiting_ns = float(waiting["waiting_ns"].sum()) / context.rank_steps
-    reason = reason_for(context, late, steps, ranks, main_axis(waiting), waiting_ns)
+    reason = reason_for(context, late, steps, ranks, axis, waiting_ns)
     # On a CPU, some rank is always kept from its core.
     is_large = ranks and waiting_ns > cpu_noise.STRAGGLER_SHARE * context.step_ns
     if context.graph.on_cpu and not reason.is_stall and not is_large:
         return
-    code, message, proven = _described(context, waiting, ranks, reason)
+    code, message, proven = _described(waiting, bound_ns, ranks, reason)
     yield Pattern(
         code=code,
         message=f"{message} {reason.text}",
@@ -50,9 +52,9 @@ def find(context: Context) -> Iterator[Pattern]:
             waiting, "name", by="waiting_ns", end_ns=pl.col("start_ns") + pl.col("wait_ns")
         ),
         change=lambda: FixStraggler(tuple(ranks)),
-        bound_ns=_bound_ns(context, calls),
+        bound_ns=bound_ns,
         proven=proven,
-        axis=main_axis(waiting),
+        axis=axis,
         ranks=tuple(ranks),
         remedy=reason.remedy,
         values={"ranks": _named(ranks)} if ranks else {},
@@ -64,13 +66,13 @@ def _named(ranks: list[int]) -> str:
 
 
 def _described(
-    context: Context, waiting: pl.DataFrame, ranks: list[int], reason: Reason
+    waiting: pl.DataFrame, bound_ns: int, ranks: list[int], reason: Reason
 ) -> tuple[str, str, bool]:
     """The code, the first sentence, and whether more than one call shows it."""
     by_call = waiting.group_by(_ID).agg(pl.sum("waiting_ns"))["waiting_ns"].to_numpy()
     is_one_call = bool(2 * by_call.max() > by_call.sum())
-    time = duration(by_call.sum() / context.rank_steps)
-    waits = f"waiting holds up compute for {time} a step{', most of it in one call' * is_one_call}."
+    waits = f"the others wait for up to {duration(bound_ns)} a step"
+    waits += ", most of it in one call." if is_one_call else "."
     if not ranks:
         code = reason.remedy if reason.is_stall else "uneven_arrivals"
         return code, f"another rank is late from step to step, and {waits}", not is_one_call
@@ -83,7 +85,7 @@ def _within_stages(context: Context) -> pl.DataFrame:
     calls = context.calls.filter(pl.col("wait_ns").is_not_null())
     if context.pipeline is not None:
         calls = calls.filter(~pl.col(_ID).is_in(context.pipeline.spanning.implode()))
-    return calls.with_columns(waiting_ns=pl.col("exposed_ns") - pl.col("stall_ns"))
+    return calls.with_columns(waiting_ns=pl.min_horizontal("wait_ns", "exposed_ns"))
 
 
 def _lateness(context: Context, calls: pl.DataFrame) -> pl.DataFrame:
@@ -136,4 +138,4 @@ def _bound_ns(context: Context, waiting: pl.DataFrame) -> int:
     most = waits.join(exposed, on=["launch", "rank"]).select(
         pl.min_horizontal("wait_ns", "exposed_ns").max()
     )
-    return int(most.item() * context.graph.ranks.height / context.rank_steps)
+    return int((most.item() or 0) * context.graph.ranks.height / context.rank_steps)

@@ -50,7 +50,7 @@ def _behind_a_copy(context: Context, queued: pl.DataFrame) -> Iterator[Pattern]:
 def _behind_its_communicator(context: Context, queued: pl.DataFrame) -> Iterator[Pattern]:
     """Only the optimiser needs gradients, so nothing else has to wait for their reduction."""
     reductions = context.calls.filter(carries(Payload.GRADIENTS))
-    found = queued.filter(~carries(Payload.GRADIENTS), ~pl.col("next_updates")).join(
+    found = queued.filter("was_queued", ~carries(Payload.GRADIENTS), ~pl.col("next_updates")).join(
         reductions.select("group", held_row="row", ahead_collective="collective"),
         on=["held_row", "group"],
         nulls_equal=True,

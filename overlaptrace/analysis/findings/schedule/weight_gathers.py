@@ -6,7 +6,7 @@ import polars as pl
 
 from overlaptrace.analysis.changes.order import Prefetch
 from overlaptrace.analysis.changes.selection import launched_in_ranges, range_names
-from overlaptrace.analysis.findings.calls import STEP, of_rows
+from overlaptrace.analysis.findings.calls import STEP
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, of_calls
 from overlaptrace.analysis.findings.payloads import Payload, carries
@@ -59,10 +59,9 @@ def _layer_by_layer(context: Context) -> Iterator[Pattern]:
     # The first of a pass has no earlier layer to hide behind. One that waited for another
     # transfer was asked for in time.
     later = gathers.filter(~pl.struct(_PASS).is_first_distinct())
-    holder = of_rows(context.devices, later["held_row"], "kind")["kind"]
     found = later.filter(
         "is_blocking",
-        holder.is_null() | (holder == "compute"),
+        ~pl.col("was_queued"),
         ~_is_prefetched(context).gather(later["first_row"]),
     )
     # A prefetched gather can be exposed now and then. Without prefetching, nearly all are.
