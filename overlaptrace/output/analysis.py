@@ -30,6 +30,7 @@ from overlaptrace.support.text import MISSING, count_of, duration, percent, rate
 _Result = TypeVar("_Result", bound=Analysis | Explanation | Prediction)
 
 _MOST_ROWS = 16
+_MOST_BATCHES = 8
 _KIND_NAMES = {"verify": "speculative decode (verify)"}
 _STEPS_FROM = {
     "engine": " (found from the engine's ranges)",
@@ -105,17 +106,17 @@ def analysis_document(analysis: Analysis, every_row: bool = False) -> Document:
         return [Text(source_line(analysis)), *_figures(analysis, every_row)]
     return [
         Text(describe_source(replace(analysis.source, step_kind=None), analysis.summary)),
-        *kinds_table(analysis.kinds),
+        *_kinds_table(analysis.kinds),
         *by_kind(analysis.kinds, lambda own: _figures(own, every_row)),
     ]
 
 
-def kinds_table(kinds: Sequence[Analysis]) -> list[Block]:
+def _kinds_table(kinds: Sequence[Analysis]) -> list[Block]:
     times = [sum(step_time_ns(s) for entry in own.ranks for s in entry.steps) for own in kinds]
     rows = [
         [
             step_name(own.source).removesuffix(" step"),
-            batch_text(own) or MISSING,
+            _batch_text(own) or MISSING,
             f"{own.summary.steps:,}",
             duration((typical := typical_of(own)).step_ns),
             duration(typical.exposed_ns),
@@ -128,11 +129,13 @@ def kinds_table(kinds: Sequence[Analysis]) -> list[Block]:
     return [Heading("Kinds of step"), Table(headers, rows, text_columns=2)]
 
 
-def batch_text(analysis: Analysis) -> str | None:
+def _batch_text(analysis: Analysis) -> str | None:
     """The sizes of one kind's batches, such as `128 to 4,096 tokens`."""
-    if not (sizes := _batches(analysis)):
-        return None
-    unit = "token" if analysis.source.step_kind in READS_PROMPTS else "request"
+    return _sizes_text(sizes, analysis.source) if (sizes := _batches(analysis)) else None
+
+
+def _sizes_text(sizes: set[int], source: Source) -> str:
+    unit = "token" if source.step_kind in READS_PROMPTS else "request"
     return f"{min(sizes):,} to " * (len(sizes) > 1) + count_of(max(sizes), unit)
 
 
@@ -145,9 +148,34 @@ def _figures(analysis: Analysis, every_row: bool) -> Document:
     return [
         headline(analysis.source, analysis.summary),
         *map(Text, _details(analysis, typical)),
+        *_batch_table(analysis),
         *budget_blocks(analysis, every_row),
         *_rank_table(analysis, typical, every_row),
         *_step_table(analysis, every_row),
+    ]
+
+
+def _batch_table(analysis: Analysis) -> list[Block]:
+    """Steps by the size of their batch; by powers of two, if there are many sizes."""
+    if (count := len(_batches(analysis))) < 2:
+        return []
+    steps = [(step.batch, step) for entry in analysis.ranks for step in entry.steps if step.batch]
+    steps.sort(key=lambda pair: pair[0])
+    groups = grouped(
+        steps, lambda pair: pair[0] if count <= _MOST_BATCHES else (pair[0] - 1).bit_length()
+    )
+    rows = [
+        [
+            _sizes_text({batch for batch, _ in own}, analysis.source),
+            f"{len(own) / len(analysis.ranks):,.4g}",
+            duration(fmean(step_time_ns(step) for _, step in own)),
+            duration(fmean(step.exposed_ns for _, step in own)),
+        ]
+        for own in groups.values()
+    ]
+    return [
+        Heading("The mean step by batch"),
+        Table(["Batch", "Steps", "Step time", "Exposed"], rows),
     ]
 
 
@@ -156,7 +184,7 @@ def _details(analysis: Analysis, typical: TypicalStep) -> Iterator[str]:
     if typical.cycle_steps > 1:
         yield f"Steps repeat in a cycle of {typical.cycle_steps}; the typical step is its mean."
     if len(_batches(analysis)) > 1:
-        yield f"Batches have {batch_text(analysis)}; the typical step is their mean."
+        yield f"Batches have {_batch_text(analysis)}; the typical step is their mean."
     if stalls := stall_text(weighted_steps(analysis.ranks)):
         yield stalls
     if typical.overlap_pct is not None and percent(typical.overlap_pct) != percent(

@@ -238,9 +238,7 @@ def _widen(every: list[_Iteration], launches: _Launches, picks: list[int]) -> No
             _close(before, closes, launches)
         after.waited |= not before.is_step
         after.waited &= launches.drained(before.end) < after.start
-    last = every[-1]
-    later = [pick for pick in picks if pick >= last.end]
-    _close(last, min([launches.drained(last.end) + _WAIT_BEFORE_PREFILL_NS, *later]), launches)
+    _close_last(every[-1], launches, picks)
     pauses = [(after, after.start - launches.drained(before.end)) for before, after in unknown]
     usual = median([pause for step, pause in pauses if step.kind != "prefill"] or [0])
     for step, pause in pauses:
@@ -264,3 +262,11 @@ def _opening(before: _Iteration, after: _Iteration, launches: _Launches) -> int:
 def _close(step: _Iteration, limit: int, launches: _Launches) -> None:
     if len(own := launches.times[launches.between(step.end, limit)]):
         step.end = int(own[-1]) + 1
+
+
+def _close_last(step: _Iteration, launches: _Launches, picks: list[int]) -> None:
+    """No range follows it, so it takes the launches up to the next pick or the first long pause."""
+    later, end = [pick for pick in picks if pick >= step.end][:1], None
+    while end != step.end:
+        end = step.end
+        _close(step, min([launches.drained(end) + _WAIT_BEFORE_PREFILL_NS, *later]), launches)

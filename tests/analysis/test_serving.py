@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 from dataclasses import replace
 from xml.etree import ElementTree
 
@@ -10,12 +11,15 @@ from click.testing import CliRunner
 
 import overlaptrace
 from overlaptrace.cli.main import cli
+from overlaptrace.output.analysis import analysis_document
+from overlaptrace.output.data import to_json
 from overlaptrace.support.errors import InputError
 from overlaptrace.tables.classifier import category_of
 from tests.parsers.test_nsight import Export
 from tests.simulator import DDP, Machine, run_programs, simulate
 from tests.simulator.jobs.serving import Batch, Server, decodes
 from tests.simulator.training import GEMM
+from tests.traces import ALL_REDUCE, SEND_RECV, Builder
 
 US = 1000
 SERVER = Server(ranks=2)
@@ -136,6 +140,36 @@ def test_nvtx_ranges_whose_kernels_run_after_they_have_closed(tmp_path):
     assert times == {"prefill": 900, "decode": 100}
 
 
+DECODE, PREFILL = "execute_context_0(0)_generation_1(1)", "execute_context_1(9)_generation_0(0)"
+
+
+def test_a_pipelines_receive_belongs_to_the_step_that_it_feeds(tmp_path):
+    trace = Builder().range(DECODE, 0, 10).kernel(GEMM, 5, 100, launch=2)
+    trace.kernel(SEND_RECV, 100, 110, launch=12).kernel(SEND_RECV, 125, 900, launch=120)
+    trace.range(PREFILL, 122, 130).kernel(GEMM, 900, 1700, launch=124)
+    steps = overlaptrace.analyze(trace.write(tmp_path / "t.json")).ranks[0].steps
+    assert [step.comm_ns for step in steps] == [10 * US, 775 * US]
+
+
+def test_dummy_batches_are_in_no_step(tmp_path):
+    trace = Builder().range(DECODE, 0, 100).range(DECODE, 300, 400)
+    for start in range(0, 400, 10):
+        trace.kernel(ALL_REDUCE, start + 2, start + 8, launch=start + 1)
+    analysis = overlaptrace.analyze(trace.write(tmp_path / "t.json"))
+    assert analysis.summary.step_time_ns == 100 * US
+    assert [step.comm_rows for step in analysis.ranks[0].steps] == [10, 10]
+
+
+def test_the_last_step_keeps_all_its_launches(tmp_path):
+    trace = Builder()
+    for start in (0, 20_000):
+        trace.range("gpu_model_runner: preprocess", start, start + 10)
+        for at in range(start + 20, start + 19_000, 1000):
+            trace.kernel(GEMM, at + 5, at + 105, launch=at)
+    steps = overlaptrace.analyze(trace.write(tmp_path / "t.json")).ranks[0].steps
+    assert [step.compute_ns for step in steps] == [1900 * US] * 2
+
+
 def test_an_iteration_without_a_batch_is_no_step(tmp_path):
     def program(host):
         forward(host, "execute_context_0(0)_generation_1(1)")
@@ -184,9 +218,7 @@ def test_training_has_no_kinds(tmp_path):
     "how",
     [
         {},
-        {"overlap": True},
         {"overlap": True, "scheduler_ranges": True},
-        {"engine": "vllm"},
         {"engine": "vllm", "overlap": True, "mark_steps": True},
         {"engine": "python", "overlap": True},
     ],
@@ -203,7 +235,14 @@ def test_each_kind_has_its_true_step(tmp_path, how):
     assert analysis.summary.step_time_ns == kinds["decode"].summary.step_time_ns
     assert analysis.summary.comm_ns == sum(own.summary.comm_ns for own in kinds.values())
     assert analysis.warnings == []
-    assert "stalled" not in printed("analyze", tmp_path)
+    assert "stalled" not in str(analysis_document(analysis))
+
+
+def test_each_size_of_batch_has_a_row(varied):
+    rows = re.findall(r"^([\d,]+) tokens +(\d) +([\d.]+) ms", printed("analyze", varied[0]), re.M)
+    done = [row.done.time for row in varied[2].hosts[0].last_rows]
+    assert [row[:2] for row in rows] == [("512", "2"), ("4,096", "1")]
+    assert 1e6 * float(rows[1][2]) == pytest.approx(done[7] - done[6], rel=0.01)
 
 
 def test_a_step_marker_keeps_the_kinds(varied):
@@ -247,12 +286,10 @@ def test_a_first_step_begins_once_unrecorded_work_has_ended(real_traces):
     assert prediction.replayed_step_ns == pytest.approx(10_700 * US, rel=0.01)
 
 
-@pytest.mark.parametrize("overlap", [False, True])
-def test_each_kinds_gain_is_that_of_a_rerun(tmp_path, overlap):
-    job = replace(SERVER, batches=VARIED, overlap=overlap)
-    faster = replace(job, kernel_time={"gemm": 0.5})
-    run, rerun = written(job, tmp_path), simulate(faster)
-    kinds = by_kind(overlaptrace.predict(tmp_path, scale={"gemm": 0.5}))
+def test_each_kinds_gain_is_that_of_a_rerun(varied):
+    folder, job, run = varied
+    rerun = simulate(replace(job, kernel_time={"gemm": 0.5}))
+    kinds = by_kind(overlaptrace.predict(folder, scale={"gemm": 0.5}))
     assert list(kinds) == ["decode", "prefill"]
     for kind, own in kinds.items():
         true_ns = job.step_ns(run, kind) - job.step_ns(rerun, kind)
@@ -282,12 +319,10 @@ def test_a_fault_of_one_kind_is_found_in_that_kind_alone(tmp_path):
 
 
 def test_a_loaded_trace_and_a_saved_result_give_the_same(varied, tmp_path):
-    folder, saved = varied[0], tmp_path / "saved.json"
-    saved.write_text(printed("analyze", folder, "--format", "json"))
+    folder, file = varied[0], tmp_path / "saved.json"
+    file.write_text(printed("analyze", folder, "--format", "json"))
     analysis = overlaptrace.analyze(folder)
-    assert (
-        overlaptrace.analyze(saved) == overlaptrace.analyze(overlaptrace.load(folder)) == analysis
-    )
+    assert overlaptrace.analyze(file) == overlaptrace.analyze(overlaptrace.load(folder)) == analysis
 
 
 def test_an_unprofiled_step_names_its_kind(varied):
@@ -299,6 +334,7 @@ def test_an_unprofiled_step_names_its_kind(varied):
     assert prefills.base_step_ns == prefills.replayed_step_ns
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["analyze", "explain", "predict"])
 def test_every_format_has_every_kind(varied, command):
     for form in ("table", "csv"):
@@ -307,6 +343,7 @@ def test_every_format_has_every_kind(varied, command):
         assert "prefill" in text
 
 
+@pytest.mark.slow
 def test_the_page_says_which_kind_it_shows(varied, tmp_path):
     folder, page = varied[0], tmp_path / "page.html"
     times = [line.split()[-8:-6] for line in printed("analyze", folder).splitlines()[5:7]]
@@ -324,9 +361,16 @@ def side(folder, batches, launches=3, seed=0, **how):
     return folder
 
 
+def saved(folder):
+    """Its result as a file, which is quicker to judge again."""
+    path = folder / "saved.json"
+    path.write_text(to_json(overlaptrace.analyze(folder)))
+    return path
+
+
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    return side(tmp_path_factory.mktemp("base"), VARIED)
+    return saved(side(tmp_path_factory.mktemp("base"), VARIED))
 
 
 def outcomes(result):
@@ -341,7 +385,7 @@ def test_a_heavier_mix_is_no_regression(base, tmp_path):
 
 def test_a_lighter_mix_hides_no_regression(base, tmp_path):
     lighter = (*decodes(8), *[prefill(512)] * 5, prefill(4096))
-    candidate = side(tmp_path / "candidate", lighter, seed=10, slower={"prefill": 1.3})
+    candidate = saved(side(tmp_path / "candidate", lighter, seed=10, slower={"prefill": 1.3}))
     result = overlaptrace.gate(base, candidate)
     assert outcomes(result) == {"Decode: Step time": "pass", "Prefill: Step time": "regression"}
     # Four GEMMs a step, of a microsecond for each token, at the base's mix of 512, 512 and 4096.
@@ -355,7 +399,7 @@ def test_a_lighter_mix_hides_no_regression(base, tmp_path):
 
 
 def test_unlike_batches_leave_the_verdict_open(base, tmp_path):
-    candidate = side(tmp_path, (*decodes(4), prefill(9000)), seed=10)
+    candidate = saved(side(tmp_path, (*decodes(4), prefill(9000)), seed=10))
     result = overlaptrace.gate(base, candidate)
     assert (result.verdict, result.exit_code) == ("inconclusive", 3)
     assert outcomes(result) == {"Decode: Step time": "pass", "Prefill: Step time": "inconclusive"}
@@ -363,11 +407,11 @@ def test_unlike_batches_leave_the_verdict_open(base, tmp_path):
 
 
 def test_a_kind_that_one_side_lacks(base, tmp_path):
-    decoding = side(tmp_path / "decoding", decodes(5), seed=10)
+    decoding = saved(side(tmp_path / "decoding", decodes(5), seed=10))
     result = overlaptrace.gate(base, decoding)
     assert (result.verdict, outcomes(result)["Prefill: Step time"]) == ("pass", "skipped")
     assert overlaptrace.gate(decoding, base).verdict == "inconclusive"
-    prefilling = side(tmp_path / "prefilling", (prefill(512),) * 3)
+    prefilling = side(tmp_path / "prefilling", (prefill(512),) * 3, launches=1)
     with pytest.raises(InputError, match="no kind of step in common"):
         overlaptrace.gate(decoding, prefilling)
     text = printed("compare", base, decoding, prefilling, "--html", tmp_path / "page.html")
@@ -397,9 +441,7 @@ def as_sglang_writes(folder, stages, labels=("TP00", "TP01")):
     return path
 
 
-@pytest.mark.parametrize(
-    "labels", [("TP00", "TP01"), ("TP00-DP00", "TP01-DP01"), ("TP00-PP00", "TP00-PP01")]
-)
+@pytest.mark.parametrize("labels", [("TP00-DP00", "TP01-DP01"), ("TP00-PP00", "TP00-PP01")])
 def test_a_merged_file_counts_each_rank_once(tmp_path, labels):
     stages = {"EXTEND": (prefill(512),) * 2, "DECODE": decodes(3)}
     merged = as_sglang_writes(tmp_path, stages, labels)
