@@ -3,7 +3,7 @@
 from overlaptrace.model.comparison import GateResult
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import Analysis
-from overlaptrace.regression.kinds import judge_sides
+from overlaptrace.regression.kinds import deciding_kind_first, judge_sides
 from overlaptrace.regression.pairing import unique_names
 from overlaptrace.support.errors import InputError
 
@@ -14,4 +14,4 @@ def gate_results(base: Analysis, candidate: Analysis, settings: GateSettings) ->
     result = judge_sides(base, candidate, names, settings)
     if result.refusals:
         raise InputError("\n".join(["the gate cannot judge this.", *result.refusals]))
-    return result
+    return deciding_kind_first(result)

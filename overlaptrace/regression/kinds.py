@@ -64,6 +64,15 @@ def judge_sides(
     return _joined(results, unjudged, after, settings)
 
 
+def deciding_kind_first(result: GateResult) -> GateResult:
+    """So that the figures, and the page, are those of a kind that has the verdict."""
+    if not result.kinds:
+        return result
+    kinds = sorted(result.kinds, key=lambda own: own.verdict != result.verdict)
+    of_all = ("verdict", "exit_code", "message", "checks", "notes", "warnings")
+    return replace(kinds[0], kinds=kinds, **{key: getattr(result, key) for key in of_all})
+
+
 def _by_kind(analysis: Analysis) -> dict[str, Analysis]:
     kinds = {own.source.step_kind: own for own in analysis.kinds or [analysis]}
     return {kind: own for kind, own in kinds.items() if kind and kind not in _NOT_JUDGED}

@@ -389,7 +389,8 @@ def test_a_lighter_mix_hides_no_regression(base, tmp_path):
     result = overlaptrace.gate(base, candidate)
     assert outcomes(result) == {"Decode: Step time": "pass", "Prefill: Step time": "regression"}
     # Four GEMMs a step, of a microsecond for each token, at the base's mix of 512, 512 and 4096.
-    (change,) = (check.change for check in result.kinds[1].checks if check.name == "step_time")
+    assert result.base.source.step_kind == "prefill"
+    change = result.candidate.typical.step_ns - result.base.typical.step_ns
     assert change == pytest.approx(0.3 * 4 * (512 + 512 + 4096) / 3 * US, rel=0.1)
     files = ["--junit", tmp_path / "junit.xml", "--html", tmp_path / "page.html"]
     assert "Prefill steps: Step time rose" in printed("gate", base, candidate, *files, exits=1)
