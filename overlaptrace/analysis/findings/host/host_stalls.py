@@ -13,7 +13,7 @@ from overlaptrace.analysis.findings.host.gaps import gaps_before, host_bound_ns,
 from overlaptrace.analysis.findings.host.host_bound import uses_cuda_graphs
 from overlaptrace.analysis.findings.pattern import Pattern, most
 from overlaptrace.analysis.graph.devices import IS_GEMM
-from overlaptrace.analysis.graph.draft import Draft, Together
+from overlaptrace.analysis.graph.draft import Change, Draft, Together
 from overlaptrace.analysis.graph.edges import GPU
 from overlaptrace.analysis.graph.graph import Graph
 from overlaptrace.analysis.overlap.exposure import label_family
@@ -38,13 +38,12 @@ _MOST_NAMES = 4
 def find(context: Context) -> Iterator[Pattern]:
     for activity in STALLS:
         idle = context.idle.filter(activity=activity.value)
-        if context.matters(_most_on_a_device(context, idle)):
-            found = _known(context, activity, idle)
-            yield (
-                _of_the_allocator(context, found, idle)
-                if activity == Activity.ALLOCATION
-                else found
-            )
+        if not context.matters(_most_on_a_device(context, idle)):
+            continue
+        if activity == Activity.ALLOCATION:
+            yield from _of_the_allocator(context, idle)
+        else:
+            yield _known(context, activity, idle)
     if not context.graph.on_cpu:  # There a gap may be a wait for gloo that left no trace.
         yield from _unknown(context)
 
@@ -61,7 +60,7 @@ def _most_on_a_device(context: Context, idle: pl.DataFrame) -> int:
     return int(sums.max(initial=0)) * len(context.owners)
 
 
-def _known(context: Context, activity: Activity, idle: pl.DataFrame) -> Pattern:
+def _known(context: Context, activity: Activity, idle: pl.DataFrame, *also: Change) -> Pattern:
     (code, doing), ranges = STALLS[activity], context.graph.ranges.filter(activity=activity.value)
     names = _longest(ranges)
     shown = shorten(without_version(names[0]), 70)
@@ -70,7 +69,7 @@ def _known(context: Context, activity: Activity, idle: pl.DataFrame) -> Pattern:
         message=f"the device idles while the host {doing}, in {shown}.",
         lines=idle["line"],
         places=host_places(context, ranges),
-        change=lambda: ScaleHost(tuple((name, 0) for name in names)),
+        change=lambda: Together((ScaleHost(tuple((name, 0) for name in names)), *also)),
         bound_ns=host_bound_ns(context, idle),
         proven=True,
         # On a few ranks only, it is why they are late, and that finding says which.
@@ -84,28 +83,22 @@ def _longest(ranges: pl.DataFrame) -> list[str]:
     return times.sort(-pl.col("time"), "name")["name"].head(_MOST_NAMES).to_list()
 
 
-def _of_the_allocator(context: Context, stall: Pattern, idle: pl.DataFrame) -> Pattern:
+def _of_the_allocator(context: Context, idle: pl.DataFrame) -> Iterator[Pattern]:
     """Freeing memory also drains the device. Who frees it decides what to do."""
-    graph, time = context.graph, stall.change
+    graph = context.graph
     names = graph.ranges.filter(activity=Activity.ALLOCATION.value)["name"].unique()
     frees = graph.synchronisations().filter(pl.col("name").is_in(names.implode()))
-    waits = map(RemoveSync, frees["name"].unique().sort())
-    assert time is not None
-    change = Together((time(), *waits))
-    if idle["step"].n_unique() == 1:
-        doubt = " That is in one step only, and so may be warm-up."
-        return replace(
-            stall,
-            message=stall.message + doubt,
-            change=lambda: change,
-            proven=False,
-            remedy="one_step",
-        )
+    is_retry = bool(frees["op"].count())
+    if idle["step"].n_unique() == 1 and not is_retry:  # The cache is still being filled.
+        return
     # Outside every operator, only the job's own call can have freed it.
-    by_hand = frees.height and frees["op"].is_null().all() and graph.moments["op"].count()
+    by_hand = frees.height and not is_retry and graph.moments["op"].count()
     expands = names.str.contains("MemUnmap").any()
-    remedy = "empty_cache" if by_hand else "memory_is_full" if expands else None
-    return replace(stall, change=lambda: change, remedy=remedy)
+    waits = map(RemoveSync, frees["name"].unique().sort())
+    yield replace(
+        _known(context, Activity.ALLOCATION, idle, *waits),
+        remedy="empty_cache" if by_hand else "memory_is_full" if expands else None,
+    )
 
 
 def _is_common(context: Context, idle: pl.DataFrame) -> bool:

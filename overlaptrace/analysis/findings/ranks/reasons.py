@@ -37,32 +37,59 @@ def reason_for(
     ranks: Sequence[int],
     axis: str | None,
     waiting_ns: float,
-) -> Reason:
+) -> Reason | None:
     """`late` are those of the ranks' `steps` that were late. With no `ranks`, they take turns."""
     peers = steps.join(late, on=_RANK_STEP, how="anti").join(late, on=_PEERS, how="semi")
     if peers.is_empty():
-        return Reason(
-            "No other rank does the same work, so the trace does not show why.", "late_ranks"
-        )
-    its = "The late rank's" if not ranks else "Its" if len(ranks) == 1 else "Their"
-    rows = context.graph.rows.filter(IS_COMPUTE).with_columns(time_ns=DURATION)
-    kernels = _compared(rows, ["name", "category"], late, peers)
+        return None
+    rows = context.graph.rows.filter(IS_COMPUTE)
+    kernels = _compared(rows.with_columns(time_ns=DURATION), ["name", "category"], late, peers)
     is_stall = pl.col("activity").is_in([each.value for each in STALLS])
     lines = context.idle.with_columns(stall=pl.when(is_stall).then("activity"))
     idle = _compared(lines, ["stall", "range"], late, peers)
     in_kernels, on_host = (float(each["excess"].sum()) for each in (kernels, idle))
-    if max(in_kernels, on_host) < _EXPLAINS * waiting_ns:
-        return Reason(
-            f"{its} kernels and host take no longer than the others', so the delay arose outside "
-            "the recorded steps, as when profilers start at different times.",
-            "late_ranks" if late["step"].n_unique() > 1 else "one_step",
-        )
+    if max(in_kernels, on_host) <= _EXPLAINS * waiting_ns:
+        return None
     if on_host >= in_kernels:
         own = lines.join(late, on=_RANK_STEP, how="semi")
-        return _of_the_host(context, its, idle, own, late, peers)
+        return _of_the_host(context, _its(ranks), idle, own, late, peers)
     is_ring = (pl.col("collective") == "send_recv") & ~pl.col("between_two")
     in_a_ring = bool(ranks) and (axis == "cp" or not context.calls.filter(is_ring).is_empty())
-    return _of_kernels(context, its, kernels, late, peers, in_a_ring)
+    blocks = _compared(rows.with_columns(time_ns="grid", all=0), ["all"], late, peers)
+    return _of_kernels(context, _its(ranks), kernels, blocks, in_a_ring)
+
+
+def reason_by_call(context: Context, calls: pl.DataFrame, waiting_ns: float) -> Reason:
+    """For ranks that take turns within a step, as with experts: what ran before each call."""
+    devices, calls = context.devices, calls.with_columns(step="collective_id").sort("start")
+    rows = context.graph.rows.filter(IS_COMPUTE).drop("step")
+    rows = rows.with_columns(start=devices.start[rows["row"]]).sort("start")
+    following = calls.select("start", "step", call_rank="rank")
+    rows = rows.join_asof(following, on="start", strategy="forward").filter(
+        rank=pl.col("call_rank")
+    )
+    is_last = pl.col("rank") == pl.col("last_rank")
+    sides = calls.filter(is_last), calls.filter(~is_last)
+    kernels = _compared(rows.with_columns(time_ns=DURATION), ["name", "category"], *sides)
+    kernels = kernels.with_columns(
+        pl.col("own", "usual", "excess") * calls.height / context.rank_steps
+    )
+    if float(kernels["excess"].sum()) <= _EXPLAINS * waiting_ns:
+        return Reason("The trace does not show what differs between them.", "uneven_arrivals")
+    blocks = _compared(rows.with_columns(time_ns="grid", all=0), ["all"], *sides)
+    return _of_kernels(context, _its(()), kernels, blocks, in_a_ring=False)
+
+
+def unexplained(ranks: Sequence[int], late: pl.DataFrame) -> Reason:
+    return Reason(
+        f"{_its(ranks)} kernels and host take no longer than the others', so the delay arose "
+        "outside the recorded steps, as when profilers start at different times.",
+        "late_ranks" if late["step"].n_unique() > 1 else "one_step",
+    )
+
+
+def _its(ranks: Sequence[int]) -> str:
+    return "The late rank's" if not ranks else "Its" if len(ranks) == 1 else "Their"
 
 
 def _compared(
@@ -135,8 +162,7 @@ def _of_kernels(
     context: Context,
     its: str,
     kernels: pl.DataFrame,
-    late: pl.DataFrame,
-    peers: pl.DataFrame,
+    blocks: pl.DataFrame,
     in_a_ring: bool,
 ) -> Reason:
     kind = pl.coalesce("category", "name")
@@ -148,13 +174,11 @@ def _of_kernels(
     rest, usual_rest = own - top["own"], usual - top["usual"]
     rest_keeps_pace = (rest - usual_rest) * top["usual"] > top["excess"] * usual_rest / 2
     if usual and (rest_keeps_pace or 2 * top["excess"] < own - usual):
-        rows = context.graph.rows.filter(IS_COMPUTE).with_columns(time_ns=pl.col("grid"), all=0)
-        blocks = _compared(rows, ["all"], late, peers).row(0, named=True)
         slower = (
             f"by {percent(100 * (own / usual - 1), decimals=0)} or {duration(own - usual)} a step"
         )
         all_its = f"All {its[0].lower()}{its[1:]} kernels"
-        if blocks["usual"] and blocks["excess"] / blocks["usual"] > (own / usual - 1) / 2:
+        if float(blocks["excess"].sum()) > float(blocks["usual"].sum()) * (own / usual - 1) / 2:
             return Reason(f"{all_its} are larger, {slower}, as with a larger batch.", "uneven_work")
         if context.graph.on_cpu:
             return Reason(f"{all_its} are slower, {slower}, as on a slower core.", "slow_host")

@@ -10,7 +10,12 @@ from overlaptrace.analysis import cpu_noise
 from overlaptrace.analysis.changes.straggler import FixStraggler
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, main_axis, places
-from overlaptrace.analysis.findings.ranks.reasons import Reason, reason_for
+from overlaptrace.analysis.findings.ranks.reasons import (
+    Reason,
+    reason_by_call,
+    reason_for,
+    unexplained,
+)
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import duration, number_ranges
 
@@ -28,17 +33,19 @@ def find(context: Context) -> Iterator[Pattern]:
     steps = _lateness(context, calls)
     usually_late = _usually_late(context, steps)
     ranks = _fewest(context, usually_late)
-    if usually_late:
-        late = steps.filter(pl.col("rank").is_in(ranks))
-    else:
-        late = steps.filter(_LATE.eq(_LATE.max().over("launch", "step", "stage")), _LATE > 0)
-    if late.is_empty():
+    if usually_late.height and not ranks:
         return
+    is_latest = _LATE.eq(_LATE.max().over("launch", "step", "stage")) & _LATE.gt(
+        context.least_gain_ns
+    )
+    late = steps.filter(pl.col("rank").is_in(ranks) if ranks else is_latest)
     waiting = calls.filter(pl.col("wait_ns") > 0)
     theirs = waiting.filter(pl.col("last_rank").is_in(late["rank"].unique().implode()))
     axis = main_axis(theirs if theirs.height else waiting)
     waiting_ns = float(waiting["waiting_ns"].sum()) / context.rank_steps
     reason = reason_for(context, late, steps, ranks, axis, waiting_ns)
+    if reason is None:
+        reason = unexplained(ranks, late) if ranks else reason_by_call(context, calls, waiting_ns)
     # On a CPU, some rank is always kept from its core.
     is_large = ranks and waiting_ns > cpu_noise.STRAGGLER_SHARE * context.step_ns
     if context.graph.on_cpu and not reason.is_stall and not is_large:
@@ -75,7 +82,7 @@ def _described(
     waits += ", most of it in one call." if is_one_call else "."
     if not ranks:
         code = reason.remedy if reason.is_stall else "uneven_arrivals"
-        return code, f"another rank is late from step to step, and {waits}", not is_one_call
+        return code, f"the ranks take turns at being late, and {waits}", not is_one_call
     verb = "is a straggler" if len(ranks) == 1 else "are stragglers"
     return "straggler", f"{_named(ranks)} {verb}, and {waits}", not is_one_call
 
@@ -99,26 +106,27 @@ def _lateness(context: Context, calls: pl.DataFrame) -> pl.DataFrame:
     return steps.with_columns(stage=stage).with_columns(late_ns=usual - pl.col("wait_ns"))
 
 
-def _usually_late(context: Context, steps: pl.DataFrame) -> list[int]:
+def _usually_late(context: Context, steps: pl.DataFrame) -> pl.DataFrame:
     """Those that are late in half of the steps, the latest first. None if they take turns."""
     is_late = context.least_gain_ns < _LATE
     ranks = steps.group_by("rank").agg(_LATE.clip(0).sum(), share=is_late.mean())
     ranks = ranks.filter(pl.col("share") >= 0.5).sort(-_LATE, "rank")
     worst = int(steps.group_by("launch", "step").agg(_LATE.max())["late_ns"].sum())
-    return (
-        ranks["rank"].to_list() if ranks.height and ranks["late_ns"][0] >= _ENOUGH * worst else []
-    )
+    return ranks if ranks.height and ranks["late_ns"][0] >= _ENOUGH * worst else ranks.clear()
 
 
-def _fewest(context: Context, ranks: list[int]) -> list[int]:
+def _fewest(context: Context, late: pl.DataFrame) -> list[int]:
     """The first few of these, as a late rank hides the next one. None if they gain nothing."""
+
+    ranks = late["rank"].to_list()
+    by_lateness = sorted(late.filter(_LATE.ge(_LATE.max() / 2))["rank"])
 
     @cache
     def gain(count: int) -> float:
         return context.simulation.rough_gain_ns(FixStraggler(tuple(sorted(ranks[:count]))))
 
     if not ranks or context.simulation.refusal is not None:
-        return sorted(ranks)
+        return by_lateness
     try:
         wanted = _ENOUGH * gain(len(ranks))
         if gain(len(ranks)) <= context.least_gain_ns:
@@ -127,7 +135,7 @@ def _fewest(context: Context, ranks: list[int]) -> list[int]:
             return ranks[:1]
         count = bisect_left(range(len(ranks)), True, lo=2, key=lambda own: gain(own) >= wanted)
     except InputError:  # They cannot be levelled, which the finding will say.
-        return sorted(ranks)
+        return by_lateness
     return sorted(ranks[:count])
 
 
