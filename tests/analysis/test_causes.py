@@ -142,4 +142,5 @@ def test_the_edges_of_a_cuda_graph_are_not_recorded_waits(explain):
     same_launch = {"correlation": builder.events[-1]["args"]["correlation"]}
     builder.kernel(ALL_REDUCE, 100, 300, args=same_launch).kernel(GEMM, 302, 400, args=same_launch)
     explanation = explain(builder)
-    assert (causes(explanation), explanation.findings) == ({"stream_wait": 200}, [])
+    assert causes(explanation) == {"stream_wait": 200}
+    assert [finding.code for finding in explanation.findings] == ["exposed_collective"]

@@ -42,7 +42,7 @@ def test_blocking_collective_next_to_a_gemm(stake):
     gather = Builder().kernel(ALL_GATHER, 0, 200).kernel(GEMM, 202, 700)
     scatter = Builder().kernel(GEMM, 0, 150).kernel(REDUCE_SCATTER, 152, 352)
     assert stake(gather, code) == 200
-    assert stake(scatter, code) == 150  # There is no more GEMM to hide behind.
+    assert stake(scatter, code) == 200
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_weights_fetched_layer_by_layer_are_not_a_second_gather(stake):
     assert stake(builder, "blocking_tp_collective") == 800
 
 
-@pytest.mark.parametrize(("sent", "expected"), [(2 * MB, 150), (8 * MB, 0), (MB, 0)])
+@pytest.mark.parametrize(("sent", "expected"), [(2 * MB, 300), (8 * MB, 0), (MB, 0)])
 def test_all_reduce_then_all_to_all_of_one_share(stake, sent, expected):
     builder = Builder().kernel(ALL_REDUCE, 0, 300, args=message("allreduce", 8 * MB, 4))
     builder.kernel(ALL_GATHER, 305, 310, args=message("allgather", 64, 4))
@@ -214,11 +214,42 @@ def test_gradients_reduced_after_the_backward_pass(stake, size, following, expec
 
 
 def test_host_that_falls_behind(stake):
-    def timeline(launch):
-        return Builder().kernel(ALL_REDUCE, 0, 300, launch=-5).kernel(ADD, 305, 310, launch=launch)
+    def timeline(every):
+        builder = Builder()
+        for launch in range(0, 20 * every, every):
+            start = max(launch, 30 * launch // every)
+            builder.kernel(ADD, start + 5, start + 34, launch=launch)
+        return builder
 
-    assert stake(timeline(299), "host_bound") == 305
-    assert stake(timeline(-2), "host_bound") == 0
+    assert stake(timeline(100), "host_bound") == 19 * 71
+    assert stake(timeline(10), "host_bound") == 0
+
+
+def test_a_finding_that_gains_nothing_comes_last_and_names_the_limit(tmp_path):
+    builder = Builder().step(1, -10, 0).kernel(SEND_RECV, 0, 5000, stream=21, launch=-9)
+    for start in range(0, 2000, 500):
+        builder.kernel(GEMM, start, start + 300, launch=-5)
+        builder.kernel(
+            ALL_REDUCE, start + 300, start + 500, launch=-5, args=message("allreduce", MB)
+        )
+    last = overlaptrace.explain(builder.write(tmp_path / "t.json")).findings[-1]
+    assert (last.code, last.predicted_gain_ns) == ("blocking_all_reduce", 0)
+    assert last.limit.startswith("send_recv transfers")
+
+
+@pytest.mark.parametrize(
+    ("launches_meanwhile", "codes"), [(False, ["host_collective"]), (True, [])]
+)
+def test_a_gloo_call_is_a_stall_only_if_the_host_waits(tmp_path, launches_meanwhile, codes):
+    builder = Builder()
+    for step, start in enumerate(range(0, 30_000, 10_000)):
+        builder.step(step, start, start + 10_000)
+        builder.range("gloo:all_reduce", start + 10, start + 6000, thread=60)
+        first = start + (20 if launches_meanwhile else 6020)
+        for at in range(first, start + 9900, 50):
+            builder.kernel(GEMM, at + 5, at + 45, launch=at)
+    findings = overlaptrace.explain(builder.write(tmp_path / "t.json")).findings
+    assert [each.code for each in findings if each.code != "host_bound"] == codes
 
 
 def test_gaps_between_queued_kernels(stake):

@@ -47,6 +47,9 @@ def test_every_finding_shows_in_the_timeline(explained, name):
         assert getattr(timeline_evidence, finding.code)(trace, finding), finding.code
         assert foreign_knobs(finding.remedy, explanation.frameworks) == []
         assert finding.predicted_gain_ns < explanation.summary.budget.step_ns
+    held = sum(finding.at_stake_per_step_ns for finding in explanation.findings)
+    budget = explanation.summary.budget
+    assert held <= budget.exposed_ns + budget.idle_ns
 
 
 def test_every_job_whose_gpus_starve_leads_with_the_host(explained):
@@ -57,9 +60,9 @@ def test_every_job_whose_gpus_starve_leads_with_the_host(explained):
         if median(timeline_evidence.starved_shares(trace)) > 0.15
     }
     # Its host waits for every kernel, so launching faster would not help.
-    assert leading.pop("nsight/schema_2022.sqlite") != ["host_bound"]
+    assert leading.pop("nsight/schema_2022.sqlite") == ["host_stall"]
     assert len(leading) >= 5
-    assert leading == {name: ["host_bound"] for name in leading}
+    assert {code for (code,) in leading.values()} == {"host_bound", "host_stall"}
 
 
 @pytest.mark.parametrize("name", SEVERAL_RANKS)
@@ -68,14 +71,20 @@ def test_a_rank_is_named_if_it_spends_far_less_time_in_collectives(explained, na
     (rank, least), *others = timeline_evidence.times_in_collectives(trace).most_common()[::-1]
     stands_out = least < 0.6 * median(time for _, time in others)
     named = [each.ranks for each in explanation.findings if each.code == "straggler"]
-    assert named == [[rank]] * stands_out
+    assert [rank in each for each in named] == [True] * stands_out
+
+
+def test_ranks_that_are_late_together_are_levelled_together(explained):
+    first = explained("kineto/nanogpt_8_ranks")[1].findings[0]
+    assert (first.code, first.ranks) == ("straggler", [0, 1, 2])
+    assert "host" in first.message
 
 
 @pytest.mark.parametrize(
     ("name", "code"),
     [
         ("kineto/deepseek_dualpipe.json.gz", "kernel_gaps"),
-        ("kineto/rocm_resnet_ddp.json.gz", "late_gradient_all_reduce"),
+        ("kineto/rocm_resnet_ddp.json.gz", "link_bound"),
     ],
 )
 def test_a_busy_gpu_can_still_have_a_finding(explained, name, code):
@@ -96,14 +105,6 @@ def test_a_busy_gpu_can_still_have_a_finding(explained, name, code):
 )
 def test_no_finding_where_the_gpu_is_busy_or_its_kernels_are_missing(explained, name):
     assert explained(name)[1].findings == []
-
-
-def test_a_finding_that_gains_nothing_comes_last_and_names_the_limit(explained):
-    # Rank 4's host takes the whole step, so the job ends no sooner if rank 7 is on time.
-    findings = explained("kineto/dlrm_8_ranks")[1].findings
-    assert findings[0].limit is None
-    assert findings[-1].limit.startswith("the host on rank 4")
-    assert findings[-1].at_stake_per_step_ns > 1e6 > findings[-1].predicted_gain_ns
 
 
 def test_gemms_of_unknown_size_are_not_compared(explained):

@@ -35,7 +35,7 @@ class Case:
         return replace(self.healthy, **self.fault)
 
 
-LOADER = "host is in enumerate(DataLoader)"
+LOADER = "host loads data, in enumerate(DataLoader)"
 CASES = {
     "ddp, slow loader": Case(
         DDP(), {"slow_loader": {2: 20.0}}, "straggler", {"ddp"}, "dp", (2,), LOADER
@@ -47,12 +47,6 @@ CASES = {
         DDP(), {"slow_loader": dict.fromkeys(range(4), 20.0)}, "slow_data_loading", {"ddp"}
     ),
     "ddp, one bucket": Case(DDP(), {"bucket_mb": 1000}, "late_gradient_all_reduce", {"ddp"}, "dp"),
-    "ddp, slow host": Case(
-        DDP(compute_scale=0.05, layer_mb=1, host_speed=0.5),
-        {"host_speed": 0.25},
-        "host_bound",
-        {"ddp"},
-    ),
     "ddp, sync in mid-step": Case(
         DDP(link_gb_s=100, sync_after_layer=3, log_ms=3, sync_removed=True),
         {"sync_removed": False},
@@ -145,12 +139,7 @@ def test_the_fault_leads_with_the_gain_of_a_rerun(tmp_path, case, waits):
         assert tuple(shown["gain_range_ns"]) == first.gain_range_ns
 
 
-# A host that is twice as fast is still slow, so that case has no healthy twin.
-TWINS = {
-    repr(case.healthy): pytest.param(case.healthy, id=name)
-    for name, case in CASES.items()
-    if case.code != "host_bound"
-}
+TWINS = {repr(case.healthy): pytest.param(case.healthy, id=name) for name, case in CASES.items()}
 
 
 @pytest.mark.parametrize("waits", ["recorded", "none"])
@@ -159,8 +148,8 @@ def test_the_healthy_twin_gets_no_such_finding(tmp_path, job, waits):
     run = simulated(job)
     findings = overlaptrace.explain(run.write(tmp_path, waits=waits)).findings
     faults = {each.code for each in CASES.values()} - {"late_gradient_all_reduce"}
-    if isinstance(job, Serving):  # It does wait for its host, between two tokens.
-        faults.remove("host_bound")
+    if not isinstance(job, Serving):  # It does wait for its host, between two tokens.
+        faults.add("host_bound")
     assert not faults & {each.code for each in findings}
     # The last bucket is always reduced after the backward pass, but little can be won there.
     late = [each for each in findings if each.code == "late_gradient_all_reduce"]

@@ -77,9 +77,33 @@ def starved_shares(trace):
 
 
 def host_bound(trace, finding):
-    """The median rank starves for a tenth of the time, or one for a fifth while the others wait."""
-    shares = starved_shares(trace)
-    return max(shares) > 0.2 if "barely keep ahead" in finding.message else median(shares) > 0.1
+    """Some rank's GPU waits for launches for as long as it says can be won."""
+    ranks = zip(split_ranks(trace), starved_shares(trace), strict=True)
+    starved = max(share * _span(rank) / _steps(rank) for rank, share in ranks)
+    return starved > finding.predicted_gain_ns
+
+
+def _rank_of(trace, place):
+    return next(each for each in split_ranks(trace) if each.steps["rank"][0] == place.rank)
+
+
+def host_stall(trace, finding):
+    """Where it points, the host launches nothing for half a millisecond, and the GPU runs dry."""
+    place = finding.evidence[0]
+    rank, inside = _rank_of(trace, place), {"start_ns": place.start_ns, "end_ns": place.end_ns}
+    launches = rank.calls.filter(kind="launch")["start_ns"]
+    rows = rank.intervals.rows(named=True)
+    # The launch that ends the pause begins inside it.
+    return (
+        sum(place.start_ns < time < place.end_ns for time in launches) <= 1
+        and _length([*rows, inside]) - _length(rows) > 500_000
+    )
+
+
+def exposed_collective(trace, finding):
+    """Compute stands still under transfers for as long as it says."""
+    stalls = max(map(stalls_under_communication, split_ranks(trace)))
+    return stalls >= max(finding.at_stake_per_step_ns, finding.predicted_gain_ns)
 
 
 def times_in_collectives(trace):
@@ -91,9 +115,9 @@ def times_in_collectives(trace):
 
 
 def straggler(trace, finding):
-    """The rank that comes last waits least, so it spends least time in collectives."""
+    """The ranks that come last wait least, so they spend least time in collectives."""
     times = times_in_collectives(trace)
-    return finding.ranks == [min(times, key=times.get)]
+    return finding.ranks == sorted(sorted(times, key=times.get)[: len(finding.ranks)])
 
 
 def slow_data_loading(trace, finding):
@@ -109,13 +133,14 @@ def slow_data_loading(trace, finding):
 def host_sync(trace, finding):
     """The place that it points to has a synchronising call, with launches of its step after it."""
     place = finding.evidence[0]
-    (rank,) = (each for each in split_ranks(trace) if each.steps["rank"][0] == place.rank)
-    syncs = [call for call in rank.calls.rows(named=True) if call["kind"].endswith("_sync")]
+    rank = _rank_of(trace, place)
+    calls = rank.calls.drop_nulls("name").rows(named=True)
+    syncs = [call for call in calls if call["kind"].endswith("_sync") or "Memcpy" in call["name"]]
     last_launch = max(row["launch_ns"] or 0 for row in _rows(rank, "compute"))
     return any(place.start_ns <= call["end_ns"] <= place.end_ns < last_launch for call in syncs)
 
 
-def late_gradient_all_reduce(trace, finding):
+def link_bound(trace, finding):
     """In every step an all-reduce runs on for over a millisecond after the last matrix product."""
     (rank,) = split_ranks(trace)
     ends = {"comm": Counter(), "compute": Counter()}
@@ -130,4 +155,4 @@ def kernel_gaps(trace, finding):
     """Gaps of under 16 µs between kernels add up to at least what it says can be won."""
     (rank,) = split_ranks(trace)
     pauses = (b["start_ns"] - a["end_ns"] for a, b in pairwise(_rows(rank, "compute")))
-    return sum(pause for pause in pauses if 0 < pause < _PAUSE_NS) >= finding.at_stake_ns
+    return sum(pause for pause in pauses if 0 < pause < _PAUSE_NS) >= finding.predicted_gain_ns

@@ -94,7 +94,11 @@ def test_a_heavy_stage_is_named_and_a_balanced_pipeline_keeps_its_bubble():
 
 def test_small_buckets_leave_little_of_what_one_bucket_could_gain():
     before, after = (
-        sum(each.predicted_gain_ns for each in explained(name).findings)
+        sum(
+            each.predicted_gain_ns
+            for each in explained(name).findings
+            if each.code == "late_gradient_all_reduce"
+        )
         for name in ("ddp-one-bucket", "ddp-small-buckets")
     )
     assert after < before / 4

@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.analysis.graph.devices import IS_UPDATE, Devices
+from overlaptrace.model.explanation import Cause
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import DURATION, IS_COMM, IS_COMPUTE
 from overlaptrace.support.lookup import as_text, numbers_of, take
@@ -24,6 +25,7 @@ def calls_of(devices: Devices, stretches: pl.DataFrame) -> pl.DataFrame:
     line, wait_line     its lines in the ledger
     exposed_ns          as `stretches` assign it
     stall_ns            that, less its waiting for other ranks, which no reordering removes
+    is_awaited          whether compute of its step waited for it
     is_blocking         whether nearly all of it is exposed
     position, gemms     how many kernels and GEMMs began before it; also `gemms_by_its_end`
     before_*, after_*   the GEMM right before and right after it: `name`, `start_ns`, `end_ns`,
@@ -35,7 +37,12 @@ def calls_of(devices: Devices, stretches: pl.DataFrame) -> pl.DataFrame:
     """
     graph = devices.graph
     firsts = graph.rows.filter(IS_COMM).group_by(_CALL).agg(pl.col("row").min())
-    exposed = stretches.group_by(_CALL).agg(exposed_ns=DURATION.sum())
+    # On a CPU the host computes, and so is late when it waits for a call.
+    waiting = [Cause.SAME_STREAM.value, *[Cause.HOST_LATE.value] * graph.on_cpu]
+    is_awaited = (pl.col("holds_next") & (pl.col("cause") != Cause.TAIL.value)) | pl.col(
+        "cause"
+    ).is_in(waiting)
+    exposed = stretches.group_by(_CALL).agg(exposed_ns=DURATION.sum(), is_awaited=is_awaited.any())
     calls = (
         graph.matching.calls.filter(pl.col("step").is_not_null() & (pl.col("role") != "wait"))
         .drop("exposed_ns")

@@ -74,16 +74,13 @@ class Context:
     def ledger(self) -> pl.DataFrame:
         """All exposed and idle time in lines that do not overlap, so that none is counted twice.
 
-        A call has a `line` for its transfer and a `wait_line` for its waiting. `time_ns` is what a
-        line holds, and `reach_ns` the most that removing it could free on its device.
+        A call has a `line` for its transfer, and a `wait_line` for its waiting.
         """
         waiting = pl.col("exposed_ns") - pl.col("stall_ns")
         parts = [
-            self.calls.select("line", *DEVICE, time_ns="stall_ns", reach_ns="exposed_ns"),
-            self.calls.select(
-                pl.col("wait_line").alias("line"), *DEVICE, time_ns=waiting, reach_ns=waiting
-            ),
-            self.idle.select("line", *DEVICE, "time_ns", reach_ns="time_ns"),
+            self.calls.select(*DEVICE, time_ns="stall_ns"),
+            self.calls.select(*DEVICE, time_ns=waiting),
+            self.idle.select(*DEVICE, "time_ns"),
         ]
         return pl.concat(parts, how="vertical_relaxed")
 

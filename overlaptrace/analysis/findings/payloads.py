@@ -12,6 +12,8 @@ from overlaptrace.analysis.graph.building.ranges import SYNC_BATCH_NORM
 from overlaptrace.analysis.graph.devices import Devices
 
 SHARDS_DATA = pl.col("axis").is_in(["dp", "fsdp"]).fill_null(False)
+HAS_16_BITS = pl.col("name").str.contains("f16|half|bfloat")
+"""NCCL's kernels name the type that they sum."""
 _FEWEST_LAYERS = 3
 # DDP fills buckets of 25 MiB.
 _USUAL_BUCKET_BYTES = 16 << 20

@@ -100,8 +100,8 @@ class _Book:
         if pattern.bound_ns is not None:
             return pattern.bound_ns
         context = self.context
-        sums = context.ledger[pattern.lines.unique()].group_by(DEVICE).agg(pl.sum("reach_ns"))
-        most = int(sums["reach_ns"].to_numpy().max(initial=0))
+        sums = context.ledger[pattern.lines.unique()].group_by(DEVICE).agg(pl.sum("time_ns"))
+        most = int(sums["time_ns"].to_numpy().max(initial=0))
         return round(most * len(context.owners) / context.rank_steps)
 
     @cached_property

@@ -102,13 +102,13 @@ def _of_the_allocator(context: Context, idle: pl.DataFrame) -> Iterator[Pattern]
 
 
 def _is_common(context: Context, idle: pl.DataFrame) -> bool:
-    """Whether it takes notable time on most devices of a step."""
-    times = idle.group_by(*DEVICE, "step").agg(pl.sum("time_ns"))
-    notable = (
-        times.filter(pl.col("time_ns") > context.least_gain_ns).group_by("launch", "step").len()
-    )
+    """Whether most devices of a step have half as much of it as the one with most."""
+    time, step = pl.col("time_ns"), ("launch", "step")
+    times = idle.group_by(*DEVICE, "step").agg(time.sum())
+    longest = times.filter(time.max().over(step) > context.least_gain_ns)
+    alike = longest.filter(2 * time >= time.max().over(step)).group_by(step).len()["len"]
     devices = len(context.owners) / context.graph.ranks["launch"].n_unique()
-    return bool((2 * notable["len"] > devices).any())
+    return bool(2 * (2 * alike > devices).sum() > len(alike))
 
 
 def _unknown(context: Context) -> Iterator[Pattern]:

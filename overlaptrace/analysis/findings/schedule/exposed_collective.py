@@ -5,11 +5,11 @@ from functools import partial
 
 import polars as pl
 
-from overlaptrace.analysis.changes.durations import Scale
+from overlaptrace.analysis.changes.durations import Drop, Scale
 from overlaptrace.analysis.changes.order import Hide
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, largest, of_calls
-from overlaptrace.analysis.findings.payloads import Payload, carries
+from overlaptrace.analysis.findings.payloads import HAS_16_BITS, Payload, carries
 from overlaptrace.analysis.findings.selectors import selector_for_calls
 from overlaptrace.support.text import duration
 
@@ -24,11 +24,13 @@ def find(context: Context) -> Iterator[Pattern]:
     # A first gather, or a last reduction that finds the link free, never has compute beside it.
     finds_it_busy = pl.col("held_row").is_in(calls["row"].implode()).fill_null(False)
     of_the_model = carries(Payload.GRADIENTS, Payload.WEIGHTS)
+    # FSDP's calls have streams of their own already.
+    is_fsdps = carries(Payload.WEIGHTS) | pl.col("axis").eq_missing("fsdp")
     beside_compute = pl.col("exposed_ns") < pl.col("comm_ns") - context.devices.latency_ns
     calls = calls.with_columns(overlaps=of_the_model & beside_compute.any().over(_FAMILY)).filter(
         pl.when("overlaps")
         .then(finds_it_busy | ~pl.col("is_blocking"))
-        .otherwise(pl.col("is_blocking") & ~carries(Payload.WEIGHTS))
+        .otherwise(pl.col("is_blocking") & pl.col("is_awaited") & ~is_fsdps)
     )
     for _, own in calls.sort(_FAMILY, maintain_order=True).group_by(_FAMILY, maintain_order=True):
         stall_ns = float(own["stall_ns"].sum())
@@ -50,15 +52,26 @@ def find(context: Context) -> Iterator[Pattern]:
 
 
 def _link_bound(context: Context, calls: pl.DataFrame, what: str, time: str) -> Pattern:
-    is_half = calls["name"].str.contains("f16|half|bfloat").all()
+    """No order of work can hide more, so the edit is one that sends less."""
     family = context.calls.join(calls, on=_FAMILY, how="semi", nulls_equal=True)
+    message = f"{what} already runs beside compute, and outlasts it by {time} a step."
+    again = family.filter(carries(Payload.WEIGHTS), phase="backward")
+    if again.height and "forward" in family["phase"]:
+        return Pattern(
+            code="link_bound",
+            message=f"{message} The backward pass gathers the weights a second time.",
+            change=lambda: Drop(selector_for_calls(context.graph, again, exact=True)),
+            is_general=True,
+            remedy="gathers_again",
+            **of_calls(calls),
+        )
+    may_narrow = family.select((carries(Payload.GRADIENTS) & ~HAS_16_BITS).any()).item()
     return Pattern(
         code="link_bound",
-        message=f"{what} already runs beside compute, and outlasts it by {time} a step. The gain "
-        "is that of half the bytes, or of a link twice as fast.",
+        message=f"{message} The gain is that of half the bytes, or of a link twice as fast.",
         change=lambda: Scale(((selector_for_calls(context.graph, family), 0.5),)),
         is_general=True,
-        remedy="link_bound_in_16_bits" if is_half else None,
+        remedy=None if may_narrow else "larger_batch",
         **of_calls(calls),
     )
 

@@ -13,7 +13,7 @@ from overlaptrace.analysis.changes.selection import launched_in_ranges
 from overlaptrace.analysis.findings.calls import STEP
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, largest, of_calls
-from overlaptrace.analysis.findings.payloads import Payload, carries
+from overlaptrace.analysis.findings.payloads import HAS_16_BITS, Payload, carries
 from overlaptrace.analysis.findings.selectors import selector_for_calls
 from overlaptrace.analysis.graph.building.ranges import COMPILED_BACKWARD
 from overlaptrace.analysis.graph.devices import IS_GEMM
@@ -65,7 +65,7 @@ def find(context: Context) -> Iterator[Pattern]:
             message=late if is_smaller else f"{late} Each call has a fixed cost.",
             change=lambda: Rebucket(best),
             remedy="smaller_buckets" if is_smaller else "larger_buckets",
-            values=_values(best, top["name"]),
+            values=_values(best, gradients),
             **of_calls(found),
         )
     elif not overlaps:
@@ -84,7 +84,7 @@ def _one_for_each_parameter(context: Context) -> Iterator[Pattern]:
         message=f"one step makes {count_of(count, 'all-reduce')}, of "
         f"{size(float(np.median(found['bytes'])))} at the median, as if one for each parameter.",
         change=lambda: Rebucket(best) if best else Hide(selector_for_calls(context.graph, found)),
-        values=_values(best, found["name"][0]) if best else {},
+        values=_values(best, found) if best else {},
         **of_calls(found),
     )
 
@@ -122,7 +122,7 @@ def _best_size(context: Context, gradients: pl.DataFrame) -> int | None:
     return max(found, key=gain, default=None)
 
 
-def _values(size_mb: int, kernel: str) -> dict[str, str]:
-    """NCCL names the type that it sums. Gradients of no known type are taken for fp32."""
-    element_bytes = 2 if any(each in kernel for each in ("f16", "half", "bfloat")) else 4
+def _values(size_mb: int, gradients: pl.DataFrame) -> dict[str, str]:
+    """Gradients of no known type are taken for fp32."""
+    element_bytes = 2 if gradients.select(HAS_16_BITS.all()).item() else 4
     return {"bucket_mb": str(size_mb), "bucket_elements": str(size_mb * _MIB // element_bytes)}

@@ -37,7 +37,8 @@ def held_by_full_device(context: Context) -> pl.DataFrame:
 
 def find(context: Context) -> Iterator[Pattern]:
     found = held_by_full_device(context)
-    if found.is_empty():
+    since = pl.max_horizontal("kernel_start_ns", "launch_ns")
+    if not context.matters(found.select((pl.col("start_ns") - since).sum()).item()):
         return
     top = largest(found)
     yield Pattern(
