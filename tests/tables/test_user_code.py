@@ -136,7 +136,8 @@ def test_a_checkpoint_makes_nodes_on_autograds_thread_with_the_same_numbers(tmp_
 
 
 def fsdp(trace):
-    trace.range("FSDP::pre_forward", 0, 10).range("FSDP::all_gather", 1, 9).launch(5)
+    trace.range("FSDP::root_pre_forward", 0, 1).range("FSDP::pre_forward", 1, 10)
+    trace.range("FSDP::all_gather", 1, 9).launch(5)
     for start, name in ((20, "layers.0"), (60, "layers.1._checkpoint_wrapped_module")):
         trace.range(f"FSDP::pre_forward ({name})", start, start + 10)
         trace.range(f"FSDP::all_gather ({name}) [pg=8]", start + 1, start + 9).launch(start + 5)
@@ -171,6 +172,12 @@ def test_fsdps_backward_work_is_on_the_line_that_called_its_module(tmp_path):
         ("layers.1.mlp", "gpt.py:6"),
         ("layers.1", "gpt.py:6"),
     ]
+
+
+def test_fsdps_bare_index_gets_the_name_of_the_root(tmp_path):
+    trace = Stacked().range("FSDP::root_pre_forward", 1, 2).range("FSDP::all_gather (5)", 10, 20)
+    assert code(trace.launch(15), tmp_path) == [("(root).5", None)]
+    assert code(trace.module("Sequential_0", 0, 30), tmp_path) == [("Sequential.5", None)]
 
 
 def test_a_gloo_call_belongs_to_the_line_that_posted_it(tmp_path):

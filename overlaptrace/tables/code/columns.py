@@ -95,10 +95,11 @@ class UserCode:
         return np.where(began >= np.append(self._nodes["start_ns"].to_numpy(), 0)[nodes], found, -1)
 
     def _name_the_root(self, modules: pl.DataFrame) -> None:
-        hooks = self._fsdp.filter(name=ROOT, action="pre_forward")
+        hooks = self._fsdp.filter(action="root_pre_forward")
         names = _names(modules, surrounding(modules, hooks["thread"], hooks["start_ns"]))
         if len(known := names.drop_nulls().unique()) == 1:
-            self._fsdp = self._fsdp.with_columns(NAME.replace(ROOT, known[0]))
+            named = NAME.str.replace_all(ROOT, known[0], literal=True)
+            self._fsdp = self._fsdp.with_columns(named)
 
 
 def _at_the_forward_call(

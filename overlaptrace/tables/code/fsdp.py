@@ -10,7 +10,9 @@ from overlaptrace.tables.training.marks import by_name
 ROOT = "(root)"
 """FSDP gives the outermost module no name."""
 
-_RANGE = re.compile(r"FSDP::(all_gather\w*|(?:pre|post)_(?:for|back)ward\w*)(?: \((.*)\))?")
+_RANGE = re.compile(
+    r"FSDP::(all_gather\w*|root_pre_forward|(?:pre|post)_(?:for|back)ward\w*)(?: \((.*)\))?"
+)
 _WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module"}
 _CALLS = {"pre_forward": "post_forward", "pre_backward": "post_backward_accumulate"}
 
@@ -51,4 +53,5 @@ def _module(name: str) -> str | None:
         return None
     paths = (path.split(".") for path in (found[2] or "").split(", "))
     plain = (".".join(part for part in path if part not in _WRAPPED) for path in paths)
-    return ", ".join(plain) or ROOT
+    # A bare index, as in a Sequential, would not look like a module.
+    return ", ".join(f"{ROOT}.{path}" if path[:1].isdigit() else path for path in plain) or ROOT
