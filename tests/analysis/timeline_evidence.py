@@ -2,7 +2,6 @@
 
 from collections import Counter
 from itertools import pairwise
-from statistics import median
 
 from overlaptrace.model.trace import split_ranks
 
