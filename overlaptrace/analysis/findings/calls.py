@@ -10,6 +10,8 @@ from overlaptrace.model.trace import DURATION, IS_COMM, IS_COMPUTE
 from overlaptrace.support.lookup import as_text, numbers_of, take
 
 STEP = ("launch", "rank", "device", "step")
+FEWEST_CALLS = 3
+"""Fewer may be alike, or slow, by chance."""
 _CALL = ("launch", "rank", "device", "call")
 _BLOCKING_SHARE = 0.7
 _EXPOSED = pl.col("exposed_ns")

@@ -7,14 +7,13 @@ import polars as pl
 
 from overlaptrace.analysis.changes.buckets import SMALLEST_BUCKET_BYTES
 from overlaptrace.analysis.changes.selection import launched_in_ranges
-from overlaptrace.analysis.findings.calls import STEP
+from overlaptrace.analysis.findings.calls import FEWEST_CALLS, STEP
 from overlaptrace.analysis.graph.building.ranges import SYNC_BATCH_NORM
 from overlaptrace.analysis.graph.devices import Devices
 
 SHARDS_DATA = pl.col("axis").is_in(["dp", "fsdp"]).fill_null(False)
 HAS_16_BITS = pl.col("name").str.contains("f16|half|bfloat")
 """NCCL's kernels name the type that they sum."""
-_FEWEST_LAYERS = 3
 # DDP fills buckets of 25 MiB.
 _USUAL_BUCKET_BYTES = 16 << 20
 _MANY_CALLS = 50
@@ -80,7 +79,7 @@ def _are_activations(may_be: pl.Expr) -> pl.Expr:
     alike = may_be.sum().over(*_GROUP, "bytes")
     between = (may_be & pl.col("is_between")).sum().over(*_GROUP, "bytes")
     is_usual = (2 * alike >= may_be.sum().over(_GROUP)) & (2 * between >= alike)
-    return may_be & (pl.col("axis").eq_missing("tp") | ((alike >= _FEWEST_LAYERS) & is_usual))
+    return may_be & (pl.col("axis").eq_missing("tp") | ((alike >= FEWEST_CALLS) & is_usual))
 
 
 def _are_parameters(may_be: pl.Expr) -> pl.Expr:

@@ -18,7 +18,7 @@ from overlaptrace.analysis.findings.frameworks import remedy_for
 from overlaptrace.analysis.findings.pattern import Pattern
 from overlaptrace.analysis.graph.critical_path import critical_path
 from overlaptrace.analysis.graph.draft import Change
-from overlaptrace.analysis.graph.replay import Replay
+from overlaptrace.analysis.graph.replay import Floats, Replay
 from overlaptrace.analysis.overlap.exposure import label_family, locate
 from overlaptrace.model.explanation import Finding
 from overlaptrace.support.errors import InputError
@@ -63,7 +63,7 @@ def search(
             elif book.is_free(pattern) and price.gain_ns > -price.range_ns[0]:
                 found.append((pattern, price, book.take(pattern)))
     for pattern, price in in_vain:
-        if book.is_free(pattern) and book.is_tempting(pattern):
+        if price.limit and book.is_free(pattern):
             found.append((pattern, price, book.take(pattern)))
     found.sort(key=lambda each: (-each[1].gain_ns, each[0].code))
     return [
@@ -83,7 +83,7 @@ class _Book:
         return bool(self._left[pattern.lines].sum() >= _FREE * self._times[pattern.lines].sum())
 
     def is_tempting(self, pattern: Pattern) -> bool:
-        return self.context.is_tempting(int(self._left[pattern.lines].sum()))
+        return self.context.is_tempting(int(self._times[pattern.lines].sum()))
 
     def take(self, pattern: Pattern) -> int:
         lines = np.unique(pattern.lines)
@@ -105,7 +105,7 @@ class _Book:
         return round(most * len(context.owners) / context.rank_steps)
 
     @cached_property
-    def _on_the_path(self) -> np.ndarray:
+    def _on_the_path(self) -> Floats:
         """For each line, what its transfer adds to the typical step."""
         context, times = self.context, np.zeros(len(self._times))
         if context.simulation.refusal is None:

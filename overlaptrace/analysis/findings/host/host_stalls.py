@@ -20,6 +20,7 @@ from overlaptrace.analysis.overlap.exposure import label_family
 from overlaptrace.analysis.overlap.host_ranges import shown_name
 from overlaptrace.model.explanation import Activity
 from overlaptrace.model.results import BETWEEN_STEPS, NO_RANGE
+from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import DURATION
 from overlaptrace.support.text import duration, shorten
 from overlaptrace.tables.kernel_names import without_version
@@ -145,7 +146,7 @@ def _unknown(context: Context) -> Iterator[Pattern]:
     )
 
 
-def _pauses(graph: Graph, names: list[str]) -> np.ndarray:
+def _pauses(graph: Graph, names: list[str]) -> Ints:
     """For each moment, its time in these ranges, or in none, if its gap holds more than a launch.
 
     Between CUDA graphs every gap does.
@@ -154,7 +155,7 @@ def _pauses(graph: Graph, names: list[str]) -> np.ndarray:
     named = graph.ranges.filter(~pl.col("library") | pl.col("activity").is_not_null())
     stalls = named.drop_nulls("activity")["name"].unique().to_list()
 
-    def inside(chosen: list[str]) -> np.ndarray:
+    def inside(chosen: list[str]) -> Ints:
         return time_in_ranges(graph, chosen, owners, ends - gaps, ends)
 
     own = (
@@ -170,7 +171,7 @@ def _pauses(graph: Graph, names: list[str]) -> np.ndarray:
 class _WithoutPauses:
     """No flag of `predict` can name time that lies in no range of its own."""
 
-    pauses: np.ndarray
+    pauses: Ints
 
     @property
     def arguments(self) -> list[str]:

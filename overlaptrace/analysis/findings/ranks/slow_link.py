@@ -9,15 +9,15 @@ from overlaptrace.analysis.changes.durations import Scale
 from overlaptrace.analysis.changes.link import OtherLinks
 from overlaptrace.analysis.changes.selection import select_rows
 from overlaptrace.analysis.costs.transfers import SIZE_UNKNOWN, on_link, transfers_of
+from overlaptrace.analysis.findings.calls import FEWEST_CALLS
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, largest, of_calls
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import duration, number_ranges, size
 
 _SLOWER = 1.5
-# A smaller message is all latency, and a single call may have met a passing stall.
+# A smaller message is all latency.
 _SMALLEST_BYTES = 256 << 10
-_FEWEST_CALLS = 3
 _MESSAGE = ("launch", "collective", "bytes", "size", "axis", "label")
 
 
@@ -43,7 +43,7 @@ def _against_the_given_links(context: Context) -> Iterator[Pattern]:
         own = rows.filter(on_axis[rows["at"]])
         own = own.hstack(on_link(own, link)).filter(pl.col("usual_ns") > _SLOWER * pl.col("time"))
         found = context.calls.join(own.select("row", "usual_ns", "time"), on="row")
-        if found.height < _FEWEST_CALLS:
+        if found.height < FEWEST_CALLS:
             continue
         top = largest(found)
         yield Pattern(
@@ -65,7 +65,7 @@ def _against_other_groups(context: Context) -> Iterator[Pattern]:
     by_group = (
         calls.group_by(*_MESSAGE, "first_member", "group")
         .agg(usual_ns=pl.median("transfer_ns"), calls=pl.n_unique("collective_id"))
-        .filter(pl.col("calls") >= _FEWEST_CALLS)
+        .filter(pl.col("calls") >= FEWEST_CALLS)
         .with_columns(fastest_ns=pl.col("usual_ns").quantile(0.5, "lower").over(_MESSAGE))
         # Two groups of one rank are different axes, whose links may well differ.
         .filter(

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 import polars as pl
 
 from overlaptrace.analysis.changes.durations import FreeSms
+from overlaptrace.analysis.findings.calls import FEWEST_CALLS
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, of_calls
 from overlaptrace.analysis.findings.schedule.kernel_fills_device import held_by_full_device
 from overlaptrace.analysis.findings.selectors import selector_for_calls
 from overlaptrace.model.trace import IS_COMPUTE
-
-_FEWEST_CALLS = 3
 
 
 def _needlessly_serial(context: Context) -> pl.DataFrame:
@@ -50,7 +49,7 @@ def find(context: Context) -> Iterator[Pattern]:
     counts = context.calls.group_by("collective", "phase").len("all")
     found = found.join(counts, on=["collective", "phase"], nulls_equal=True)
     found = found.filter(2 * pl.len().over("collective", "phase") >= pl.col("all"))
-    if found.height < _FEWEST_CALLS:
+    if found.height < FEWEST_CALLS:
         return
     kinds = " and ".join(found["collective"].fill_null("collective").unique().sort())
     yield Pattern(

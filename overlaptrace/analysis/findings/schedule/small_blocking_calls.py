@@ -6,7 +6,7 @@ from functools import partial
 import polars as pl
 
 from overlaptrace.analysis.changes.durations import Drop
-from overlaptrace.analysis.findings.calls import STEP
+from overlaptrace.analysis.findings.calls import FEWEST_CALLS, STEP
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, most, of_calls
 from overlaptrace.analysis.findings.payloads import Payload, carries
@@ -24,11 +24,10 @@ def find(context: Context) -> Iterator[Pattern]:
     for payload in (Payload.BATCH_STATISTICS, Payload.VALUES):
         found = context.calls.filter(carries(payload), ~_DESCRIBES_A_LARGER_CALL)
         count = round(found.height / max(found.select(STEP).n_unique(), 1))
-        # A single call has nothing to be merged with, and what it waits for is a late rank.
-        # Beyond the shortest, the time of an unmatched call may be such waiting too.
+        # Beyond the shortest, the time of an unmatched call may be waiting for a late rank.
         shortest = pl.when(pl.col("wait_ns").is_null()).then(pl.min("comm_ns"))
         latency_ns = found.select(pl.min_horizontal("stall_ns", shortest).sum()).item()
-        if count < 2 or not context.matters(latency_ns):
+        if count < FEWEST_CALLS or not context.matters(latency_ns):
             continue
         typical = found.select(pl.median("bytes")).item()
         calls = f"{count:,} calls a step{f', of about {size(typical)} each,' if typical else ''}"
