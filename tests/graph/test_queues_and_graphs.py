@@ -31,7 +31,7 @@ def downloading(host, world):
 
 
 def sharing(host, world):
-    """12 ms: a gather of 2 queues behind a reduction of 6 on another stream, before a layer of 4."""
+    """12 ms: a gather of 2 queues behind another stream's reduction of 6, before a layer of 4."""
     with host.on_stream(20):
         world.collective("reduce_scatter", 12 * MB)
     with host.on_stream(24):

@@ -154,7 +154,12 @@ def _beside_the_forward_pass(draft: Draft, calls: pl.DataFrame, gemms: pl.DataFr
     )
     forward = forward.with_columns((pl.col("share") / pl.last("share")).over(_STEP))
     buckets = buckets.join_asof(
-        forward, on="share", by=_STEP, strategy="forward", check_sortedness=False
+        forward,
+        on="share",
+        by=_STEP,
+        strategy="forward",
+        allow_exact_matches=False,
+        check_sortedness=False,
     )
     at, first, user = buckets.select("at", "first", "user").to_numpy().T
     ahead = draft.previous("lane", np.ones(draft.row_count, bool))

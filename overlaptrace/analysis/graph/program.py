@@ -123,5 +123,5 @@ class Program:
         return (
             self.ranks.select("launch", "rank")[moments["owner"]]
             .hstack(moments.select("owner", "step", "name", "op", "is_sync", end_ns="time_ns"))
-            .with_columns(*waits.select("moment", "blocked_ns"), start_ns=began)
+            .with_columns(*waits.select("moment", "row", "blocked_ns"), start_ns=began)
         )

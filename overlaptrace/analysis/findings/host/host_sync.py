@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import polars as pl
 
 from overlaptrace.analysis.changes.durations import RemoveSync
+from overlaptrace.analysis.changes.queues import IS_UPLOAD
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.host.gaps import host_bound_ns, host_places
 from overlaptrace.analysis.findings.pattern import Pattern, most
@@ -26,6 +27,7 @@ def find(context: Context) -> Iterator[Pattern]:
     idle, waits = idle.filter(call=call), waits.filter(call=call)
     name, count = most(idle, "call_range", "time_ns"), round(waits.height / context.rank_steps)
     where = f" inside {shorten(name, 50)}" if name not in (call, NO_RANGE) else ""
+    uploads = context.graph.where(IS_UPLOAD)[waits["row"]]
     yield Pattern(
         code="host_sync",
         message=f"in mid-step the host waits for the GPU, in {shorten(without_version(call), 50)}"
@@ -36,6 +38,7 @@ def find(context: Context) -> Iterator[Pattern]:
         change=lambda: RemoveSync(call),
         bound_ns=host_bound_ns(context, idle),
         proven=True,
+        remedy="blocking_upload" if 2 * uploads.sum() > len(uploads) else None,
     )
 
 
@@ -50,7 +53,8 @@ def _in_mid_step(context: Context) -> pl.DataFrame:
     return (
         graph.synchronisations()
         .filter(pl.col("blocked_ns") > 0)
-        .unique("moment", keep="first", maintain_order=True)
+        .sort("moment", "blocked_ns")
+        .unique("moment", keep="last", maintain_order=True)
         .join(spans, on=["owner", "step"], maintain_order="left")
         .filter(pl.col("end_ns").is_between("first_ns", "last_ns"))
         .with_columns(call=pl.coalesce("op", "name"))
