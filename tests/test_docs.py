@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 import pytest
 
-from overlaptrace.analysis.findings.host.host_stalls import CODES
+from overlaptrace.analysis.findings.host.host_stalls import STALLS
 from overlaptrace.cli.main import cli
 from overlaptrace.model.warnings import Code
 from overlaptrace.settings import parse_settings
@@ -97,4 +97,5 @@ def test_every_finding_is_documented():
     codes = {code for path in sources for code in re.findall(r'code="(\w+)"', path.read_text())}
     page = (ROOT / "docs/explain.md").read_text()
     assert len(codes) > 15
-    assert [code for code in {*codes, *CODES.values()} if f"`{code}`" not in page] == []
+    codes |= {code for code, _ in STALLS.values()}
+    assert [code for code in codes if f"`{code}`" not in page] == []

@@ -1,10 +1,13 @@
 """Which frameworks a trace shows, and whose knobs a remedy names."""
 
+import re
+from pathlib import Path
 from string import Template
 
 import pytest
 
 import overlaptrace
+from overlaptrace.analysis.findings import frameworks as module
 from overlaptrace.analysis.findings.frameworks import evidence, frameworks_in, remedies, remedy_for
 from overlaptrace.profiling.in_job.frameworks import _SIGNS_OF_USE
 from tests.analysis.knobs import foreign_knobs
@@ -38,6 +41,13 @@ def test_a_remedy_is_short_and_whole_and_names_no_other_frameworks_knob(framewor
         assert len(text) <= 220, text
         assert "$" not in text
         assert foreign_knobs(text, frameworks) == []
+
+
+def test_every_remedy_is_asked_for_by_some_finding():
+    folder = Path(module.__file__).parent
+    source = "".join(path.read_text() for path in folder.rglob("*.py"))
+    assert [key for key in remedies() if f'"{key}"' not in source] == []
+    assert set(re.findall(r'(?:code|remedy)="(\w+)"', source)) <= remedies().keys()
 
 
 def test_every_text_can_be_reached():
