@@ -318,6 +318,14 @@ def test_a_fault_of_one_kind_is_found_in_that_kind_alone(tmp_path):
         assert exposed_ns == pytest.approx(own.summary.budget.exposed_ns, rel=0.001)
 
 
+def test_picking_a_batch_is_no_data_loading(tmp_path):
+    written(Server(ranks=1, batches=decodes(3), scheduler_ranges=True), tmp_path)
+    idle = overlaptrace.explain(tmp_path).idle
+    picking = {each.activity for each in idle if each.range == "scheduler.get_next_batch_to_run"}
+    assert picking
+    assert "data_loading" not in picking
+
+
 def test_a_loaded_trace_and_a_saved_result_give_the_same(varied, tmp_path):
     folder, file = varied[0], tmp_path / "saved.json"
     file.write_text(printed("analyze", folder, "--format", "json"))

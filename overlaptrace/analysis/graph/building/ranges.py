@@ -22,7 +22,10 @@ _PATTERNS = {
     Activity.CHECKPOINT: (
         r"(?i)save.?(check|ckpt|model|state)|(checkpoint|ckpt|dcp|torch).?sav|^checkpoint$"
     ),
-    Activity.DATA_LOADING: r"(?i)data.?load|(load|next|get|fetch).?(data|batch)|batch.?generator",
+    # SGLang's `get_next_batch_to_run` schedules requests, and loads nothing.
+    Activity.DATA_LOADING: (
+        r"(?i)data.?load|(load|next|get|fetch).?(data|batch($|[^_]|_[^t]|_t[^o]))|batch.?generator"
+    ),
 }
 
 
