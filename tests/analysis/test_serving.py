@@ -319,11 +319,11 @@ def test_a_fault_of_one_kind_is_found_in_that_kind_alone(tmp_path):
 
 
 def test_picking_a_batch_is_no_data_loading(tmp_path):
-    written(Server(ranks=1, batches=decodes(3), scheduler_ranges=True), tmp_path)
-    idle = overlaptrace.explain(tmp_path).idle
-    picking = {each.activity for each in idle if each.range == "scheduler.get_next_batch_to_run"}
-    assert picking
-    assert "data_loading" not in picking
+    slow = {"scheduler.get_next": 50}
+    written(Server(ranks=1, batches=decodes(3), scheduler_ranges=True, range_time=slow), tmp_path)
+    first = overlaptrace.explain(tmp_path).findings[0]
+    assert "scheduler.get_next_batch_to_run" in first.message
+    assert first.code != "slow_data_loading"
 
 
 def test_a_loaded_trace_and_a_saved_result_give_the_same(varied, tmp_path):
