@@ -1,5 +1,7 @@
 """A DDP job whose lines of interest end in a tag, by which its test finds their numbers."""
 
+import os
+import sys
 import threading
 
 import torch
@@ -48,6 +50,12 @@ def elsewhere():
     torch.eye(2)  # other thread
 
 
+def is_traced_after_a_fork():
+    if (child := os.fork()) == 0:
+        os._exit(sys.getprofile() is not None)
+    return os.waitpid(child, 0)[1] != 0
+
+
 def main():
     dist.init_process_group("gloo")
     model = nn.parallel.DistributedDataParallel(Net())
@@ -57,6 +65,7 @@ def main():
         loss.backward()
         (thread := threading.Thread(target=elsewhere)).start()
         thread.join()
+        assert not is_traced_after_a_fork()
         if loss.detach():  # conversion
             optimizer.step()
     assert "__bool__" not in vars(torch.Tensor)

@@ -48,8 +48,10 @@ class Stacks:
         self._wrapped = [name for name in _CONVERSIONS if name not in vars(torch.Tensor)]
         for name in self._wrapped:
             setattr(torch.Tensor, name, _in_python(getattr(torch.Tensor, name)))
+        _running.add(self)
 
     def stop(self) -> None:
+        _running.discard(self)
         while self._wrapped:
             delattr(torch.Tensor, self._wrapped.pop())
 
@@ -95,6 +97,17 @@ class Stacks:
             yield f"{outer}:{caller.line_number}"
 
 
+def _after_fork() -> None:
+    """A data loader's worker would go on tracing its calls, and growing, for all its life."""
+    for stacks in list(_running):
+        stacks.stop()
+        sys.setprofile(None)
+
+
+_running = set[Stacks]()
+os.register_at_fork(after_in_child=_after_fork)
+
+
 def _in_python(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def convert(tensor: Any) -> Any:
         return method(tensor)
@@ -105,10 +118,11 @@ def _in_python(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
 @cache
 def _file(name: str) -> str | None:
     """None for a file of torch's, Python's or ours. The tracer cuts `sys.path` from names."""
-    path = next((path for entry in sys.path if (path := Path(entry, name)).is_file()), Path(name))
-    path = path.resolve()
-    ours = Path(__file__).resolve().parents[1]
-    if name.startswith(("<", "torch/", "overlaptrace/")) or path.is_relative_to(ours):
+    if name.startswith(("<", "torch/", "overlaptrace/")):
+        return None
+    found = (path for entry in sys.path if os.access(path := Path(entry, name), os.F_OK))
+    path = next(found, Path(name)).resolve()
+    if path.is_relative_to(Path(__file__).resolve().parents[1]):
         return None
     if {"site-packages", "dist-packages"} & set(path.parts):
         return _INSTALLED + re.split("(?:site|dist)-packages/", path.as_posix())[-1]
