@@ -41,6 +41,13 @@ if [[ -z "${OVERLAPTRACE_TESTS_NCCL:-}" ]]; then
         python3 -m pip install --quiet --no-deps --upgrade --target "$tools/nccl" nvidia-nccl-cu13
 fi
 
+# NVRTC compiles the kernel of --emulate without a GPU.
+if [[ -z "${OVERLAPTRACE_TESTS_NVRTC:-}" ]]; then
+    export OVERLAPTRACE_TESTS_NVRTC="$tools/nvrtc/nvidia/cu13/lib/libnvrtc.so.13"
+    [[ -f "$OVERLAPTRACE_TESTS_NVRTC" ]] ||
+        python3 -m pip install --quiet --no-deps --upgrade --target "$tools/nvrtc" "nvidia-cuda-nvrtc==13.*"
+fi
+
 if ! command -v actionlint >/dev/null; then
     [[ -x "$tools/lint/bin/actionlint" ]] || conda_install "$tools/lint" actionlint shellcheck
     export PATH="$PATH:$tools/lint/bin"

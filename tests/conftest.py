@@ -22,7 +22,7 @@ for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"
 # Tests that share something slow to start go to one worker. Other files go to any, each whole.
 _SHARED = {
     "browser": ("dashboards/",),
-    "ranks": ("workloads/", "recordings/test_freshness.py", "test_gpu_check.py"),
+    "ranks": ("workloads/", "emulation/", "recordings/test_freshness.py", "test_gpu_check.py"),
     "real traces": ("analysis/test_real_", "graph/test_real_traces.py"),
     # nsys stores the environment of every process on the machine. So a job that is given a secret
     # must not run beside a test that expects Nsight's report to stay in the run folder.

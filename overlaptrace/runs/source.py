@@ -163,6 +163,8 @@ def _emulation_warning(emulation: Emulation, on_cpu: bool) -> TraceWarning:
         f"collective took the link model's time for {', '.join(emulation.links)}, and no rank is "
         "ever late, so the real job will wait longer."
     )
-    if not on_cpu:
+    if on_cpu:
+        message += " On a CPU a call also takes the time in which a thread wakes, 0.1 ms or more."
+    else:
         message += " The GPU path of --emulate is untried: its tests have not yet run on a GPU."
     return TraceWarning(Code.EMULATED_RANKS, message)

@@ -4,11 +4,14 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.analysis.graph.devices import IS_UPDATE, Devices
+from overlaptrace.model.explanation import Cause
 from overlaptrace.model.spans import Ints
-from overlaptrace.model.trace import DURATION, IS_COMM
+from overlaptrace.model.trace import DURATION, IS_COMM, IS_COMPUTE
 from overlaptrace.support.lookup import as_text, numbers_of, take
 
 STEP = ("launch", "rank", "device", "step")
+FEWEST_CALLS = 3
+"""Fewer may be alike, or slow, by chance."""
 _CALL = ("launch", "rank", "device", "call")
 _BLOCKING_SHARE = 0.7
 _EXPOSED = pl.col("exposed_ns")
@@ -24,6 +27,7 @@ def calls_of(devices: Devices, stretches: pl.DataFrame) -> pl.DataFrame:
     line, wait_line     its lines in the ledger
     exposed_ns          as `stretches` assign it
     stall_ns            that, less its waiting for other ranks, which no reordering removes
+    is_awaited          whether compute of its step waited for it
     is_blocking         whether nearly all of it is exposed
     position, gemms     how many kernels and GEMMs began before it; also `gemms_by_its_end`
     before_*, after_*   the GEMM right before and right after it: `name`, `start_ns`, `end_ns`,
@@ -31,10 +35,16 @@ def calls_of(devices: Devices, stretches: pl.DataFrame) -> pl.DataFrame:
     last_*, next_*      the last GEMM or update to begin before its end, and the next: `row`,
                         `step`, `phase`, and whether it `updates` the weights
     held_by, held_row   the kind of edge that let it start, and the row at its other end
+    was_queued          whether that row is a transfer or copy that began while compute still ran
     """
     graph = devices.graph
     firsts = graph.rows.filter(IS_COMM).group_by(_CALL).agg(pl.col("row").min())
-    exposed = stretches.group_by(_CALL).agg(exposed_ns=DURATION.sum())
+    # On a CPU the host computes, and so is late when it waits for a call.
+    waiting = [Cause.SAME_STREAM.value, *[Cause.HOST_LATE.value] * graph.on_cpu]
+    is_awaited = (pl.col("holds_next") & (pl.col("cause") != Cause.TAIL.value)) | pl.col(
+        "cause"
+    ).is_in(waiting)
+    exposed = stretches.group_by(_CALL).agg(exposed_ns=DURATION.sum(), is_awaited=is_awaited.any())
     calls = (
         graph.matching.calls.filter(pl.col("step").is_not_null() & (pl.col("role") != "wait"))
         .drop("exposed_ns")
@@ -48,13 +58,18 @@ def calls_of(devices: Devices, stretches: pl.DataFrame) -> pl.DataFrame:
     start, end = calls["start"].to_numpy(), calls["end"].to_numpy()
     ending, marks = np.maximum(end - devices.latency_ns, start), devices.gemms_and_updates
     own_time = pl.col("comm_ns") - pl.col("wait_ns").fill_null(0)
-    line = pl.int_range(pl.len())
+    held = graph.start_causes.select(held_by="kind", held_row="source_row")[calls["row"]]
+    ahead, line = numbers_of(held["held_row"]), pl.int_range(pl.len())
+    computed_until = devices.end[devices.gemms.preceding(start)]
+    is_transfer = np.append(~graph.where(IS_COMPUTE), False)
     return calls.with_columns(
         *_gemm_beside(devices, "before", devices.gemms.preceding((start + end) // 2), start, end),
         *_gemm_beside(devices, "after", devices.gemms.following((start + end) // 2), start, end),
         *_mark(devices, "last", marks.preceding(ending)),
         *_mark(devices, "next", marks.following(ending)),
-        *graph.start_causes.select(held_by="kind", held_row="source_row")[calls["row"]],
+        *held,
+        was_queued=is_transfer[ahead]
+        & (devices.start[ahead] < computed_until - devices.latency_ns),
         line=line,
         wait_line=line + pl.len(),
         stall_ns=pl.min_horizontal("exposed_ns", own_time),

@@ -3,6 +3,7 @@
 import atexit
 import threading
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from itertools import count
 from queue import SimpleQueue
@@ -14,6 +15,8 @@ from . import values
 from .calls import Call, marked
 from .work import Work
 
+# To wake from a sleep takes about this long, so a caller with less to wait keeps its core.
+_SHORTEST_SLEEP_NS = 100_000
 _ids = count(1)
 
 
@@ -69,7 +72,8 @@ class CpuCommunicator:
         if blocking or is_callback:
             if not is_callback:
                 self._drain()
-            self._transfer(call.range_name, call.time_ns)
+            is_short = call.time_ns < _SHORTEST_SLEEP_NS
+            self._transfer(call.range_name, call.time_ns, _spin if is_short else time.sleep)
             return Work(call.result)
         work = CpuWork(call)
         with marked(f"overlaptrace:post id={work.end.id}"):
@@ -80,14 +84,22 @@ class CpuCommunicator:
     def _drain(self) -> None:
         if (last := self._last) is not None:
             last.marked_wait()
+            if self._last is last:
+                self._last = None
 
-    def _transfer(self, name: str, time_ns: float) -> None:
+    def _transfer(self, name: str, time_ns: float, pause: Callable[[float], None]) -> None:
         with self._wire, marked(name):
-            time.sleep(time_ns / 1e9)
+            pause(time_ns / 1e9)
 
     def _serve(self) -> None:
         while True:
             name, time_ns, work = self._queue.get()
-            self._transfer(name, time_ns)
+            self._transfer(name, time_ns, time.sleep)
             work.finish()
             del work  # An idle thread must not keep a call's tensors alive.
+
+
+def _spin(seconds: float) -> None:
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        pass

@@ -105,7 +105,9 @@ class GpuCommunicator:
             values.apply(others)
             if not blocking:
                 stream.wait_stream(current)
-            graph = self._kernel.capture_id(current.cuda_stream)
+            # Asked through torch first, which also gives a new thread the driver's context.
+            is_captured = torch.cuda.is_current_stream_capturing()
+            graph = self._kernel.capture_id(current.cuda_stream) if is_captured else None
             with marked(call.range_name):
                 # A graph cannot wait for an event from outside it, nor the other way round.
                 if self._last is not None and self._last[0] != stream and self._last[2] == graph:

@@ -51,6 +51,7 @@ class _Batch:
     transfers: list[tuple[Call, int]] = field(default_factory=list)
     """A GPU's sends and receives with their peers, which become one kernel."""
     works: list[Work] = field(default_factory=list)
+    directions: set[str] = field(default_factory=set)
 
 
 class StandInGroup(dist.ProcessGroup):
@@ -82,8 +83,7 @@ class StandInGroup(dist.ProcessGroup):
         tensors = _listed(tensors)
         root = opts if isinstance(opts, int) else getattr(opts, "rootRank", root)
         fills = [
-            Fill(t, t, clean=root != self._rank and t.is_floating_point() and t.element_size() > 1)
-            for t in tensors
+            Fill(each, each) if root == self._rank else values.received(each) for each in tensors
         ]
         return self._collective("broadcast", _bytes(tensors), fills, tensors, opts)
 
@@ -98,9 +98,11 @@ class StandInGroup(dist.ProcessGroup):
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
+        fills = []
         for output, own in zip(outputs, inputs, strict=True):
             self._check_shard("all-gather", own, output)
-        return self._gather("all_gather", list(zip(outputs, inputs, strict=True)), opts)
+            fills.append(values.gathered(output, own, self._rank))
+        return self._collective("all_gather", _bytes(outputs), fills, outputs, opts)
 
     def all_gather_single(self, output: Tensor, own: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [own], opts)
@@ -180,7 +182,6 @@ class StandInGroup(dist.ProcessGroup):
     def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
         """A few integers, such as a shape or a vote, are answered with the last that were sent."""
         tensor = tensors[0]
-        self.setting.note(_NO_BUBBLE)
         echo = self._echoes.get((tensor.dtype, tensor.shape))
         fill = values.unknown(tensor) if echo is None else Fill(tensor, echo.to(tensor.device))
         return self._transfer("recv", fill, tensor, peer)
@@ -193,6 +194,8 @@ class StandInGroup(dist.ProcessGroup):
 
     def _end_coalescing(self, device: torch.device) -> Work:
         batch, self._batch = self._batch or _Batch(), None
+        if batch.directions == {"recv"}:  # A ring always sends too.
+            self.setting.note(_NO_BUBBLE)
         if batch.transfers:
             batch.works.append(self._issue(self._merged(batch.transfers), None, blocking=False))
         return Works(batch.works)
@@ -251,6 +254,10 @@ class StandInGroup(dist.ProcessGroup):
         return self._issue(call, None, blocking=not getattr(opts, "asyncOp", True))
 
     def _transfer(self, collective: str, fill: Fill, tensor: Tensor, peer: int) -> Work:
+        if self._batch is not None:
+            self._batch.directions.add(collective)
+        elif collective == "recv":
+            self.setting.note(_NO_BUBBLE)
         times = self._times_with(peer)
         call = Call(
             collective=collective,
@@ -355,6 +362,9 @@ class StandInGroup(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:  # noqa: N802
         self._description = description
 
+    group_name, group_desc = property(getGroupName), property(getGroupDesc)
+    _set_group_name, _set_group_desc = setGroupName, setGroupDesc
+
 
 @dataclass(frozen=True)
 class _Backend:
@@ -371,9 +381,6 @@ class _Backend:
         return False
 
     def eager_connect_single_device(self, device: torch.device) -> None:
-        pass
-
-    def _set_default_timeout(self, timeout: object) -> None:
         pass
 
     def _comm_ptr(self) -> int:

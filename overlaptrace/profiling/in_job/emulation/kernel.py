@@ -2,8 +2,8 @@
 
 import ctypes
 import sys
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,7 @@ from torch import Tensor
 from .refusals import not_emulated
 from .values import Fill
 
-COLLECTIVES = (
-    *("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce"),
-    *("gather", "scatter", "barrier", "send", "recv", "send_recv"),
-)
+SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 544  # As NCCL's kernels have.
 _MOST_FILLS = 64
 _BYTES = 0
@@ -31,7 +28,6 @@ _KINDS = {
 # From cuda.h.
 _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
-_CAPTURE_ACTIVE = 1
 
 
 class _Fill(ctypes.Structure):
@@ -40,9 +36,10 @@ class _Fill(ctypes.Structure):
         ("source", ctypes.c_void_p),
         ("target_bytes", ctypes.c_uint64),
         ("source_bytes", ctypes.c_uint64),
-        ("factor", ctypes.c_double),
-        ("kind", ctypes.c_int),
-        ("clean", ctypes.c_int),
+        ("factor", ctypes.c_float),
+        ("kind", ctypes.c_short),
+        ("clean", ctypes.c_short),
+        ("own_copy", ctypes.c_int),
     )
 
 
@@ -61,14 +58,16 @@ class Job(ctypes.Structure):
             source, target = fill.source, fill.target
             size = (source if target is None else target).nbytes
             job.total_bytes += size
+            is_alike = target is None or target.dtype == source.dtype
             job.fills[place] = _Fill(
                 None if target is None else target.data_ptr(),
                 source.data_ptr(),
                 size,
                 source.nbytes,
                 fill.factor,
-                _BYTES if _only_copies(fill) else _KINDS[source.dtype],
+                _KINDS.get(source.dtype, _BYTES) if is_alike else _BYTES,
                 fill.clean,
+                -1 if fill.own_copy is None else fill.own_copy,
             )
         return job
 
@@ -87,23 +86,18 @@ def split_fills(fills: Sequence[Fill]) -> tuple[list[Fill], list[Fill]]:
 
 
 def _only_copies(fill: Fill) -> bool:
-    return fill.factor == 1 and not fill.clean
+    return fill.factor == 1 and not fill.clean and fill.own_copy is None
 
 
 def _is_flat(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_contiguous()
 
 
-def source_code() -> str:
-    kernels = "".join(f"COLLECTIVE({name})\n" for name in COLLECTIVES)
-    return Path(__file__).with_suffix(".cu").read_text() + kernels
-
-
-def compile_for(nvrtc: ctypes.CDLL, architecture: str) -> bytes:
-    """The binary for a GPU such as `sm_90`."""
+def compile_for(nvrtc: ctypes.CDLL, architecture: str, name: str) -> bytes:
+    """The binary of a kernel of that name, for a GPU such as `sm_90`."""
     program, size = ctypes.c_void_p(), ctypes.c_size_t()
     nvrtc.nvrtcCreateProgram(
-        ctypes.byref(program), source_code().encode(), b"kernel.cu", 0, None, None
+        ctypes.byref(program), SOURCE.read_bytes(), b"kernel.cu", 0, None, None
     )
 
     def fetch(what: str) -> bytes:
@@ -112,9 +106,9 @@ def compile_for(nvrtc: ctypes.CDLL, architecture: str) -> bytes:
         getattr(nvrtc, f"nvrtcGet{what}")(program, content)
         return content.raw
 
-    options = (f"--gpu-architecture={architecture}".encode(), b"--std=c++17")
+    options = f"--gpu-architecture={architecture} --std=c++17 -DNAME={name}".encode().split()
     try:
-        if nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * 2)(*options)):
+        if nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * 3)(*options)):
             log = fetch("ProgramLog").rstrip(b"\0\n").decode(errors="replace")
             raise not_emulated(f"{architecture}, for which NVRTC said: {log}")
         return fetch("CUBIN")
@@ -137,25 +131,18 @@ def _load_nvrtc() -> ctypes.CDLL:
 
 
 class Kernel:
-    """The kernels of `binary`, in the current context of `driver`."""
+    """Each collective's kernel, made by `build(name)` in about a second when first needed."""
 
-    def __init__(self, driver: ctypes.CDLL, binary: bytes, device: int) -> None:
-        self._driver = driver
-        module, handle, most = ctypes.c_void_p(), ctypes.c_int(), ctypes.c_int()
-        self._call("cuModuleLoadData", ctypes.byref(module), binary)
+    def __init__(self, driver: ctypes.CDLL, build: Callable[[str], bytes], device: int) -> None:
+        self._driver, self._build = driver, build
+        self._functions: dict[str, ctypes.c_void_p] = {}
+        handle, most = ctypes.c_int(), ctypes.c_int()
         self._call("cuDeviceGet", ctypes.byref(handle), device)
         self._call(
             "cuDeviceGetAttribute", ctypes.byref(most), _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, handle
         )
         # With half of an SM's, a block has no room for another or for a large GEMM's beside it.
         self._shared_bytes = most.value // 2 + 1024
-        self._functions = {name: ctypes.c_void_p() for name in COLLECTIVES}
-        for name, function in self._functions.items():
-            symbol = f"emulated_collective_{name}".encode()
-            self._call("cuModuleGetFunction", ctypes.byref(function), module, symbol)
-            self._call(
-                "cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, self._shared_bytes
-            )
 
     def launch(
         self, collective: str, fills: Sequence[Fill], time_ns: float, blocks: int, stream: int
@@ -164,22 +151,34 @@ class Kernel:
         job = Job.of(fills, time_ns)
         self._call(
             "cuLaunchKernel",
-            self._functions[collective],
+            self._function(collective),
             *(blocks, 1, 1, _THREADS, 1, 1, self._shared_bytes),
             ctypes.c_void_p(stream),
             (ctypes.c_void_p * 1)(ctypes.addressof(job)),
             None,
         )
 
-    def capture_id(self, stream: int) -> int | None:
-        """The number of the CUDA graph that the stream is being captured in, if any."""
+    def capture_id(self, stream: int) -> int:
+        """The number of the CUDA graph that the stream is being captured in."""
         status, number = ctypes.c_int(), ctypes.c_uint64()
         self._call(
             "cuStreamGetCaptureInfo_v2",
             *(ctypes.c_void_p(stream), ctypes.byref(status), ctypes.byref(number)),
             *(None, None, None),
         )
-        return number.value if status.value == _CAPTURE_ACTIVE else None
+        return number.value
+
+    def _function(self, collective: str) -> ctypes.c_void_p:
+        if collective not in self._functions:
+            name = f"emulated_collective_{collective}"
+            module, function = ctypes.c_void_p(), ctypes.c_void_p()
+            self._call("cuModuleLoadData", ctypes.byref(module), self._build(name))
+            self._call("cuModuleGetFunction", ctypes.byref(function), module, name.encode())
+            self._call(
+                "cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, self._shared_bytes
+            )
+            self._functions[collective] = function
+        return self._functions[collective]
 
     def _call(self, name: str, *arguments: Any) -> None:
         if code := getattr(self._driver, name)(*arguments):
@@ -192,7 +191,5 @@ class Kernel:
 @cache
 def kernel_for(device: int) -> Kernel:
     major, minor = torch.cuda.get_device_capability(device)
-    binary = compile_for(_load_nvrtc(), f"sm_{major}{minor}")
-    with torch.cuda.device(device):
-        torch.cuda.Event().record()  # The driver's calls need a context on this thread.
-        return Kernel(ctypes.CDLL("libcuda.so.1"), binary, device)
+    build = partial(compile_for, _load_nvrtc(), f"sm_{major}{minor}")
+    return Kernel(ctypes.CDLL("libcuda.so.1"), build, device)

@@ -84,8 +84,8 @@ class Emulator:
                 )
         store, rank, world_size = next(self._rendezvous(""))
         joined = {"store": store, "rank": rank, "world_size": world_size, "init_method": None}
-        if given.get("backend") == "mpi":  # With that, torch would not pass the rank on.
-            given["backend"] = None
+        if given.get("backend"):
+            given["backend"] = _as_it_runs(str(given["backend"]))
         original(**given | joined)
 
     def _new_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -134,15 +134,14 @@ def _split(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _batch(original: Callable[..., list[dist.Work]], p2p_op_list: list[Any]) -> list[dist.Work]:
     """On a GPU a batch is one kernel. torch makes it one only for its own class of group."""
-    if not (p2p_op_list and p2p_op_list[0].tensor.is_cuda):
-        return original(p2p_op_list)
+    c10d._check_p2p_op_list(p2p_op_list)
     group, device = p2p_op_list[0].group or c10d._get_default_group(), p2p_op_list[0].tensor.device
     group._start_coalescing(device)
     try:
-        original(p2p_op_list)
+        each = original(p2p_op_list)
     finally:
-        work = group._end_coalescing(device)
-    return [work]
+        whole = group._end_coalescing(device)
+    return [whole] if device.type == "cuda" else each
 
 
 def _forward_operators() -> torch.library.Library:

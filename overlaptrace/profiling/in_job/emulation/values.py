@@ -16,6 +16,8 @@ LARGEST_HALF = 65504.0
 # A prime number of 16-byte words, so that the rows of no usual matrix come out alike.
 _NOISE_ITEMS = 16 * 4093
 _NOISE_DEVIATION = 0.1
+# Fewer elements are figures, such as losses or norms, which a script may expect to be equal.
+_VARIED_FROM = 256
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,23 @@ class Fill:
     factor: float = 1.0
     clean: bool = False
     """Whether to zero what can only be uninitialised memory: NaN, and what no half can hold."""
+    own_copy: int | None = None
+    """If given, every other copy of the source varies from it by about a tenth."""
+
+
+def gathered(target: Tensor, shard: Tensor, rank: int) -> Fill:
+    """Were all shards alike, a sharded router would score its experts alike, and use only one."""
+    varies = _is_wide_float(shard) and shard.dtype == target.dtype
+    return Fill(target, shard, own_copy=rank if varies and shard.numel() >= _VARIED_FROM else None)
+
+
+def received(target: Tensor) -> Fill:
+    """For a broadcast from a peer. The tensor may be this rank's copy, or uninitialised."""
+    return Fill(target, target, clean=_is_wide_float(target))
+
+
+def _is_wide_float(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() > 1
 
 
 def reduced(target: Tensor, source: Tensor, reduction: Any, ranks: int) -> Fill:
@@ -61,6 +80,11 @@ def _noise(dtype: torch.dtype, device: torch.device) -> Tensor:
     return noise
 
 
+@cache
+def _factors(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return (1 + _noise(dtype, device)).repeat(count // _NOISE_ITEMS + 1)
+
+
 def apply(fills: Iterable[Fill]) -> None:
     """Carries them out with torch's own operators, unseen by autograd as a collective is."""
     with torch.inference_mode():
@@ -71,17 +95,17 @@ def apply(fills: Iterable[Fill]) -> None:
 
 def _apply(target: Tensor, source: Tensor, fill: Fill) -> None:
     if target.numel() != source.numel() or not target.is_set_to(source):
-        _repeat_into(target, source)
+        _repeat_into(target, source, fill.own_copy)
     if fill.factor != 1:
         is_whole = not (target.is_floating_point() or target.is_complex())
         target.mul_(round(fill.factor) if is_whole else fill.factor)
-        if target.dtype == torch.float16:
-            target.clamp_(-LARGEST_HALF, LARGEST_HALF)
+    if target.dtype == torch.float16 and (fill.factor != 1 or fill.own_copy is not None):
+        target.clamp_(-LARGEST_HALF, LARGEST_HALF)
     if fill.clean:
         target.masked_fill_(~(target.abs() <= LARGEST_HALF), 0)
 
 
-def _repeat_into(target: Tensor, source: Tensor) -> None:
+def _repeat_into(target: Tensor, source: Tensor, own_copy: int | None) -> None:
     own, source = target.contiguous(), source.reshape(-1)
     if source.untyped_storage().data_ptr() == own.untyped_storage().data_ptr():
         source = source.clone()  # An all-gather in place.
@@ -89,7 +113,13 @@ def _repeat_into(target: Tensor, source: Tensor) -> None:
     if flat.dtype != source.dtype:
         flat, source = flat.view(torch.uint8), source.contiguous().view(torch.uint8)
     copies, rest = divmod(len(flat), len(source))
-    flat[: len(flat) - rest].view(copies, len(source)).copy_(source)
+    rows = flat[: len(flat) - rest].view(copies, len(source))
+    if own_copy is None:
+        rows.copy_(source)
+    else:
+        factors = _factors(1 << (copies + len(source)).bit_length(), flat.dtype, flat.device)
+        torch.mul(source, factors.as_strided(rows.shape, (1, 1)), out=rows)
+        rows[own_copy] = source
     if rest:
         flat[-rest:].copy_(source[:rest])
     if not target.is_contiguous():
