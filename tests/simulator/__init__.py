@@ -13,9 +13,12 @@ kernels never wait for SMs.
 """
 
 from tests.simulator.host import Group, Host
-from tests.simulator.jobs.data_parallel import DDP, ZeRO
+from tests.simulator.jobs.batch_norm import BatchNorm
+from tests.simulator.jobs.compiled import Compiled, Graphed
+from tests.simulator.jobs.data_parallel import DDP, GradientHooks, ZeRO
 from tests.simulator.jobs.fsdp import FSDP
 from tests.simulator.jobs.pipeline import Pipeline
+from tests.simulator.jobs.ring_attention import RingAttention
 from tests.simulator.jobs.serving import Serving
 from tests.simulator.jobs.tensor_parallel import TensorParallel
 from tests.simulator.machine import Machine
@@ -25,11 +28,16 @@ from tests.simulator.training import Job
 __all__ = [
     "DDP",
     "FSDP",
+    "BatchNorm",
+    "Compiled",
+    "GradientHooks",
+    "Graphed",
     "Group",
     "Host",
     "Job",
     "Machine",
     "Pipeline",
+    "RingAttention",
     "Run",
     "Serving",
     "TensorParallel",

@@ -5,7 +5,7 @@ from functools import cache
 from heapq import heappop, heappush
 from itertools import count
 
-OPEN, CLOSE, CALL = range(3)
+OPEN, CLOSE, CALL, HAND_OVER, JOIN = range(5)
 # How much of the slowdown each kind of kernel suffers. The ratios are those seen on an A100 beside
 # an all-gather (https://github.com/NVIDIA/nccl/issues/1428).
 _SENSITIVITIES = (("gemm", 0.9), ("flash", 1.0))
@@ -35,6 +35,12 @@ class Call(Span):
     """Blocks on `before`, issues its `commands`, and then blocks on `after`."""
 
     __slots__ = ("after", "before", "commands", "correlation", "cost", "event", "stream", "wake")
+
+
+class HostCollective(Span):
+    """A collective on a worker thread of the host. It ends `duration` after the last rank came."""
+
+    __slots__ = ("done", "duration", "key", "members")
 
 
 class Command:
@@ -97,7 +103,7 @@ class Engine:
     def __init__(self, machine):
         self._machine = machine
         self._heap, self._order = [], count()
-        self._meetings = {}
+        self._meetings, self._host_meetings = {}, defaultdict(list)
         self._communication = defaultdict(_Communication)
         self._event_latency = round(1000 * machine.event_latency_us)
 
@@ -141,8 +147,14 @@ class Engine:
             if action == CLOSE:
                 span.end = now
                 continue
+            if action == JOIN:
+                yield from _known(span.done)
+                now = max(now, span.done.time)
+                continue
             span.start = now
-            if action == OPEN:
+            if action == HAND_OVER:
+                self._hand_over(span)
+            if action != CALL:
                 continue
             if span.before is not None:
                 yield from _known(span.before)
@@ -154,6 +166,15 @@ class Engine:
                 yield from _known(signal)
                 now = max(now, signal.time + span.wake)
             span.end = now
+
+    def _hand_over(self, collective):
+        arrived = self._host_meetings[collective.key]
+        arrived.append(collective)
+        if len(arrived) == collective.members:
+            last = max(arrived, key=lambda each: each.start)
+            for each in arrived:
+                each.end = last.start + last.duration
+                self._fire(each.done, each.end)
 
     def _stream(self, rank, queue):
         # `reached` is when all that is ahead in the queue was done, and `released` when the waits

@@ -6,11 +6,23 @@ from dataclasses import dataclass
 from itertools import count
 from random import Random
 
-from tests.simulator.engine import CALL, CLOSE, OPEN, Call, Command, Row, Signal, Span
+from tests.simulator.engine import (
+    CALL,
+    CLOSE,
+    HAND_OVER,
+    JOIN,
+    OPEN,
+    Call,
+    Command,
+    HostCollective,
+    Row,
+    Signal,
+    Span,
+)
 from tests.simulator.links import collective_us, transfer_us
 
 DEFAULT_STREAM = 7
-MAIN_THREAD, AUTOGRAD_THREAD = 0, 1
+MAIN_THREAD, AUTOGRAD_THREAD, GLOO_THREAD = range(3)
 _HOST_JITTER = 5
 _SHORT_CALL = 0.3
 # The profiler's cost for a call and for a launch, where an operator's is 1.
@@ -32,6 +44,7 @@ class Group:
     ranks: range
     link_factor: float = 1.0
     """How much faster its link is than the machine's."""
+    backend: str = "cuda:nccl"
 
 
 class Host:
@@ -53,7 +66,8 @@ class Host:
             Random(f"{machine.seed} {rank} {part}")
             for part in ("host", "device", "profiler", "step")
         )
-        self._host_speed, self._gpu_factor = machine.host_speed, machine.slow_gpu.get(rank, 1)
+        self._host_speed = machine.host_speed / machine.slow_host.get(rank, 1)
+        self._gpu_factor = machine.slow_gpu.get(rank, 1)
         self._last_row, self._last_on_communicator = None, {}
         self._thread, self._delay, self._graph, self._turn = MAIN_THREAD, 0, None, None
         self._external_ids, self._correlations, self._row_numbers = count(1), count(1), count()
@@ -166,6 +180,28 @@ class Host:
             transfers.append((self._next_key(f"{group.name}:{peer}>{self.rank}"), 2, 0))
         communicator = group.name if batched else (group.name, (*sends, *receives)[0][0])
         self._nccl("send_recv", communicator, transfers, args)
+
+    def hand_over(self, name, group, us, args=None):
+        """Starts a collective on gloo's thread, and returns it for `join`."""
+        work = HostCollective("user_annotation", name, GLOO_THREAD, next(self._external_ids), args)
+        work.key, work.members = self._next_key(group.name), len(group.ranks)
+        work.duration, work.done = self._device_ns(us), Signal()
+        self._append(HAND_OVER, work)
+        return work
+
+    def join(self, work):
+        """Sleeps until that collective has ended. The profiler records nothing for this."""
+        self._append(JOIN, work)
+        self.work(30)
+
+    def malloc(self, us):
+        self._call("cudaMalloc", cost=us / self.machine.call_us)
+
+    def free(self, us):
+        """Waits for all the device's work, and then takes `us` to unmap the memory."""
+        after = [queue[-1].done for queue in self.queues.values()]
+        call = self._call("cudaFree", after=after, cost=us / self.machine.call_us)
+        call.wake += call.cost
 
     def record(self):
         """Records a new event on the current stream, and returns it."""

@@ -4,8 +4,8 @@ import gzip
 import json
 from functools import lru_cache
 
-from tests.simulator.engine import CALL, CLOSE, Row
-from tests.simulator.host import AUTOGRAD_THREAD, MAIN_THREAD
+from tests.simulator.engine import CALL, CLOSE, HAND_OVER, Row
+from tests.simulator.host import AUTOGRAD_THREAD, GLOO_THREAD, MAIN_THREAD
 from tests.simulator.links import GPUS_PER_NODE
 
 _BASE_NS = 1_767_189_312_000_000_000
@@ -18,6 +18,8 @@ _SYNC_KINDS = {
     "cudaDeviceSynchronize": "Context Sync",
 }
 _CALLBACK_IDS = {
+    "cudaMalloc": 20,
+    "cudaFree": 22,
     "cudaMemcpyAsync": 41,
     "cudaStreamSynchronize": 131,
     "cudaEventRecord": 135,
@@ -56,7 +58,7 @@ def _header(host):
         {
             "pg_name": group.name,
             "pg_desc": group.description,
-            "backend_config": "cuda:nccl",
+            "backend_config": group.backend,
             "pg_size": len(group.ranks),
             "ranks": list(group.ranks),
         }
@@ -99,7 +101,7 @@ class _Writer:
         for _, action, span in self._program:
             if action == CALL:
                 yield from self._call(span)
-            elif action == CLOSE and span.name is not None:
+            elif action in (CLOSE, HAND_OVER) and span.name is not None:
                 args = f'"External id": {span.external_id}{self._more(span.args)}'
                 yield self._on_host(span, args)
         yield from self._names()
@@ -143,6 +145,8 @@ class _Writer:
 
     def _names(self):
         threads = [(self._pid, self._pid + number, name) for number, name in _THREAD_NAMES]
+        if any(action == HAND_OVER for _, action, _ in self._program):
+            threads.append((self._pid, self._pid + GLOO_THREAD, "pt_gloo_runloop"))
         threads += [(self._device, stream, f"stream {stream} ") for stream in self._streams]
         named = [("process_name", self._pid, 0, "python")]
         named += [("thread_name", *thread) for thread in threads]

@@ -15,6 +15,8 @@ class Machine:
     """Joins nodes of 8 with a network of this rate for each GPU."""
     host_speed: float = 1.0
     """Divides all host time, a data loader's included."""
+    slow_host: dict[int, float] = field(default_factory=dict)
+    """For a rank, the factor by which its host takes longer."""
     range_time: dict[str, float] = field(default_factory=dict)
     """For the start of a range's name, the factor by which the host takes longer inside it."""
     kernel_time: dict[str, float] = field(default_factory=dict)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from random import Random
 from statistics import fmean
 
-from tests.simulator.machine import Machine
+from tests.simulator.stalls import Staller, Stalls
 
 MB = 1 << 20
 _GEMM = (
@@ -47,7 +47,7 @@ def _linear(us, weights):
     return Operator("aten::linear", GEMM, us, "MmBackward0", backward, weights)
 
 
-_NORM = Operator(
+NORM = Operator(
     "aten::layer_norm",
     f"{_NATIVE}vectorized_layer_norm_kernel<c10::BFloat16, float>(int, float, c10::BFloat16*)",
     40,
@@ -60,7 +60,7 @@ _NORM = Operator(
         ),
     ),
 )
-_ATTENTION = Operator(
+ATTENTION = Operator(
     "aten::scaled_dot_product_attention",
     _FLASH.format("flash_fwd_kernel"),
     250,
@@ -81,14 +81,14 @@ _GELU = Operator(
     (("aten::gelu_backward", _ELEMENTWISE.format("GeluBackwardCUDAKernelImpl"), 70),),
 )
 # A layer takes 1.68 ms forward and 3.33 ms backward.
-_BLOCKS = {
-    "attention": (_NORM, _linear(300, 3 / 12), _ATTENTION, _linear(120, 1 / 12)),
-    "mlp": (_NORM, _linear(420, 4 / 12), _GELU, _linear(420, 4 / 12)),
+BLOCKS = {
+    "attention": (NORM, _linear(300, 3 / 12), ATTENTION, _linear(120, 1 / 12)),
+    "mlp": (NORM, _linear(420, 4 / 12), _GELU, _linear(420, 4 / 12)),
 }
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job(Machine):
+class Job(Stalls):
     layers: int = 6
     steps: int = 4
     warmup_steps: int = 1
@@ -101,6 +101,9 @@ class Job(Machine):
     """For a data-parallel replica, the factor by which its kernels and their grids are larger."""
     reshuffle_work: bool = False
     """Deals those factors out anew in each step, as a sampler does with long sequences."""
+    long_sequence: float = 1.0
+    """The factor by which attention takes longer on one replica, the next one in each step. Packed
+    sequences have as many tokens everywhere, so no other kernel differs, and no grid."""
     slow_loader: dict[int, float] = field(default_factory=dict)
     """For a rank, the milliseconds that its data loader takes on top of the usual 0.2."""
     sync_after_layer: int | None = None
@@ -138,7 +141,11 @@ class Job(Machine):
     def balanced(self):
         """The same job with the same total of work, shared evenly."""
         scale = self.compute_scale * fmean(self.work_factors(0))
-        return replace(self, compute_scale=scale, uneven_work={}, reshuffle_work=False)
+        even = replace(self, compute_scale=scale, uneven_work={}, reshuffle_work=False)
+        if self.long_sequence == 1:
+            return even
+        attention = 1 + (self.long_sequence - 1) * self.replica_size / self.ranks
+        return replace(even, long_sequence=1, kernel_time=self.kernel_time | {"flash": attention})
 
     def program(self, host):
         step = self.prepare(host)
@@ -189,9 +196,10 @@ class Model:
         """`replicas` is the data-parallel process group, if there is one."""
         self.job, self.host, self.replicas = job, host, replicas
         self._scale, self._deferred = scale * job.compute_scale, []
-        self._work = {}
+        self._work, self._stalls = {}, Staller(job, host)
         self.after_block = self.after_block_backward = lambda: None
         self.after_optimizer = lambda: None
+        self.before_layer = lambda layer: None
         self.on_gradient = lambda share: None
 
     @property
@@ -205,8 +213,18 @@ class Model:
     def label(self, name):
         return self.host.range(name) if self.job.labels else nullcontext()
 
+    def forward_pass(self):
+        for layer in range(self.job.layers):
+            self.forward_layer(layer)
+
+    def backward_pass(self):
+        for _ in range(self.job.layers):
+            self.backward_layer()
+
     def forward_layer(self, layer):
-        for name, operators in _BLOCKS.items():
+        self.before_layer(layer)
+        self._stalls.before_layer(layer)
+        for name, operators in BLOCKS.items():
             with self.label(name):
                 self.forward_block(operators)
                 self.after_block()
@@ -218,7 +236,10 @@ class Model:
 
     def forward_block(self, operators):
         for operator in operators:
-            self.compute(operator.name, operator.kernel, operator.us)
+            self.forward_operator(operator)
+
+    def forward_operator(self, operator):
+        self.compute(operator.name, operator.kernel, operator.us)
 
     def metrics(self, late):
         """One of the two places at which the job can compute its metrics."""
@@ -234,16 +255,21 @@ class Model:
             self.host.work(1000 * self.job.log_ms)
 
     def backward_layer(self):
-        host = self.host
-        for operators in reversed(_BLOCKS.values()):
+        for operators in reversed(BLOCKS.values()):
             for operator in reversed(operators):
-                if operator is _NORM:
+                if operator is NORM:
                     self.after_block_backward()
-                with autograd_node(host, operator.node), host.op(operator.node):
-                    self.backward_operator(operator, operators)
-                if operator.weights:
-                    with autograd_node(host, "torch::autograd::AccumulateGrad"):
-                        self.on_gradient(operator.weights)
+                self.backward_node(operator, operators)
+
+    def backward_node(self, operator, block):
+        with autograd_node(self.host, operator.node), self.host.op(operator.node):
+            self.backward_operator(operator, block)
+        self.accumulate_gradient(operator)
+
+    def accumulate_gradient(self, operator):
+        if operator.weights:
+            with autograd_node(self.host, "torch::autograd::AccumulateGrad"):
+                self.on_gradient(operator.weights)
 
     def backward_operator(self, operator, block):
         for each in operator.backward:
@@ -251,10 +277,13 @@ class Model:
 
     def captured_layer(self):
         """A layer's forward kernels as a CUDA graph replays them, with no host work."""
-        for operators in _BLOCKS.values():
+        for operators in BLOCKS.values():
             for operator in operators:
-                self.host.launch(operator.kernel, operator.us * self.scale, self._grid(operator.us))
+                self.captured(operator.kernel, operator.us)
             self.after_block()
+
+    def captured(self, kernel, us):
+        self.host.launch(kernel, us * self.scale, self._grid(us))
 
     def load_batch(self):
         host = self.host
@@ -290,10 +319,17 @@ class Model:
             host.wait(self._deferred.pop())
         if self.job.sync_each_step:
             item(host)
+        self._stalls.after_step()
 
     def compute(self, op, kernel, us):
         """Launches a kernel that grows with the batch."""
-        launch(self.host, op, kernel, us * self.scale, self._grid(us))
+        launch(self.host, op, kernel, self._kernel_us(kernel, us), self._grid(us))
+
+    def _kernel_us(self, kernel, us):
+        job, host = self.job, self.host
+        replicas = job.ranks // job.replica_size
+        is_long = "flash" in kernel and host.rank // job.replica_size == len(host.steps) % replicas
+        return us * self.scale * (job.long_sequence if is_long else 1)
 
     def _statistics(self):
         how, size = self.job.statistics, round(self.job.statistics_mb * MB)

@@ -32,6 +32,8 @@ class Bucketed(Job):
     """Micro-batches in a step."""
     no_sync: bool = False
     """Reduces only the gradients of the last of them."""
+    blocking_buckets: bool = False
+    """Reduces each bucket on the compute stream, so that nothing runs beside it."""
 
 
 class Reducer:
@@ -67,7 +69,10 @@ class Reducer:
 
     def _reduce(self):
         kind, size, self._filled_mb = self._job.gradient_collective, round(self._filled_mb * MB), 0
-        self._pending.append(self._group.collective(kind, size, async_op=True))
+        if self._job.blocking_buckets:
+            self._group.collective(kind, size)
+        else:
+            self._pending.append(self._group.collective(kind, size, async_op=True))
 
 
 def data_parallel_step(model, share=1.0, sharded=False):
@@ -82,15 +87,13 @@ def data_parallel_step(model, share=1.0, sharded=False):
         is_ddp = reducer and not sharded
         wrapper = host.range("DistributedDataParallel.forward") if is_ddp else nullcontext()
         with model.label("forward"), wrapper:
-            for layer in range(job.layers):
-                model.forward_layer(layer)
+            model.forward_pass()
         model.loss()
         model.metrics(late=False)
         if reducer:
             reducer.syncs = is_last or not job.no_sync
         with model.backward():
-            for _ in range(job.layers):
-                model.backward_layer()
+            model.backward_pass()
             if reducer:
                 reducer.flush()
             model.metrics(late=True)
@@ -112,13 +115,60 @@ class DDP(Bucketed):
 
 
 @dataclass(frozen=True, kw_only=True)
+class GradientHooks(Job):
+    """Data parallelism by hand: a hook on each weight all-reduces its gradient."""
+
+    async_op: bool = False
+    """Waits for them all before the optimiser, and not for each at once."""
+
+    def prepare(self, host):
+        group, pending = ProcessGroup(host, host.world), []
+        model = Model(self, host, group)
+
+        def reduce(share):
+            size = round(share * self.layer_mb * MB)
+            pending.append(group.collective("all_reduce", size, self.async_op))
+
+        def step():
+            model.load_batch()
+            model.forward_pass()
+            model.loss()
+            with model.backward():
+                model.backward_pass()
+            for event in filter(None, pending):
+                host.wait(event)
+            pending.clear()
+            model.finish_step(self.layers)
+
+        model.on_gradient = reduce
+        return step
+
+
+@dataclass(frozen=True, kw_only=True)
 class ZeRO(Bucketed):
     """ZeRO-2: buckets are reduce-scattered, a rank updates its shard, and all gather the result."""
 
     gradient_collective: str = "reduce_scatter"
+    overlap_gather: bool = False
+    """Gathers a layer at a time in the next forward pass, each beside the layer before it."""
 
     def prepare(self, host):
         group, size = ProcessGroup(host, host.world), round(self.layers * self.layer_mb * MB)
         model = Model(self, host, group)
-        model.after_optimizer = lambda: group.collective("all_gather", size)
+        gathering = []
+
+        def gather():
+            gathering.append(group.collective("all_gather", size // self.layers, async_op=True))
+
+        def before_layer(layer):
+            if layer == 0:
+                gather()
+            host.wait(gathering.pop())
+            if layer + 1 < self.layers:
+                gather()
+
+        if self.overlap_gather:
+            model.before_layer = before_layer
+        else:
+            model.after_optimizer = lambda: group.collective("all_gather", size)
         return data_parallel_step(model, sharded=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tests.simulator.distributed import ProcessGroup
+from tests.simulator.host import Group
 from tests.simulator.jobs.data_parallel import COPY_US_PER_MB
 from tests.simulator.training import MB, Job, Model, autograd_node, launch
 
@@ -23,6 +24,16 @@ class FSDP(Job):
     """Micro-batches in a step."""
     no_sync: bool = False
     """Reduces only the gradients of the last of them."""
+    gradient_factor: float = 1.0
+    """How much larger gradients are than weights: 2 if they are reduced in float32."""
+    reduce_group: bool = False
+    """Gives the reduce-scatters a process group, and so a communicator, of their own."""
+    offload: str | None = None
+    """A copy ahead of each gather, on its stream: "HtoD" fetches the shard that is to be gathered,
+    and "DtoH" puts away something that the gather does not need."""
+    offload_mb: float = 24.0
+    offload_stream: bool = False
+    """Gives those copies a stream of their own."""
 
     def prepare(self, host):
         return _FullyShard(self, host).step
@@ -36,6 +47,10 @@ class _FullyShard:
         self.copy_in_stream, self.gather_stream, self.reduce_stream = (
             host.new_stream() for _ in range(3)
         )
+        self.offload_stream = host.new_stream() if job.offload_stream else self.gather_stream
+        self.reduce_group = self.group
+        if job.reduce_group:
+            self.reduce_group = ProcessGroup(host, Group("1", "undefined", host.world.ranks))
         self.gathering, self.reduced = {}, None
 
     def step(self):
@@ -103,7 +118,8 @@ class _FullyShard:
                 copied_in = host.record()
                 with host.on_stream(self.reduce_stream):
                     host.wait(copied_in)
-                    self.group.collective("reduce_scatter", self.size)
+                    size = round(self.size * self.job.gradient_factor)
+                    self.reduce_group.collective("reduce_scatter", size)
                     self.reduced = host.record()
 
     def _gather(self, layer, prefetch):
@@ -121,8 +137,20 @@ class _FullyShard:
                 return
             with host.on_stream(self.gather_stream):
                 host.wait(copied_in)
+                if self.job.offload:
+                    self._offload()
                 self.group.collective("all_gather", self.size)
                 self.gathering[layer] = host.record()
+
+    def _offload(self):
+        host, job = self.host, self.job
+        with host.on_stream(self.offload_stream):
+            with host.op("aten::copy_"):
+                host.work(10)
+                host.copy(job.offload, round(job.offload_mb * MB))
+            fetched = host.record() if job.offload_stream and job.offload == "HtoD" else None
+        if fetched is not None:
+            host.wait(fetched)
 
     def _copy_out(self, layer):
         host = self.host
