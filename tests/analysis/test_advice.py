@@ -49,6 +49,11 @@ class Case:
         return replace(self.job, **self.fix)
 
 
+def without(*options):
+    """The fix that gives these options their defaults."""
+    return lambda job, _: type(job)(**{k: v for k, v in vars(job).items() if k not in options})
+
+
 def balanced(job, _):
     return job.balanced()
 
@@ -95,13 +100,13 @@ CASES = {
         BatchNorm(**FAR),
         {"synced": False},
         "small_blocking_calls",
-        "recorded",
+        "none",
         "batch.?norm",
         never=("missing_prefetch",),
     ),
     "sync batch norm whose host waits for a mask": Case(
         BatchNorm(**FAR, masks=True),
-        {"synced": False},
+        {"synced": False, "masks": False},
         "small_blocking_calls",
         "none",
         "batch.?norm",
@@ -143,18 +148,18 @@ CASES = {
         ranks=None,
     ),
     "collection, by the profiler": Case(
-        DDP(**FOUR, gc_ms=12), {"gc_ms": 0}, "garbage_collection", "recorded", never=("host_bound",)
+        DDP(**FOUR, gc_ms=12), {"gc_ms": 0}, "garbage_collection", "none", never=("host_bound",)
     ),
     "collection, in a user's range": Case(
         FSDP(**FOUR, gc_ms=15, gc_range="python:gc", stall_layer=2),
-        {"gc_ms": 0},
+        without("gc_ms", "gc_range", "stall_layer"),
         "garbage_collection",
-        "none",
+        "stream",
         never=("host_bound",),
     ),
     "allocator retries": Case(
         DDP(**FAST, allocator="retry", stall_layer=2),
-        {"allocator": None},
+        without("allocator", "stall_layer"),
         "allocator_stalls",
         "none",
         "cudaFree|cudaMalloc",
@@ -170,7 +175,7 @@ CASES = {
     "host work in no range": Case(DDP(**FAST, chore_ms=7), {"chore_ms": 0}, "host_stall", "none"),
     "host work in an odd range": Case(
         FSDP(**FAST, chore_ms=7, chore_range="tend_curriculum"),
-        {"chore_ms": 0},
+        without("chore_ms", "chore_range"),
         "host_stall",
         "recorded",
         "tend_curriculum",
@@ -223,8 +228,9 @@ CASES = {
     "blocking gradient hooks": Case(
         GradientHooks(**SMALL), {"async_op": True}, "exposed_collective", "recorded", bound=True
     ),
+    # These buckets end at another place in each layer, so each GEMM also runs alone.
     "costly overlap": Case(
-        DDP(**SMALL | {"layers": 6}, link_gb_s=200, bucket_mb=40, overlap_slowdown=2.5),
+        DDP(**SMALL | {"layers": 6}, link_gb_s=150, bucket_mb=60, overlap_slowdown=4),
         {"blocking_buckets": True},
         "costly_overlap",
         "none",
@@ -234,7 +240,7 @@ CASES = {
         EAGER, graphed, "host_bound", "none", "CUDA graph", knows_unprofiled_step=True
     ),
 }
-_RUNS = {}
+_RUNS, _FINDINGS = {}, {}
 
 
 def simulated(job):
@@ -250,8 +256,11 @@ def step_ns(job):
 
 def findings_of(case, job, folder):
     unprofiled = round(step_ns(job)) if case.knows_unprofiled_step else None
-    traces = simulated(job).write(folder, waits=case.waits)
-    return overlaptrace.explain(traces, unprofiled_step=unprofiled).findings
+    key = repr(job), case.waits, unprofiled
+    if key not in _FINDINGS:  # Several faults have the same twin.
+        traces = simulated(job).write(folder, waits=case.waits)
+        _FINDINGS[key] = overlaptrace.explain(traces, unprofiled_step=unprofiled).findings
+    return _FINDINGS[key]
 
 
 @pytest.fixture(scope="module", params=CASES)
