@@ -101,7 +101,7 @@ def test_a_value_is_not_read_as_a_placeholder():
     [
         ("blocking_tp_collective", "megatron", "tp", "userbuffers", "--tp-comm-overlap"),
         ("blocking_tp_collective", "dtensor", "tp", "async_tp", "_micro_pipeline_tp"),
-        ("blocking_all_reduce", "sglang", "tp", "fused_all_reduce", "fusion-backend"),
+        ("all_reduce_of_a_small_batch", "sglang", "tp", "fused_all_reduce", "fusion-backend"),
         ("late_gradient_all_reduce", "deepspeed", "fsdp", "zero3", "`overlap_comm` to true"),
     ],
 )

@@ -135,7 +135,7 @@ def _price(pattern: Pattern, book: _Book) -> _Price:
                 change,
                 _limit(outcome.replay) if is_told else None,
             )
-    bound = book.bound_ns(pattern)
+    bound = min(book.bound_ns(pattern), book.context.step_ns)
     return _Price(bound, (0, bound), True, [why])
 
 

@@ -146,4 +146,5 @@ def _bound_ns(context: Context, waiting: pl.DataFrame) -> int:
     most = waits.join(exposed, on=["launch", "rank"]).select(
         pl.min_horizontal("wait_ns", "exposed_ns").max()
     )
-    return int((most.item() or 0) * context.graph.ranks.height / context.rank_steps)
+    per_step = (most.item() or 0) * context.graph.ranks.height / context.rank_steps
+    return min(int(per_step), context.step_ns)
