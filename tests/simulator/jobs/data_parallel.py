@@ -39,8 +39,8 @@ class Bucketed(Job):
 class Reducer:
     """DDP's buckets: each is reduced as soon as its gradients are ready."""
 
-    def __init__(self, job, host, group, share=1.0):
-        self._job, self._host, self._group = job, host, group
+    def __init__(self, job, host, group, share=1.0, blocking=False):
+        self._job, self._host, self._group, self._blocking = job, host, group, blocking
         self._layer_mb = job.layer_mb * share
         self._filled_mb, self._pending = 0, []
         self.syncs = True
@@ -69,7 +69,7 @@ class Reducer:
 
     def _reduce(self):
         kind, size, self._filled_mb = self._job.gradient_collective, round(self._filled_mb * MB), 0
-        if self._job.blocking_buckets:
+        if self._blocking:
             self._group.collective(kind, size)
         else:
             self._pending.append(self._group.collective(kind, size, async_op=True))
@@ -78,7 +78,7 @@ class Reducer:
 def data_parallel_step(model, share=1.0, sharded=False):
     """The step of a rank that holds `share` of each layer. With `sharded`, it updates less."""
     job, host, group = model.job, model.host, model.replicas
-    reducer = group and Reducer(job, host, group, share)
+    reducer = group and Reducer(job, host, group, share, job.blocking_buckets)
     if reducer:
         model.on_gradient = reducer.on_gradient
 
