@@ -1,7 +1,7 @@
 """Each kind of fault is planted in a simulated GPU job, and then fixed as a user would fix it.
 
 `explain` must lead with the fault, and price it as the rerun does. The fixed twin must not get that
-finding. The cases were written without sight of the rules that they test."""
+finding."""
 
 import json
 import re
@@ -184,7 +184,7 @@ CASES = {
         FSDP(
             **SMALL | {"layers": 6}, link_gb_s=16, offload="HtoD", offload_mb=30, reduce_group=True
         ),
-        {"offload_stream": True},
+        without("offload", "offload_mb"),
         "queued_behind_copy",
         "recorded",
         never=("missing_prefetch",),
@@ -299,7 +299,10 @@ def test_the_gain_is_that_of_a_rerun(case, findings):
         assert first.predicted_gain_ns == pytest.approx(rerun, rel=0.2)
 
 
-def test_the_command_gives_the_same_gain(findings):
+def test_the_command_gives_the_same_gain(case, findings):
+    if case.code == "host_stall" and not case.says:  # No flag can name time in no range.
+        assert (findings[0].command, findings[0].gain_is_bound) == (None, True)
+        return
     done = CliRunner().invoke(cli, [*shlex.split(findings[0].command)[1:], "--format", "json"])
     assert json.loads(done.stdout)["gain_ns"] == findings[0].predicted_gain_ns
 

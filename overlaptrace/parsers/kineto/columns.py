@@ -21,6 +21,8 @@ from overlaptrace.parsers.sizes import byte_count, input_bytes, natural
 _K = TypeVar("_K")
 
 _NO_STREAM = 2**32 - 1
+# The profiler lists it among the Python functions, even where it records none of those.
+_GARBAGE_COLLECTION = "Python GC"
 _MARKS = "overlaptrace:"
 
 
@@ -207,6 +209,9 @@ class Columns:
 
     def _add_python_functions(self, events: list[KinetoEvent]) -> None:
         self._note_pid(events)
+        if collections := [event for event in events if event.name == _GARBAGE_COLLECTION]:
+            self._add_annotations(collections)
+            events = [event for event in events if event.name != _GARBAGE_COLLECTION]
         if self.with_ops:
             for table, is_mark in (("python", False), ("marks", True)):
                 own = [e for e in events if e.name.startswith(_MARKS) == is_mark]

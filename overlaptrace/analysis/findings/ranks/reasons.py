@@ -149,7 +149,7 @@ def _of_the_host(
             f"{its} device idles for {duration(top['own'])} a step while the host is "
             f"{place_of(top['range'])}, against {duration(top['usual'])} on other ranks.",
             "straggler",
-            lines=own["line"],
+            lines=own["line"] if top["excess"] > top["usual"] else _NO_LINES,
         )
     return Reason(
         f"{its} host's work takes longer throughout: {duration(host['own'])} a step, against "

@@ -24,6 +24,8 @@ _RANK_STEP = ("launch", "rank", "step")
 _LATE = pl.col("late_ns")
 # Of what all the late ranks would gain. The fewest that reach it are named.
 _ENOUGH = 0.8
+# Up to this share of the ranks can be late together.
+_ON_TIME = 0.75
 
 
 def find(context: Context) -> Iterator[Pattern]:
@@ -96,13 +98,13 @@ def _within_stages(context: Context) -> pl.DataFrame:
 
 
 def _lateness(context: Context, calls: pl.DataFrame) -> pl.DataFrame:
-    """For each step of each rank, how much less it waited than the median rank of its `stage`.
+    """For each step of each rank, how much less it waited than the punctual ones of its `stage`.
 
     A rank that is late only for having waited itself has waited, and so does not stand out.
     """
     steps = calls.group_by(_RANK_STEP).agg(pl.sum("wait_ns"), pl.len()).sort(_RANK_STEP)
     stage = context.pipeline.stage_of(steps["rank"]) if context.pipeline else pl.lit(0)
-    usual = pl.col("wait_ns").quantile(0.5, "higher").over("launch", "step", "stage")
+    usual = pl.col("wait_ns").quantile(_ON_TIME, "higher").over("launch", "step", "stage")
     return steps.with_columns(stage=stage).with_columns(late_ns=usual - pl.col("wait_ns"))
 
 

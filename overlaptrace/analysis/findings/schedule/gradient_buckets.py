@@ -1,7 +1,6 @@
 """Gradients that are still being reduced when the backward pass has ended."""
 
 from collections.abc import Iterator
-from functools import cache
 
 import numpy as np
 import polars as pl
@@ -58,7 +57,9 @@ def find(context: Context) -> Iterator[Pattern]:
             proven=True,
             **of_calls(found),
         )
-    elif (overlaps or (is_one and in_hooks)) and (best := _best_size(context, gradients)):
+    elif (in_hooks if is_one else not gradients["is_blocking"].all()) and (
+        best := _best_size(context, gradients)
+    ):
         is_smaller = best * _MIB < gradients["bytes"].to_numpy().max()
         yield Pattern(
             code="late_gradient_all_reduce",
@@ -95,31 +96,28 @@ def _is_compiled(graph: Graph) -> bool:
 
 
 def _best_size(context: Context, gradients: pl.DataFrame) -> int | None:
-    """Goes from the recorded size to larger or smaller ones for as long as that gains notably."""
+    """Goes to smaller sizes, or else larger ones, until the gain falls.
+
+    Of sizes that gain about as much, it takes the nearest to the recorded one.
+    """
     sizes = gradients["bytes"].drop_nulls()
     if context.simulation.refusal is not None or sizes.is_empty():
         return None
-
-    @cache
-    def gain(size_mb: int) -> float:
-        return context.simulation.rough_gain_ns(Rebucket(size_mb))
-
     now, least = float(np.median(sizes)) / _MIB, context.least_gain_ns
     larger, smaller = ([s for s in _SIZES_MB if (s > now) == side] for side in (True, False))
-    found: list[int] = []
-    try:
-        for ladder in (smaller[::-1], larger):
-            best = None
-            for size_mb in ladder:
-                if best and gain(best) > least and gain(size_mb) < gain(best) + least:
-                    break
-                if gain(size_mb) < -least:
-                    break
-                best = size_mb
-            found += [best] if best and gain(best) > least else []
-    except InputError:  # The job has no buckets.
-        return None
-    return max(found, key=gain, default=None)
+    for ladder in (smaller[::-1], larger):
+        gains, best = dict[int, float](), 0.0
+        for size_mb in ladder:
+            try:
+                gains[size_mb] = context.simulation.rough_gain_ns(Rebucket(size_mb))
+            except InputError:  # The job has no buckets.
+                return None
+            best = max(best, gains[size_mb])
+            if gains[size_mb] < best - least / 2:
+                break
+        if best > least:
+            return next(size for size, gain in gains.items() if gain > max(best - least / 2, least))
+    return None
 
 
 def _values(size_mb: int, gradients: pl.DataFrame) -> dict[str, str]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from overlaptrace.analysis.changes.durations import Drop
 from overlaptrace.analysis.changes.queues import IS_UPLOAD, OwnQueue
 from overlaptrace.analysis.findings.calls import of_rows
 from overlaptrace.analysis.findings.context import Context
@@ -36,12 +37,15 @@ def _behind_a_copy(context: Context, queued: pl.DataFrame) -> Iterator[Pattern]:
     if found.is_empty():
         return
     top, copies = largest(found), context.graph.rows[found["held_row"]]
+    # FSDP chooses the stream of these copies itself, so its user can only do without them.
+    are_shards = top["ahead_uploads"] and top["axis"] == "fsdp"
     yield Pattern(
         code="queued_behind_copy",
         message=f"each {top['collective']} queues on its stream behind a copy "
         f"{'from' if top['ahead_uploads'] else 'to'} the host of {duration(top['ahead_ns'])}, as "
         "with offloading, so the two take turns.",
-        change=lambda: OwnQueue(kernel_selector(copies)),
+        change=lambda: (Drop if are_shards else OwnQueue)(kernel_selector(copies)),
+        remedy="offloaded_shards" if are_shards else None,
         proven=True,
         **of_calls(found, "ahead_name", "name", start_ns="ahead_start_ns"),
     )

@@ -5,12 +5,15 @@ from functools import partial
 
 import polars as pl
 
-from overlaptrace.analysis.changes.durations import Drop
+from overlaptrace.analysis.changes.durations import Drop, RemoveSync
+from overlaptrace.analysis.changes.selection import time_in_ranges
 from overlaptrace.analysis.findings.calls import FEWEST_CALLS, STEP
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, most, of_calls
 from overlaptrace.analysis.findings.payloads import Payload, carries
 from overlaptrace.analysis.findings.selectors import selector_for_calls
+from overlaptrace.analysis.graph.building.ranges import SYNC_BATCH_NORM
+from overlaptrace.analysis.graph.draft import Change, Together
 from overlaptrace.analysis.overlap.exposure import label_family
 from overlaptrace.support.text import shorten, size
 
@@ -38,12 +41,17 @@ def find(context: Context) -> Iterator[Pattern]:
             message=f"{calls} block to exchange the statistics of SyncBatchNorm."
             if is_batch_norm
             else f"{calls} block for a few numbers{where}.",
-            change=partial(_dropped, context, found),
+            change=partial(_dropped, context, found, is_batch_norm),
             proven=is_batch_norm,
             remedy="sync_batch_norm" if is_batch_norm else None,
             **of_calls(found),
         )
 
 
-def _dropped(context: Context, calls: pl.DataFrame) -> Drop:
-    return Drop(selector_for_calls(context.graph, calls, exact=True, in_range="*SyncBatchNorm*"))
+def _dropped(context: Context, calls: pl.DataFrame, is_batch_norm: bool) -> Change:
+    """SyncBatchNorm also waits for the GPU, to mask the ranks that had an empty batch."""
+    graph, operator = context.graph, SYNC_BATCH_NORM[0]
+    drop = Drop(selector_for_calls(graph, calls, exact=True, in_range=f"*{operator}*"))
+    owners, ends = graph.synchronisations().select("owner", "end_ns").to_numpy().T
+    waits = is_batch_norm and time_in_ranges(graph, [operator], owners, ends - 1, ends).any()
+    return Together((drop, RemoveSync(f"range:{operator}"))) if waits else drop
