@@ -4,8 +4,9 @@ Whatever needs polars is imported late, so that the workers start while this pro
 """
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, Unpack
 
@@ -146,7 +147,7 @@ def compare(
     if len(sides) < 2:
         raise InputError("nothing to compare with. Give a candidate, or a folder of variants.")
     first, *others = (analyze(side, settings=chosen, client=client) for side in sides)
-    return compare_results(first, others, rules)
+    return compare_results(first, others, rules, graph_sources(sides, chosen, client))
 
 
 def gate(
@@ -167,7 +168,23 @@ def gate(
         analyze(base, settings=chosen, client=client),
         analyze(candidate, settings=chosen, client=client),
         rules,
+        graph_sources([base, candidate], chosen, client),
     )
+
+
+def graph_sources(
+    sides: Sequence[Side], settings: Settings, client: "Client | None"
+) -> "list[Callable[[], Simulation | None]]":
+    """For each side, what builds its graph if the gate asks for it."""
+
+    def graph(side: Side) -> "Simulation | None":
+        if isinstance(side, Analysis):
+            return None
+        if _loaded([side], None) is None and any(map(is_saved_result, _paths([side]))):
+            return None
+        return load_graph(side, settings=settings, client=client)
+
+    return [cache(partial(graph, side)) for side in sides]
 
 
 def _settings(settings: SettingsLike, step_marker: str | None) -> Settings:

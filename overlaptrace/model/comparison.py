@@ -71,6 +71,7 @@ class Check(Struct, frozen=True, kw_only=True):
     base: float | None = None
     candidate: float | None = None
     change: float | None = None
+    """What is judged: the candidate minus the base, less `drift`."""
     change_pct: float | None = None
     """The change of a time as a share of the base."""
     interval: tuple[float, float] | None = None
@@ -78,11 +79,15 @@ class Check(Struct, frozen=True, kw_only=True):
     confidence_pct: float | None = None
     tolerance: float | None = None
     drift_allowance: float | None = None
-    """With too few launches to measure their noise: the worsening that drift could explain."""
+    """The worsening that drift could explain, where it was neither measured nor taken out."""
+    drift: float | None = None
+    """The part of the difference that was taken out, as due to the speed of the machines."""
     budget: float | None = None
     """The limit on the candidate's own value; a budget has no tolerance or interval."""
+    cause: str | None = None
+    """For a broken budget: the operations that broke it, in words."""
     improved: bool = False
-    """Better by more than the tolerance, and significantly."""
+    """Better by more than the tolerance, than noise and than drift."""
     detectable: float | None = None
     """The smallest worsening that this check would call a regression four times in five."""
     launches_needed: int | None = None
@@ -146,6 +151,21 @@ class PartChange(Struct, frozen=True, kw_only=True):
     rank_change_ns: float | None = None
 
 
+class Drift(Struct, frozen=True, kw_only=True):
+    """How much longer the same work took in the candidate, in per cent. It was taken out."""
+
+    kernels: int
+    """How many were the same on both sides, and so served as the control."""
+    compute_pct: float
+    compute_range_pct: tuple[float, float]
+    """The least and the most of any rank."""
+    link_pct: float | None
+    """Of transfers, without their waiting. This and `host_pct` need the traces of both sides."""
+    host_pct: float | None
+    method: Literal["replay", "bounds", "some_ranks"]
+    """Without a graph, its effect is only bounded. With ranks missing, theirs is unknown."""
+
+
 class GateResult(Struct, frozen=True, kw_only=True):
     """One candidate judged against the base."""
 
@@ -160,6 +180,8 @@ class GateResult(Struct, frozen=True, kw_only=True):
     base: RunFigures
     candidate: RunFigures
     checks: list[Check]
+    drift: Drift | None = None
+    """Where it is set, the lists of changes below are without it too."""
     by_operation: list[OperationShift] = []
     """Largest rise in exposed time first, largest fall last; `by_rank` and `moves` likewise."""
     by_rank: list[RankShift] = []

@@ -7,7 +7,13 @@ from overlaptrace.output.analysis import kind_heading, step_name
 from overlaptrace.output.changes import move_cells, move_line, notable_moves, traffic_lines
 from overlaptrace.output.data import Record, link_cell, to_csv
 from overlaptrace.output.document import Block, Bullets, Document, Heading, Table, Text
-from overlaptrace.output.verdict import basis_text, outcome_text, side_text, verdict_text
+from overlaptrace.output.verdict import (
+    basis_text,
+    drift_lines,
+    outcome_text,
+    side_text,
+    verdict_text,
+)
 from overlaptrace.support.grouping import grouped
 from overlaptrace.support.text import MISSING, duration, percent, size
 
@@ -138,11 +144,10 @@ def _remarks(result: GateResult) -> Iterator[str]:
     elif result.verdict != "pass":
         yield f"{name}: {result.message}"
     gains = [_gain(check) for check in reversed(_changes(result)) if check.improved]
-    # With fewer launches, drift between them could pass for a gain.
-    if gains and (result.verdict, result.basis) == ("pass", "launches"):
+    if gains and result.verdict == "pass":
         yield f"{name}: Beyond noise, {'; '.join(gains)}."
     moved = [move_line(move) for move in notable_moves(result)[:1] if move.overlap]
-    for note in [*result.notes, *moved, *traffic_lines(result)]:
+    for note in [*drift_lines(result), *result.notes, *moved, *traffic_lines(result)]:
         yield f"{name}: {note.removeprefix(f'{name}: ')}"
 
 

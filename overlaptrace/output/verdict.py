@@ -6,6 +6,7 @@ from overlaptrace.output.analysis import emulation_text, kind_heading, step_name
 from overlaptrace.output.changes import change_blocks, traffic_lines
 from overlaptrace.output.data import link_cell, to_csv
 from overlaptrace.output.document import Block, Bullets, Document, Heading, Table, Text, Tone
+from overlaptrace.output.next_step import next_steps
 from overlaptrace.regression.checks import is_excused
 from overlaptrace.support.text import MISSING, count_of, duration, percent, rate
 
@@ -14,6 +15,11 @@ _TONES: dict[str, Tone] = {
     "regression": "bad",
     "inconclusive": "caution",
     "skipped": "quiet",
+}
+_METHODS = {
+    "replay": "The change is what is left in a replay at the base's speed.",
+    "bounds": "The candidate could not be replayed, so the effect of that is only bounded.",
+    "some_ranks": "Ranks that were not traced may have drifted otherwise, and made these wait.",
 }
 _CHECK_COLUMNS = (
     "name",
@@ -49,6 +55,30 @@ def change_text(check: Check) -> str:
     if check.change_pct is None:
         return text
     return f"{text} ({percent(check.change_pct, signed=True, decimals=1)})"
+
+
+def drift_text(check: Check) -> str:
+    return "" if check.drift is None else _amount(check, check.drift, signed=True)
+
+
+def drift_lines(result: GateResult) -> list[str]:
+    """What was taken out as the machines' drift, and how."""
+    if result.kinds:
+        kinds = ((step_name(own.base.source).capitalize(), own) for own in result.kinds)
+        return [f"{name}s: {line}" for name, own in kinds for line in drift_lines(own)]
+    if (drift := result.drift) is None:
+        return []
+    least, most, compute, link, host = (
+        percent(each, signed=True, decimals=1)
+        for each in (*drift.compute_range_pct, drift.compute_pct, drift.link_pct, drift.host_pct)
+    )
+    parts = [
+        f"{compute} in the {drift.kernels:,} kernels that both sides run"
+        + f" ({least} to {most} by rank)" * (least != most),
+        *[f"{link} in transfers"] * (drift.link_pct is not None),
+        *[f"{host} on the host"] * (drift.host_pct is not None),
+    ]
+    return [f"Drift taken out: {', '.join(parts)}. {_METHODS[drift.method]}"]
 
 
 def interval_text(check: Check) -> str:
@@ -100,7 +130,7 @@ def basis_text(result: GateResult) -> str:
     if all(check.name == "budget" for check in shown_checks(result)):
         return "Only budgets are judged, and no change of a time."
     if result.basis == "tolerance":
-        return f"A side has one step, so noise is unknown.{_drift_text(result)}"
+        return f"A side has one step, so noise is unknown.{_allowance_text(result)}"
     if result.basis == "launches":
         sample = f"launches ({base.launches} against {candidate.launches})"
     else:
@@ -109,16 +139,17 @@ def basis_text(result: GateResult) -> str:
     confidence = (
         f" Each ± is a confidence interval of {min(levels):.4g} % or more." if levels else ""
     )
-    return f"The samples are {sample}.{confidence}{_drift_text(result)}"
+    return f"The samples are {sample}.{confidence}{_allowance_text(result)}"
 
 
-def _drift_text(result: GateResult) -> str:
+def _allowance_text(result: GateResult) -> str:
     allowances = [
         f"{_amount(check, check.drift_allowance)} of {check.title.lower()}"
         for check in result.checks
         if check.drift_allowance and check.name != "worst_rank"
     ]
-    return f" Drift between launches could explain {', '.join(allowances)}." if allowances else ""
+    cause = "Drift between launches" if result.drift is None else "Drift that is left"
+    return f" {cause} could explain {', '.join(allowances)}." if allowances else ""
 
 
 def side_text(side: RunFigures) -> str:
@@ -146,11 +177,8 @@ def verdict_document(result: GateResult) -> Document:
     step = "step" if result.kinds else step_name(result.base.source)
     blocks += [
         Heading(f"Checks, for the typical {step} of one rank"),
-        Table(
-            ["Check", "Result", "Base", "Candidate", "Change", "Interval", "Limit"],
-            [_check_row(check) for check in shown_checks(result)],
-            text_columns=2,
-        ),
+        check_table(shown_checks(result)),
+        *map(Text, drift_lines(result)),
         Text(basis_text(result), "quiet"),
         Text(f"Base: {side_text(result.base)}.", "quiet"),
         Text(f"Candidate: {side_text(result.candidate)}.", "quiet"),
@@ -158,9 +186,8 @@ def verdict_document(result: GateResult) -> Document:
     for own in result.kinds or [result]:
         changes = list(change_blocks(own))
         blocks += [kind_heading(own.base.source)] * bool(result.kinds and changes) + changes
-    if result.verdict == "inconclusive" and any(check.launches_needed for check in result.checks):
-        advice = "overlaptrace calibrate RUN prints tolerances that suit this machine's noise."
-        blocks += [Heading("Next"), Text(advice)]
+    if steps := next_steps(result):
+        blocks += [Heading("Next"), *map(Text, steps)]
     return blocks
 
 
@@ -170,12 +197,19 @@ def _counted_as(result: GateResult) -> str:
     return {0: ", counted as a pass", 1: ", counted as a failure"}.get(result.exit_code, "")
 
 
-def _check_row(check: Check) -> list[str | Text]:
+def check_table(checks: list[Check]) -> Table:
+    drift = ["Drift"] * any(check.drift is not None for check in checks)
+    headers = ["Check", "Result", "Base", "Candidate", *drift, "Change", "Interval", "Limit"]
+    return Table(headers, [_check_row(check, bool(drift)) for check in checks], text_columns=2)
+
+
+def _check_row(check: Check, has_drift: bool) -> list[str | Text]:
     return [
         check.title,
         outcome_text(check),
         value_text(check, check.base),
         value_text(check, check.candidate),
+        *[drift_text(check)] * has_drift,
         change_text(check),
         interval_text(check),
         limit_text(check),
@@ -185,7 +219,8 @@ def _check_row(check: Check) -> list[str | Text]:
 def check_line(check: Check) -> str:
     values = f"{value_text(check, check.base)} to {value_text(check, check.candidate)}"
     change = f"{change_text(check)} {interval_text(check)}".strip()
-    parts = [values, change, f"limit {limit_text(check)}"]
+    drift = drift_text(check) and f"drift {drift_text(check)}"
+    parts = [values, drift, change, f"limit {limit_text(check)}"]
     return f"{check.title}: {check.outcome}: {', '.join(filter(None, parts))}"
 
 
@@ -193,6 +228,7 @@ def context_lines(result: GateResult) -> list[str]:
     return [
         *result.notes,
         *traffic_lines(result),
+        *drift_lines(result),
         basis_text(result),
         *(f"{side.name}: {side_text(side)}." for side in (result.base, result.candidate)),
         *(f"warning: {warning.message}" for warning in one_of_each_kind(result.warnings)),
@@ -210,7 +246,7 @@ def verdict_csv(result: GateResult) -> str:
     records = (
         {column: getattr(check, column) for column in _CHECK_COLUMNS}
         | dict(zip(("low", "high"), check.interval or (None, None), strict=True))
-        | {"verdict": result.verdict, "basis": result.basis, "link": link}
+        | {"verdict": result.verdict, "basis": result.basis, "link": link, "drift": check.drift}
         for check in result.checks
     )
-    return to_csv([*_CHECK_COLUMNS, "low", "high", "verdict", "basis", "link"], records)
+    return to_csv([*_CHECK_COLUMNS, "low", "high", "verdict", "basis", "link", "drift"], records)

@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from statistics import NormalDist
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -11,8 +12,8 @@ from overlaptrace.analysis.overlap.typical import Series, mean_of
 from overlaptrace.model.comparison import Check, CheckStatus, Metric
 from overlaptrace.model.gate_settings import GateSettings, time_ns
 from overlaptrace.regression.inference import Estimate, estimate, launches_to_detect
-from overlaptrace.regression.samples import SampledRun
-from overlaptrace.regression.traffic import share_removed, unexplained_fall
+from overlaptrace.regression.samples import RankKey, SampledRun
+from overlaptrace.regression.traffic import exposed_by_new_traffic, share_removed, unexplained_fall
 
 OVERLAP = Check(name="overlap", title="Overlap", metric="overlap_pct", outcome="skipped")
 EXPOSED = Check(name="exposed", title="Exposed time", metric="exposed_ns", outcome="skipped")
@@ -21,6 +22,8 @@ STEP_TIME = Check(name="step_time", title="Step time", metric="duration_ns", out
 SEVERITY: dict[CheckStatus, int] = {"skipped": 0, "pass": 1, "inconclusive": 2, "regression": 3}
 _ROUNDING = 1e-6
 _FASTER_LEVEL = 0.05
+
+_Test = Callable[[Series, Series], Check]
 
 
 def worsening(metric: Metric, change: float) -> float:
@@ -50,8 +53,33 @@ def rank_levels(level: float, ranks: int) -> tuple[float, float]:
     return level / 4, level / 4 / ranks
 
 
-def change_checks(base: SampledRun, candidate: SampledRun, settings: GateSettings) -> list[Check]:
-    """Overlap, exposed time and step time in that order; then, given several, the worst rank."""
+@dataclasses.dataclass(frozen=True)
+class Leeway:
+    """What could still set unchanged sides apart once their drift is taken out, in a step."""
+
+    noise_ns: float
+    unseen_waits_ns: float | None
+    """Where ranks were not traced: the change in exposed time, which may all be waits for them."""
+    worse_ns: float
+    """How much worse, or better, the taking out itself may have made the candidate look."""
+    better_ns: float
+
+    def noise_of(self, metric: Metric) -> tuple[float, float]:
+        """How much worse, and how much better, noise could make that figure."""
+        if (waits := self.unseen_waits_ns) is None:
+            return self.noise_ns, self.noise_ns
+        if metric != "duration_ns":
+            return math.inf, math.inf
+        return self.noise_ns + max(waits, 0), self.noise_ns + max(-waits, 0)
+
+
+def change_checks(
+    base: SampledRun, candidate: SampledRun, settings: GateSettings, leeway: Leeway | None = None
+) -> list[Check]:
+    """Overlap, exposed time and step time in that order; then, given several, the worst rank.
+
+    `leeway` is for sides whose drift was taken out.
+    """
     if settings.budgets_only:
         return [OVERLAP, EXPOSED, STEP_TIME]
     ranks = max(len(base.entries), len(candidate.entries))
@@ -63,31 +91,55 @@ def change_checks(base: SampledRun, candidate: SampledRun, settings: GateSetting
         exposed_tolerance=settings.exposed_tolerance,
         removal_level=level,
         removed_overall=share_removed(base.overall, candidate.overall, level),
-        drift_deviations=_drift_deviations(base, candidate, level),
+        drift_deviations=drift_deviations(base, candidate, settings),
+        leeway=leeway,
+        added_ns=exposed_by_new_traffic(base, candidate),
     )
+
+    def overall(test: _Test) -> Check:
+        return _judged(test, base, candidate, lambda side: side.overall)
+
     if not (base.overall.overlap_pct or candidate.overall.overlap_pct):
-        return [OVERLAP, EXPOSED, judge.step_time(base.overall, candidate.overall)]
-    checks = [
-        judge.overlap(base.overall, candidate.overall),
-        judge.exposed(base.overall, candidate.overall),
-        judge.step_time(base.overall, candidate.overall),
-    ]
+        return [OVERLAP, EXPOSED, overall(judge.step_time)]
+    checks = list(map(overall, (judge.overlap, judge.exposed, judge.step_time)))
     return checks if ranks < 2 else [*checks, _worst_rank(base, candidate, judge, ranks)]
 
 
-def _drift_deviations(base: SampledRun, candidate: SampledRun, level: float) -> float:
+def _judged(
+    test: _Test, base: SampledRun, candidate: SampledRun, series: Callable[[SampledRun], Series]
+) -> Check:
+    """The check, with the figures as they were measured beside the change that is left."""
+    check = test(series(base), series(candidate))
+    if candidate.measured is candidate or check.change is None:
+        return check
+    figure = "step_ns" if check.metric == "duration_ns" else check.metric
+    before, after = (
+        mean_of(getattr(series(side.measured), figure)) or 0.0 for side in (base, candidate)
+    )
+    return replace(
+        check,
+        base=before,
+        candidate=after,
+        drift=after - before - check.change,
+        # What was taken out may be the price of the change itself.
+        improved=check.improved and worsening(check.metric, after - before) < 0,
+    )
+
+
+def drift_deviations(base: SampledRun, candidate: SampledRun, settings: GateSettings) -> float:
     """How many standard deviations of one launch two unchanged sides may lie apart."""
+    level = check_level(settings, max(len(base.entries), len(candidate.entries)))
     counts = (len(side.launches) or 1 for side in (base, candidate))
     return NormalDist().inv_cdf(1 - level) * math.sqrt(sum(1 / count for count in counts))
 
 
 def is_faster(base: SampledRun, candidate: SampledRun, step_time: Check) -> bool:
-    """Whether the step is shown to be shorter: by a test between launches, or by its tolerance."""
+    """Whether the step is shown to be shorter: by a test between launches, or beyond all drift."""
     found = estimate(base.overall.step_ns, candidate.overall.step_ns)
     if found is None:
         return False
     if found.basis != "launches" or min(len(base.launches), len(candidate.launches)) == 1:
-        return _beyond(-excess(step_time), 1)
+        return step_time.improved
     return _beyond(-found.change, found.margin(_FASTER_LEVEL))
 
 
@@ -101,6 +153,14 @@ def excuse_exposure(checks: Sequence[Check]) -> list[Check]:
     ]
 
 
+class _Allowance(NamedTuple):
+    """The spread between launches, and the worsening and the gain that it could explain."""
+
+    spread: float
+    worse: float
+    better: float
+
+
 @dataclasses.dataclass(frozen=True)
 class _Judge:
     settings: GateSettings
@@ -111,6 +171,9 @@ class _Judge:
     removed_overall: float
     """Removal may show in the mean of all ranks, yet be lost in the noise of one."""
     drift_deviations: float
+    leeway: Leeway | None
+    added_ns: float
+    """Exposed time that new calls and bytes bring to every rank."""
 
     def for_ranks(self, level: float) -> "_Judge":
         overlap = self.settings.rank_overlap_tolerance
@@ -130,7 +193,7 @@ class _Judge:
         comm_ns = max(mean_of(side.comm_ns) or 0 for side in (base, candidate))
         floor = min(100 * time_ns(self.settings.time_floor) / comm_ns, 100)
         tolerance = max(self.overlap_tolerance, floor)
-        check = self._check(OVERLAP, found, tolerance)
+        check = self._check(OVERLAP, found, tolerance, comm_ns)
         if check.outcome == "pass":
             return check
         removed = max(self.removed_overall, share_removed(base, candidate, self.removal_level))
@@ -139,7 +202,7 @@ class _Judge:
         # With less traffic a lower ratio is expected. What counts is the rest, and exposed time.
         rest = dataclasses.replace(found, candidate=found.base - unexplained_fall(found, removed))
         worse = max(
-            self._check(OVERLAP, rest, tolerance),
+            self._check(OVERLAP, rest, tolerance, comm_ns),
             self.exposed(base, candidate),
             key=lambda each: SEVERITY[each.outcome],
         )
@@ -162,21 +225,32 @@ class _Judge:
         check = self._check(blank, found, tolerance)
         return replace(check, change_pct=100 * found.change / found.base if found.base else None)
 
-    def _drift(self, metric: Metric, found: Estimate) -> tuple[float, float]:
-        """The assumed spread between launches, and the worsening that it could explain."""
-        if found.basis == "launches":
-            return 0.0, 0.0
-        drift = self.settings.drift_of(metric)
+    def _drift(self, metric: Metric, found: Estimate, comm_ns: float) -> _Allowance:
+        if found.basis == "launches" and self.leeway is None:
+            return _Allowance(0.0, 0.0, 0.0)
+        drift, leeway = self.settings.drift_of(metric), self.leeway
         if metric == "overlap_pct":
-            return drift, drift * self.drift_deviations
-        # A slow launch multiplies times, so they stray further up than down.
-        return found.base * drift / 100, found.base * math.expm1(
-            drift / 100 * self.drift_deviations
+            worse = better = drift * self.drift_deviations
+        else:
+            # A slow launch multiplies times, so they stray further up than down.
+            stray = drift / 100 * self.drift_deviations
+            worse, better = found.base * math.expm1(stray), -found.base * math.expm1(-stray)
+            drift *= found.base / 100
+        if leeway is None:
+            return _Allowance(drift, worse, better)
+        unit = 100 / comm_ns if metric == "overlap_pct" else 1
+        up, down = (unit * each for each in leeway.noise_of(metric))
+        return _Allowance(
+            min(drift, up / self.drift_deviations),
+            min(worse, up) + unit * leeway.worse_ns,
+            min(better, down) + unit * leeway.better_ns,
         )
 
-    def _check(self, blank: Check, found: Estimate, tolerance: float) -> Check:
+    def _check(self, blank: Check, found: Estimate, tolerance: float, comm_ns: float = 0) -> Check:
         harm, margin = worsening(blank.metric, found.change), found.margin(self.level)
-        drift, allowance = self._drift(blank.metric, found)
+        drift, allowance, lucky = self._drift(blank.metric, found, comm_ns)
+        if blank is EXPOSED and _beyond(self.added_ns, tolerance):
+            allowance = 0.0  # No drift makes calls or bytes.
         noise = math.hypot(margin, allowance)
         outcome: CheckStatus = "pass"
         needed = None
@@ -196,7 +270,7 @@ class _Judge:
             confidence_pct=100 - 200 * self.level if tested else None,
             tolerance=tolerance,
             drift_allowance=allowance or None,
-            improved=_beyond(-harm, max(tolerance, margin)),
+            improved=_beyond(-harm, max(tolerance, math.hypot(margin, lucky))),
             detectable=found.detectable(
                 max(tolerance, noise) if allowance else tolerance, self.level
             ),
@@ -213,12 +287,15 @@ def _worst_rank(base: SampledRun, candidate: SampledRun, judge: _Judge, ranks: i
     moving, fixed = map(judge.for_ranks, rank_levels(judge.level, ranks))
 
     def tests() -> Iterator[tuple[Check, str, bool]]:
-        for key, before in base.by_rank.items():
-            if (after := candidate.by_rank.get(key)) is not None:
-                yield fixed.overlap(before, after), str(key), True
-                yield fixed.exposed(before, after), str(key), True
-        yield moving.overlap(base.least_overlapped, candidate.least_overlapped), "rank", False
-        yield moving.exposed(base.most_exposed, candidate.most_exposed), "rank", False
+        for key in filter(candidate.by_rank.__contains__, base.by_rank):
+
+            def own(side: SampledRun, key: RankKey = key) -> Series:
+                return side.by_rank[key]
+
+            yield _judged(fixed.overlap, base, candidate, own), str(key), True
+            yield _judged(fixed.exposed, base, candidate, own), str(key), True
+        yield _judged(moving.overlap, base, candidate, lambda s: s.least_overlapped), "rank", False
+        yield _judged(moving.exposed, base, candidate, lambda s: s.most_exposed), "rank", False
 
     def severity(test: tuple[Check, str, bool]) -> tuple[int, bool, bool, float]:
         check, _, named = test

@@ -5,23 +5,30 @@ from collections.abc import Sequence
 from overlaptrace.model.comparison import Comparison
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import Analysis
+from overlaptrace.regression.drift import GraphSource
 from overlaptrace.regression.kinds import judge_sides
 from overlaptrace.regression.pairing import sampled_pair, unique_names
 from overlaptrace.regression.verdict import PAIR_CODES, side_warnings
 
 
 def compare_results(
-    base: Analysis, candidates: Sequence[Analysis], settings: GateSettings
+    base: Analysis,
+    candidates: Sequence[Analysis],
+    settings: GateSettings,
+    graphs: Sequence[GraphSource] = (),
 ) -> Comparison:
-    """Never refuses: a candidate that the gate would not judge has no verdict, and says why."""
+    """Never refuses: a candidate that the gate would not judge has no verdict, and says why.
+
+    `graphs` has one for each side, the base first. Without them the sides count as saved results.
+    """
     first, *names = unique_names([base, *candidates])
     pairs = [
         sampled_pair(base.of_kind(), candidate.of_kind(), (first, name), settings.skip_steps)
         for candidate, name in zip(candidates, names, strict=True)
     ]
     results = [
-        judge_sides(base, candidate, (first, name), settings)
-        for candidate, name in zip(candidates, names, strict=True)
+        judge_sides(base, candidate, (first, name), settings, graphs and (graphs[0], graphs[at]))
+        for at, (candidate, name) in enumerate(zip(candidates, names, strict=True), start=1)
     ]
     sides = [pairs[0][0], *(candidate for _, candidate in pairs)]
     of_pairs = [each for result in results for each in result.warnings if each.code in PAIR_CODES]

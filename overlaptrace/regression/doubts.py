@@ -6,10 +6,11 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from overlaptrace.analysis.overlap.sampling import WeightedSteps
-from overlaptrace.model.comparison import Check
+from overlaptrace.model.comparison import Check, Drift
 from overlaptrace.regression.checks import excess, is_excused
+from overlaptrace.regression.inference import MIN_LAUNCHES
 from overlaptrace.regression.samples import SampledRun
-from overlaptrace.support.text import count_of, duration
+from overlaptrace.support.text import count_of, duration, percent
 
 _STALLED_FIGURES = {"step_time": ("step_ns", "exposed_ns"), "exposed": ("exposed_ns",)}
 
@@ -33,17 +34,47 @@ def in_doubt(check: Check) -> Check:
 
 
 def doubted_passes(
-    base: SampledRun, candidate: SampledRun, checks: Sequence[Check]
+    base: SampledRun, candidate: SampledRun, checks: Sequence[Check], drift: Drift | None
 ) -> tuple[list[Check], list[str]]:
-    """The checks, less any pass that rests on setting a step aside in every launch; and why."""
+    """The checks, less any pass that rests on drift or on a step set aside; and why."""
     judged, doubts = [], []
     for check in checks:
         doubt = _same_stall(base, candidate, check) or _extra_calls(base, candidate, check)
+        if drift is not None:
+            doubt = doubt or _slower_alike(check, drift)
         if doubt and check.outcome == "pass":
             check = replace(check, outcome="inconclusive", improved=False)
             doubts.append(doubt)
         judged.append(check)
     return judged, list(dict.fromkeys(doubts))
+
+
+def _slower_alike(check: Check, drift: Drift) -> str | None:
+    """What slows all work alike cannot be told from a slower machine."""
+    if check.drift is None or check.tolerance is None or not check.base or is_excused(check):
+        return None
+    rise, limit = (check.change or 0) + check.drift, 100 * check.tolerance / check.base
+    # Faster compute exposes more too, and that is no harm.
+    is_link = check.name == "exposed" and (drift.link_pct or 0) > limit
+    if rise <= check.tolerance or not (is_link or check.name == "step_time"):
+        return None
+    least, most = drift.compute_range_pct
+    causes = {
+        "every kernel is": drift.compute_pct,
+        "every kernel of one rank is": most if most - least > limit else 0,
+        "every collective is": drift.link_pct or 0,
+        "all the host's work is": drift.host_pct or 0,
+    }
+    named = [name for name, pct in causes.items() if pct > limit]
+    slower = " and ".join(
+        f"{name} {percent(causes[name], decimals=1)} slower"
+        for name in named or [max(causes, key=causes.__getitem__)]
+    )
+    return (
+        f"{check.title} rose by {duration(rise)} ({percent(100 * rise / check.base, decimals=1)}), "
+        f"and {slower} alike. That may be the machine, or the change itself. To tell, record both "
+        f"in turn on the same machine, at least {MIN_LAUNCHES // 2} launches a side."
+    )
 
 
 def _set_aside(side: SampledRun, figures: Sequence[str]) -> float:

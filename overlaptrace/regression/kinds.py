@@ -11,6 +11,7 @@ from overlaptrace.model.comparison import Check, CheckStatus, GateResult
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import Analysis
 from overlaptrace.regression.checks import STEP_TIME
+from overlaptrace.regression.drift import GraphSource
 from overlaptrace.regression.pairing import has_steps, sampled_pair
 from overlaptrace.regression.samples import SampledRun
 from overlaptrace.regression.verdict import exit_code_of, judge, verdict_of
@@ -25,12 +26,16 @@ _SAME_REQUESTS = "Send both sides the same requests, or pass --allow steps."
 
 
 def judge_sides(
-    base: Analysis, candidate: Analysis, names: Sequence[str], settings: GateSettings
+    base: Analysis,
+    candidate: Analysis,
+    names: Sequence[str],
+    settings: GateSettings,
+    graphs: Sequence[GraphSource],
 ) -> GateResult:
     """With several kinds, it has the checks of all and the other figures of the first."""
 
     def plainly(one: Analysis, other: Analysis) -> GateResult:
-        return judge(*sampled_pair(one, other, names, settings.skip_steps), settings)
+        return judge(*sampled_pair(one, other, names, settings.skip_steps), settings, graphs)
 
     before, after = _by_kind(base), _by_kind(candidate)
     if not (has_steps(base) and has_steps(candidate)):
@@ -51,7 +56,7 @@ def judge_sides(
     # A rare kind may have no step left after the warm-up.
     judged = [k for k, pair in pairs.items() if all(_has_enough(side, rules) for side in pair)]
     results = {
-        kind: _at_like_batches(*pairs[kind], _total_ns(after[kind]) / whole_ns, rules)
+        kind: _at_like_batches(*pairs[kind], _total_ns(after[kind]) / whole_ns, rules, graphs)
         for kind in judged or shared
     }
     if not (base.kinds or candidate.kinds):
@@ -109,13 +114,17 @@ def _with_checks(result: GateResult, checks: list[Check], settings: GateSettings
 
 
 def _at_like_batches(
-    base: SampledRun, candidate: SampledRun, share: float, settings: GateSettings
+    base: SampledRun,
+    candidate: SampledRun,
+    share: float,
+    settings: GateSettings,
+    graphs: Sequence[GraphSource],
 ) -> GateResult:
     """The verdict on one kind, which has `share` of the candidate's time.
 
     Sampling has given both sides the base's mix of batches. This says how much that left out.
     """
-    result, mix = judge(base, candidate, settings), candidate.sampling.mix or {}
+    result, mix = judge(base, candidate, settings, graphs), candidate.sampling.mix or {}
     times = [
         (size in mix, time)
         for launch in candidate.launches

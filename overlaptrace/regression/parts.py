@@ -1,6 +1,6 @@
 """Which part of the step budget changed, and under it which kernel, collective, range or rank."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean, median_low
 
 from msgspec.structs import replace
@@ -25,12 +25,12 @@ def part_changes(
     """Their changes sum to that of the typical step. Ranks are named only for a `slower` step."""
     if not (base.has_budget and candidate.has_budget and base.launches and candidate.launches):
         return []
-    before, after = _parts(base.launches), _parts(candidate.launches)
+    before, after = typical_parts(base.launches), typical_parts(candidate.launches)
     under: dict[BudgetPart, Mapping[str, float]] = {
-        "compute": _changes(base, candidate, lambda s: [(k.name, k) for k in s.analysis.kernels]),
+        "compute": _changes(kernel_times(base), kernel_times(candidate)),
         "exposed": summed([{move_name(move): move.change_ns} for move in moves]),
         "copy": {},
-        "idle": _changes(base, candidate, lambda s: [(i.range, i) for i in s.analysis.idle]),
+        "idle": _changes(_idle_times(base), _idle_times(candidate)),
     }
     smallest = _WORTH_NAMING * max(abs(after[part] - before[part]) for part in before)
     changes = [
@@ -42,7 +42,7 @@ def part_changes(
     return _with_ranks(changes, base, candidate) if slower else changes
 
 
-def _parts(launches: Sequence[WeightedSteps]) -> dict[BudgetPart, float]:
+def typical_parts(launches: Sequence[WeightedSteps]) -> dict[BudgetPart, float]:
     def typical(part: str) -> float:
         return fmean(
             each.mean(each.steps.column(lambda step: getattr(step.budget, f"{part}_ns")))
@@ -54,12 +54,15 @@ def _parts(launches: Sequence[WeightedSteps]) -> dict[BudgetPart, float]:
     return busy | {"idle": max(step_ns - sum(busy.values()), 0)}
 
 
-def _changes(
-    base: SampledRun,
-    candidate: SampledRun,
-    table: Callable[[SampledRun], Sequence[tuple[str, KernelTime | IdleTime]]],
-) -> dict[str, float]:
-    before, after = (_typical_times(side, table(side)) for side in (base, candidate))
+def kernel_times(side: SampledRun) -> dict[str, float]:
+    return _typical_times(side, [(each.name, each) for each in side.analysis.kernels])
+
+
+def _idle_times(side: SampledRun) -> dict[str, float]:
+    return _typical_times(side, [(each.range, each) for each in side.analysis.idle])
+
+
+def _changes(before: dict[str, float], after: dict[str, float]) -> dict[str, float]:
     return {name: after.get(name, 0) - before.get(name, 0) for name in before | after}
 
 
@@ -107,7 +110,9 @@ def _with_ranks(
     shared = [key for key in base.ranks if key in candidate.ranks]
     if len(shared) < 2:
         return changes
-    parts = {key: (_parts(base.ranks[key]), _parts(candidate.ranks[key])) for key in shared}
+    parts = {
+        key: (typical_parts(base.ranks[key]), typical_parts(candidate.ranks[key])) for key in shared
+    }
     slowdown = sum(change.change_ns for change in changes)
 
     def with_rank(change: PartChange) -> PartChange:

@@ -58,7 +58,10 @@ class SampledRun:
         name: str,
         launches: Sequence[LaunchSteps],
         sampling: Sampling | None = None,
+        measured: "SampledRun | None" = None,
     ) -> None:
+        self.measured = measured or self
+        """The side as it was recorded, where this one has had its drift taken out."""
         self.analysis = analysis
         self.name = name
         self.sampling = sampling or own_sampling(launches)
@@ -113,7 +116,7 @@ class SampledRun:
 
     @cached_property
     def operations(self) -> dict[OperationKey, OperationFigures]:
-        found = [_operations(launch) for launch in self.launches]
+        found = [operations_of(launch) for launch in self.launches]
         absent = OperationFigures()
         return {
             key: _mean_operation([own.get(key, absent) for own in found])
@@ -187,7 +190,7 @@ def _without_first(entry: RankFigures, count: int) -> RankFigures:
     return replace(entry, steps=steps, operations=operations, call_orders=orders, start_wait_ns=0)
 
 
-def _operations(launch: WeightedSteps) -> dict[OperationKey, OperationFigures]:
+def operations_of(launch: WeightedSteps) -> dict[OperationKey, OperationFigures]:
     entries = launch.steps.entries
     by_key = defaultdict[OperationKey, list[tuple[RankFigures, Operation]]](list)
     for entry in entries:

@@ -2,11 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterator
+from statistics import fmean
 
 from overlaptrace.analysis.overlap.typical import Samples, Series, mean_of
 from overlaptrace.model.comparison import CheckStatus, TrafficChange
 from overlaptrace.regression.inference import Estimate, estimate
-from overlaptrace.regression.samples import OperationKey, SampledRun, total
+from overlaptrace.regression.samples import (
+    OperationFigures,
+    OperationKey,
+    SampledRun,
+    operations_of,
+    total,
+)
 
 # Routed traffic, such as an expert all-to-all, differs a little from run to run.
 _SAME_BYTES = 0.01
@@ -55,6 +62,44 @@ def traffic_changes(base: SampledRun, candidate: SampledRun) -> list[TrafficChan
         if differ(each.base_calls, each.candidate_calls)
         or differ(each.base_bytes, each.candidate_bytes)
     ]
+
+
+def exposed_by_new_traffic(base: SampledRun, candidate: SampledRun) -> float:
+    """The exposed time of a step that is due to calls and bytes which the base does not have.
+
+    It is 0 if any traffic went, since that may only have moved. It is that of the rank with least,
+    as the others also wait in the new calls for a slower rank.
+    """
+    absent = OperationFigures()
+    pairs = [
+        (base.operations.get(key, absent), candidate.operations.get(key, absent))
+        for key in base.operations | candidate.operations
+    ]
+    if any(_share_new(after, before) for before, after in pairs):
+        return 0.0
+    if not any(_share_new(*pair) for pair in pairs):
+        return 0.0
+
+    def added(key: OperationKey, now: OperationFigures) -> float:
+        before = base.operations.get(key, absent)
+        whole = now.exposed_ns + sum(now.hidden_by.values())
+        most = _share_new(before, candidate.operations.get(key, absent)) * whole
+        return min(max(now.exposed_ns - before.exposed_ns, 0), most)
+
+    return min(
+        fmean(sum(added(*item) for item in operations_of(each).items()) for each in launches)
+        for launches in candidate.ranks.values()
+    )
+
+
+def _share_new(before: OperationFigures, after: OperationFigures) -> float:
+    """The share of an operation that is new. More calls with the same bytes only split it."""
+    if before.calls == 0 and after.calls:
+        return 1.0
+    if before.bytes is None or not after.bytes:
+        return 0.0
+    share = 1 - before.bytes / after.bytes
+    return share if share > _SAME_BYTES else 0.0
 
 
 def judge_more_bytes(

@@ -8,6 +8,7 @@ from overlaptrace.analysis.overlap.typical import mean_of
 from overlaptrace.model.comparison import (
     Basis,
     Check,
+    Drift,
     GateResult,
     OperationShift,
     RankShift,
@@ -19,6 +20,7 @@ from overlaptrace.regression import wording
 from overlaptrace.regression.budgets import budget_checks, unchecked_budgets, unmatched_budgets
 from overlaptrace.regression.checks import change_checks, excess, excuse_exposure, is_faster
 from overlaptrace.regression.doubts import doubted_passes, doubts_about, in_doubt
+from overlaptrace.regression.drift import GraphSource, Levelled, without_drift
 from overlaptrace.regression.inference import MIN_LAUNCHES, estimate
 from overlaptrace.regression.moves import find_moves
 from overlaptrace.regression.parts import part_changes
@@ -38,12 +40,37 @@ PAIR_CODES = (Code.SIDES_DIFFER, Code.FEW_LAUNCHES, Code.LEFT_OUT)
 """The warnings that concern a base and a candidate together."""
 
 
-def judge(base: SampledRun, candidate: SampledRun, settings: GateSettings) -> GateResult:
+def judge(
+    base: SampledRun, candidate: SampledRun, settings: GateSettings, graphs: Sequence[GraphSource]
+) -> GateResult:
+    """Where the launches cannot settle it, the drift between them is taken out first.
+
+    Enough launches measure the drift themselves. If they leave the verdict open, the control can
+    still show a regression, but no pass: what it takes out may be the change.
+    """
+    plain = _judge(base, candidate, settings, None)
+    has_launches = plain.basis == "launches"
+    is_settled = has_launches and plain.verdict != "inconclusive"
+    # A side of one step does not show how far a step strays, which no control takes out.
+    if plain.refusals or plain.basis == "tolerance" or is_settled:
+        return plain
+    if (levelled := without_drift(base, candidate, graphs, settings)) is None:
+        return plain
+    result = _judge(base, candidate, settings, levelled)
+    return plain if has_launches and result.verdict != "regression" else result
+
+
+def _judge(
+    base: SampledRun, candidate: SampledRun, settings: GateSettings, levelled: Levelled | None
+) -> GateResult:
     refusals = _refusals(base, candidate, settings)
-    measured = change_checks(base, candidate, settings)
+    # Changes are taken between these two. Budgets and doubts are about what was measured.
+    before, after = (levelled.base, levelled.candidate) if levelled else (base, candidate)
+    drift = levelled.drift if levelled else None
+    measured = change_checks(before, after, settings, levelled.leeway if levelled else None)
     step_time = measured[2]
     has_times = not settings.budgets_only
-    faster = has_times and not settings.strict and is_faster(base, candidate, step_time)
+    faster = has_times and not settings.strict and is_faster(before, after, step_time)
     checks = excuse_exposure(measured) if faster else measured
     excused = checks != measured
     checks = [*checks, *budget_checks(base, candidate, settings)]
@@ -51,16 +78,16 @@ def judge(base: SampledRun, candidate: SampledRun, settings: GateSettings) -> Ga
     if doubts:
         checks = list(map(in_doubt, checks))
     elif not refusals:
-        checks, doubts = doubted_passes(base, candidate, checks)
+        checks, doubts = doubted_passes(base, candidate, checks, drift)
     verdict = verdict_of(checks)
     unchecked = unchecked_budgets(base, candidate, checks)
     if verdict != "regression":  # What could not be checked cannot mend one.
         refusals = refusals or unchecked
     exposed = estimate(base.overall.exposed_ns, candidate.overall.exposed_ns)
     basis = exposed.basis if exposed and has_times else "tolerance"
-    moves = find_moves(base, candidate) if has_times else []
+    moves = find_moves(before, after) if has_times else []
     slower = excess(step_time) > 1
-    parts = part_changes(base, candidate, moves, slower=slower) if has_times else []
+    parts = part_changes(before, after, moves, slower=slower) if has_times else []
     notes = wording.notes(base, candidate, checks, settings, excused=excused)
     left_out = [
         *(_left_out(base, candidate) if has_times else ()),
@@ -75,8 +102,9 @@ def judge(base: SampledRun, candidate: SampledRun, settings: GateSettings) -> Ga
         base=base.figures,
         candidate=candidate.figures,
         checks=checks,
-        by_operation=_by_operation(base, candidate) if has_times else [],
-        by_rank=_by_rank(base, candidate) if has_times else [],
+        drift=drift,
+        by_operation=_by_operation(before, after) if has_times else [],
+        by_rank=_by_rank(before, after) if has_times else [],
         moves=moves,
         traffic=traffic_changes(base, candidate),
         by_part=parts,
@@ -85,7 +113,7 @@ def judge(base: SampledRun, candidate: SampledRun, settings: GateSettings) -> Ga
         warnings=[
             *side_warnings([base, candidate]),
             *_differences(base, candidate, settings),
-            *(_few_launches(base, candidate, basis, settings) if has_times else ()),
+            *(_few_launches(base, candidate, basis, settings, drift) if has_times else ()),
             *(TraceWarning(Code.LEFT_OUT, text) for text in left_out),
         ],
     )
@@ -158,7 +186,11 @@ def _differences(
 
 
 def _few_launches(
-    base: SampledRun, candidate: SampledRun, basis: Basis, settings: GateSettings
+    base: SampledRun,
+    candidate: SampledRun,
+    basis: Basis,
+    settings: GateSettings,
+    drift: Drift | None,
 ) -> Iterator[TraceWarning]:
     fewest = min(len(base.launches), len(candidate.launches))
     if settings.launches is not None and fewest < settings.launches:
@@ -167,7 +199,7 @@ def _few_launches(
             f"The tolerances were calibrated for {count_of(settings.launches, 'launch')} a side, "
             f"but a side has {fewest}. Expect more inconclusive verdicts.",
         )
-    if basis != "launches":
+    if basis != "launches" and (drift is None or drift.method == "some_ranks"):
         yield TraceWarning(
             Code.FEW_LAUNCHES,
             "There are too few launches to measure the drift between them, so only a change beyond "

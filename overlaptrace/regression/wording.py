@@ -7,7 +7,7 @@ from overlaptrace.analysis.overlap.sampling import stall_text
 from overlaptrace.model.comparison import Check, Metric, PartChange, Verdict, metric_text
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import BETWEEN_STEPS, NO_RANGE
-from overlaptrace.regression.checks import check_level, is_excused
+from overlaptrace.regression.checks import check_level, excess, is_excused
 from overlaptrace.regression.order import order_text
 from overlaptrace.regression.samples import SampledRun
 from overlaptrace.regression.traffic import (
@@ -66,6 +66,8 @@ def message(
         for check in deciding
         if check.name != "worst_rank" or check.metric not in overall
     )
+    if any(abs(check.drift or 0) > (check.tolerance or 0) / 10 for check in deciding):
+        changes = f"With the machines' drift taken out: {changes}"
     if verdict == "regression":
         return changes
     if not (needed := max(check.launches_needed or 0 for check in deciding)):
@@ -212,6 +214,8 @@ def _trade_offs(
         yield "The better overlap was bought with slower steps."
     if step_time.improved and exposed.outcome == "regression":
         yield "Steps are faster although more is exposed: there may be less compute to hide behind."
+    elif excess(step_time) < -1 and not (excused or step_time.improved) and excess(exposed) > 1:
+        yield "The step is shorter, but only within noise, so that excuses nothing."
 
 
 def _collectives_gone(base: SampledRun, candidate: SampledRun) -> Iterator[str]:

@@ -182,8 +182,8 @@ def one_launch(step, **settings):
         (Step(120, 180, 200), "regression"),
         (Step(time=400), "regression"),
         (Step(50, 50), "regression"),  # Drift leaves a ratio alone.
-        (Step(50, 50, 191), "regression"),
-        (Step(50, 50, 189), "pass"),
+        (Step(50, 50, 137), "regression"),  # A lucky launch may take 68 % of the time.
+        (Step(50, 50, 135), "pass"),
     ],
 )
 def test_one_launch_allows_for_drift_but_only_before_failing(candidate, verdict):

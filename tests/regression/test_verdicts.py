@@ -325,7 +325,7 @@ def test_overlap_has_the_same_floor_in_time(comm, verdict):
     assert (outcomes(result)["overlap"], result.verdict) == (verdict, verdict)
 
 
-def test_a_comparison_states_a_gain_only_if_launches_show_it():
+def test_a_comparison_states_a_gain_only_beyond_drift():
     def text(base, candidate):
         return to_markdown(
             comparison_document(compare_results(base, [candidate], GateSettings())), []
@@ -335,5 +335,6 @@ def test_a_comparison_states_a_gain_only_if_launches_show_it():
     assert "the step is 20.0 ms (10.0 %) shorter" in text(steady(), steady(faster)).replace(
         "\\", ""
     )
-    assert "Beyond noise" not in text(steady(launches=1), steady(faster, launches=1))
+    one_launch = text(steady(launches=1), steady(faster, launches=1))
+    assert "Beyond noise, overlap is 20.0 points higher." in one_launch  # And not the two times.
     assert "Beyond noise" not in text(steady(), steady(Step(time=195)))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from overlaptrace.analysis.graph.edges import NONE, Basis, Edges, Mask, Positions
 from overlaptrace.analysis.graph.ordering import longest_paths
 from overlaptrace.analysis.graph.program import Program
-from overlaptrace.model.spans import Ints, Spans
+from overlaptrace.model.spans import Ints, Spans, one_after_another
 from overlaptrace.model.trace import IS_COMM, IS_COMPUTE
 
 Floats = NDArray[np.floating]
@@ -72,6 +72,17 @@ class Timing:
         return np.where(
             self.program.where(IS_COMPUTE), comm.covered(starts, ends) / (ends - starts).clip(1), 0
         )
+
+    def comm_by_row(self) -> tuple[Ints, Ints]:
+        """Each row's time in communication, and the exposed part. Shared time goes to the first."""
+        (starts, ends), is_compute = self._end_to_end(), self.program.where(IS_COMPUTE)
+        at = np.flatnonzero(self.program.where(IS_COMM))
+        at = at[np.lexsort((ends[at], starts[at]))]
+        begins, stops = one_after_another(starts[at], ends[at])
+        comm, hidden = np.zeros((2, len(starts)), np.int64)
+        comm[at] = stops - begins
+        hidden[at] = Spans.union_of(starts[is_compute], ends[is_compute]).covered(begins, stops)
+        return comm, comm - hidden
 
     @property
     def exposed_ns(self) -> int:
