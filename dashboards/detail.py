@@ -90,8 +90,8 @@ def keep_detail(
             most_bytes -= len(tracks[owner].packed)
             del weights[owner]
             for at in (at for at, whose in replayed if whose == owner):
-                predicted = fixes[at].drawing(drawing)
-                if predicted and len((track := encode_track(predicted)).packed) <= replay_bytes:
+                track = encode_track(fixes[at].drawing(drawing))
+                if len(track.packed) <= replay_bytes:
                     replays[at, owner] = track
                     replay_bytes -= len(track.packed)
     in_order = {owner: tracks[owner] for owner in ranks.entries if owner in tracks}
@@ -114,10 +114,9 @@ def _replays_that_fit(fixes: Sequence[Fix], most_bytes: int) -> list[tuple[int, 
     """The largest gain comes first, and within it the rank that waits."""
     found = []
     for at, fix in enumerate(fixes):
-        for owner in reversed(fix.scene.owners):
-            rows = fix.rows(owner)
-            if rows is not None and rows.height * USUAL_ROW_BYTES <= most_bytes:
-                most_bytes -= rows.height * USUAL_ROW_BYTES
+        for owner in reversed(fix.replayed):
+            if (needed := fix.rows(owner).height * USUAL_ROW_BYTES) <= most_bytes:
+                most_bytes -= needed
                 found.append((at, owner))
     return found
 

@@ -1,22 +1,29 @@
-"""A change to the job, and one step of its replay as a timeline."""
+"""A change to the job, and the one step of its replay that is most like the predicted gain."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import polars as pl
 
 from dashboards.ranks import Ranks
 from dashboards.runs import Owner, Scene
 from dashboards.tracks import Drawing
-from overlaptrace.analysis.graph.draft import Change
+from overlaptrace.analysis import assumptions
+from overlaptrace.analysis.graph.draft import Change, Draft
+from overlaptrace.analysis.graph.gains import steady_weights
 from overlaptrace.analysis.graph.replay import Timing
 from overlaptrace.model.explanation import Finding
-from overlaptrace.model.prediction import Prediction
+from overlaptrace.model.prediction import Prediction, describe_gain
 from overlaptrace.model.trace import DURATION
 from overlaptrace.support.lookup import as_text
-from overlaptrace.support.text import duration
+from overlaptrace.support.text import count_of, duration
 
 _ID = "collective_id"
+# A rank's gain agrees with the headline if it is within this share of it.
+_AGREES = 0.25
+# Gains this close, as a share of the headline, are as good as each other.
+_ALIKE = 0.03
 
 
 @dataclass(frozen=True)
@@ -24,68 +31,168 @@ class Fix:
     """A finding's remedy, or the changes that were given to `predict`."""
 
     about: Finding | Prediction
-    scene: Scene
     ranks: Ranks
     after: Timing | None
     """None if the change could not be replayed."""
+
+    @property
+    def gain_ns(self) -> int:
+        about = self.about
+        return about.predicted_gain_ns if isinstance(about, Finding) else about.gain_ns
+
+    @property
+    def assumptions(self) -> list[str]:
+        """A finding's own, and those that `predict` gives for any change to this trace."""
+        if isinstance(self.about, Prediction) or self.after is None:
+            return self.about.assumptions
+        return [*self.about.assumptions, *assumptions.of_trace(self.ranks.simulation, changed=True)]
+
+    @cached_property
+    def scene(self) -> Scene:
+        """The evidence, if what is replayed lies in it. Otherwise the replayed ranks alone."""
+        evidence = self._evidence
+        if self.after is None:
+            return evidence
+        step = self._gains["step"][0]
+        is_inside = step == evidence.step and {*self.replayed} <= {*evidence.owners}
+        return evidence if is_inside else Scene(self.replayed, step)
+
+    @cached_property
+    def replayed(self) -> tuple[Owner, ...]:
+        """The evidence's ranks that gain about what the headline says, or else the nearest."""
+        if self.after is None:
+            return ()
+        launch = self._gains["launch"][0]
+        misses = dict(self._gains.select("rank", self._miss).iter_rows())
+        size = abs(self.gain_ns)
+        near = max(_AGREES * size, min(misses.values()) + _ALIKE * size)
+        agreeing = [rank for rank, miss in misses.items() if miss <= near]
+        own = tuple(owner for owner in self._evidence_in(launch) if owner.rank in agreeing)
+        return own or self.ranks.of_ranks(launch, [min(agreeing, key=misses.__getitem__)])
+
+    @property
+    def step_text(self) -> str:
+        """How the step that is drawn stands to the typical one."""
+        gain = pl.col("gain")
+        mean, least, most = self._gains.select(
+            gain.mean().round().cast(pl.Int64), least=gain.min(), most=gain.max()
+        ).row(0)
+        text = f"Step {self.scene.step} is drawn, as it comes nearest. It {_change_text(mean)}"
+        if self._gains.height > 1:
+            text += f" in the mean of {count_of(self._gains.height, 'rank')}"
+        if most - least > _AGREES * abs(mean):
+            text += f": one {_change_text(most)}, and another {_change_text(least)}"
+        draft = self._replay.program
+        if isinstance(draft, Draft) and draft.spares_the_profiler and not self._is_unprofiled:
+            return f"{text}. That includes all that the change saves of the profiler's own cost."
+        return f"{text}."
+
+    @property
+    def _is_unprofiled(self) -> bool:
+        return self.ranks.simulation.profiler.unprofiled_step_ns is not None
 
     @property
     def _replay(self) -> Timing:
         assert self.after is not None
         return self.after
 
-    def _step(self, replay: Timing, owner: Owner) -> tuple[int, int] | None:
-        own = replay.steps.filter(launch=owner.launch, rank=owner.rank, step=self.scene.step)
-        return own.select("start_ns", "end_ns").row(0) if own.height else None
+    @property
+    def _miss(self) -> pl.Expr:
+        return (pl.col("gain") - self.gain_ns).abs()
 
-    def rows(self, owner: Owner) -> pl.DataFrame | None:
+    @cached_property
+    def _shrinkage(self) -> float:
+        return self.ranks.simulation.shrinkage(self.ranks.simulation.base)
+
+    @cached_property
+    def _evidence(self) -> Scene:
+        if isinstance(self.about, Finding) and self.about.evidence[0].step is not None:
+            return self.ranks.scene(self.about.evidence[0], self.about)
+        return self.ranks.opening_pair
+
+    def _evidence_in(self, launch: int) -> tuple[Owner, ...]:
+        owners = self._evidence.owners
+        if owners[0].launch == launch:
+            return owners
+        return self.ranks.of_ranks(launch, (owner.rank for owner in owners))
+
+    @cached_property
+    def _gains(self) -> pl.DataFrame:
+        """Each rank's `gain` in the step whose mean is nearest the headline, and its `length`."""
+        base, after = self.ranks.simulation.base, self._replay
+        old, new = (
+            each.steps.select((self._shrinkage * DURATION).round().cast(pl.Int64)).to_series()
+            for each in (base, after)
+        )
+        steps = after.steps.with_columns(
+            length=new, gain=old - new, weight=steady_weights(base, after)[0]
+        )
+        is_evidence = (pl.col("launch") == self._evidence.owners[0].launch) & (
+            pl.col("step").eq_missing(self._evidence.step)
+        )
+        launch, step = (
+            steps.group_by("launch", "step")
+            .agg(pl.mean("gain"), pl.sum("weight"))
+            .sort(
+                pl.col("weight") == 0,
+                self._miss - _ALIKE * abs(self.gain_ns) * is_evidence,
+                "launch",
+                "step",
+            )
+            .select("launch", "step")
+            .row(0)
+        )
+        return steps.filter(launch=launch, step=step)
+
+    def rows(self, owner: Owner) -> pl.DataFrame:
         """The owner's rows in the scene's step, at their predicted times."""
-        if self.after is None or (step := self._step(self._replay, owner)) is None:
-            return None
+        start, end = self._gains.filter(rank=owner.rank).select("start_ns", "end_ns").row(0)
         rows = self._replay.rows.filter(
             pl.col("device").eq_missing(owner.device),
-            pl.col("replayed_end_ns") > step[0],
-            pl.col("replayed_start_ns") < step[1],
+            pl.col("replayed_end_ns") > start,
+            pl.col("replayed_start_ns") < end,
             launch=owner.launch,
             rank=owner.rank,
         )
         return as_text(rows).with_columns(start_ns="replayed_start_ns", end_ns="replayed_end_ns")
 
-    def drawing(self, measured: Drawing) -> Drawing | None:
-        """The predicted step, moved so that it begins where the measured one does."""
-        owner, simulation = Owner.of(measured.timeline), self.ranks.simulation
-        if (rows := self.rows(owner)) is None or self.scene.step is None:
-            return None
-        # One rank sets the distance for all that share its clock, so that they stay on one.
-        peers = (o for o in self.scene.owners if self.ranks.clock(o) == self.ranks.clock(owner))
-        first = next(each for each in peers if self._step(self._replay, each))
-        recorded, unchanged, predicted, first_recorded, first_predicted = (
-            self._step(replay, whose) or (0, 0)
-            for replay, whose in (
-                (simulation.measured, owner),
-                (simulation.base, owner),
-                (self._replay, owner),
-                (simulation.measured, first),
-                (self._replay, first),
-            )
-        )
+    def drawing(self, measured: Drawing) -> Drawing:
+        """The predicted step, which begins where the measured one does."""
+        owner = Owner.of(measured.timeline)
+        rows, step = self.rows(owner), self._gains.filter(rank=owner.rank)
+        number, length, gain = step.select("step", "length", "gain").row(0)
         about = {
-            "zero": measured.about_step(self.scene.step)["zero"],
-            "measuredEnd": recorded[1] + measured.shift_ns,
-            "figures": f"This step: {duration(predicted[1] - predicted[0])} predicted, against "
-            f"{duration(unchanged[1] - unchanged[0])} when replayed unchanged",
+            "zero": measured.about_step(number)["zero"],
+            "gain": gain,
+            "figures": f"Step {number}{' without the profiler' * self._is_unprofiled}: "
+            f"{duration(length + gain)} → {duration(length)}. It {_change_text(gain)}.",
         }
+        edges = self._placed(owner, pl.col("start_ns", "end_ns"))
+        lengths = (pl.col("wait_ns", "comm_ns") * self._shrinkage).round().cast(pl.Int64)
         return Drawing(
-            replace(measured.timeline, rows=rows),
+            replace(measured.timeline, rows=rows.with_columns(edges)),
             measured.stream_names,
-            measured.shift_ns + first_recorded[0] - first_predicted[0],
-            pl.DataFrame(
-                [(self.scene.step, *predicted)], ["step", "start_ns", "end_ns"], orient="row"
-            ),
-            lambda step: about,
+            measured.shift_ns,
+            step.with_columns(edges),
+            lambda _: about,
             [],
-            self._calls(owner, rows),
+            self._calls(owner, rows).with_columns(edges, lengths),
         )
+
+    def _placed(self, owner: Owner, times: pl.Expr) -> pl.Expr:
+        """Moves a replay's times under the measured step, and scales them as its gain was."""
+        # One rank sets the distance for all that share its clock, so that they stay on one.
+        first = next(o for o in self.replayed if self.ranks.clock(o) == self.ranks.clock(owner))
+        apart = self.ranks.shift(first) - self.ranks.shift(owner)
+        recorded, predicted = (
+            apart
+            + steps.filter(launch=first.launch, rank=first.rank, step=self.scene.step)["start_ns"][
+                0
+            ]
+            for steps in (self.ranks.simulation.measured.steps, self._gains)
+        )
+        placed: pl.Expr = ((times - predicted) * self._shrinkage).round().cast(pl.Int64) + recorded
+        return placed
 
     def _calls(self, owner: Owner, rows: pl.DataFrame) -> pl.DataFrame:
         """In a replay a call waits until its last member has begun."""
@@ -107,12 +214,12 @@ class Fix:
         )
 
 
+def _change_text(gain_ns: int) -> str:
+    return describe_gain(gain_ns, (gain_ns, gain_ns), is_bound=False)
+
+
 def finding_fixes(ranks: Ranks, changes: Sequence[Change | None]) -> list[Fix]:
-    """Each is shown in the step of its evidence, or else in the one that the page opens on."""
-    fixes = []
-    for finding, change in zip(ranks.explanation.findings, changes, strict=True):
-        inside = [moment for moment in finding.evidence if moment.step is not None]
-        scene = ranks.scene(inside[0], finding) if inside else ranks.opening_pair
-        after = None if change is None else ranks.simulation.timing_after([change])
-        fixes.append(Fix(finding, scene, ranks, after))
-    return fixes
+    return [
+        Fix(finding, ranks, None if change is None else ranks.simulation.timing_after([change]))
+        for finding, change in zip(ranks.explanation.findings, changes, strict=True)
+    ]

@@ -1,8 +1,8 @@
 """A job's ranks on one clock: which of them belong side by side, and who waits for whom."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from statistics import fmean
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,6 +11,7 @@ import polars as pl
 from dashboards.runs import Owner, Place, Scene
 from overlaptrace.analysis.explain import Explained
 from overlaptrace.analysis.graph.critical_path import critical_path
+from overlaptrace.analysis.overlap.exposure import locate
 from overlaptrace.analysis.predict import path_items
 from overlaptrace.analysis.ranks.collective_stats import by_label_family
 from overlaptrace.model.explanation import CollectiveStats, Finding, Location
@@ -109,27 +110,22 @@ class Ranks:
         return {rank: _BLAMES[each.code] for each in findings for rank in each.ranks}
 
     @cached_property
-    def _step_notes(self) -> dict[int, dict[int, str]]:
-        notes = {}
+    def notable_steps(self) -> dict[int, list[int]]:
+        """By launch: the step with the median exposed time and, if it has more, the most."""
+        found = {}
         for launch, own in grouped(self.entries.values(), lambda entry: entry.launch).items():
-            totals = Counter[int]()
-            for entry in own:
-                totals.update({step.step: step.exposed_ns for step in working_steps(entry)})
-            steps = sorted(+totals or totals, key=totals.__getitem__)
-            notes[launch] = {steps[(len(steps) - 1) // 2]: "median"}
-            if totals.total():
-                notes[launch].setdefault(steps[-1], "most exposed")
-        return notes
-
-    def step_notes(self, launch: int) -> dict[int, str]:
-        """The launch's step with the median exposed time, then that with the most."""
-        return self._step_notes[launch]
+            steps = grouped((s for entry in own for s in working_steps(entry)), lambda s: s.step)
+            means = {key: fmean(each.exposed_ns for each in same) for key, same in steps.items()}
+            ranked = sorted(sorted(means), key=means.__getitem__)
+            median, most = ranked[(len(ranked) - 1) // 2], ranked[-1]
+            found[launch] = [median, most] if means[most] > means[median] else [median]
+        return found
 
     @cached_property
     def opening(self) -> Scene:
         """A median step of a pipeline's stages, or of the late rank and one that waits for it."""
         launch = median_exposed(list(self.entries.values())).launch
-        step = next(iter(self.step_notes(launch)))
+        step = self.notable_steps[launch][0]
         calls = self._calls.filter(pl.col("wait_ns") > 0, launch=launch, step=step)
         if stages := self._stages(launch):
             shown = [owner.rank for owner in stages]
@@ -149,9 +145,15 @@ class Ranks:
         place = Place(_owner(call), call["start_ns"], call["end_ns"])
         return Scene(stages or self._with_partner(place.owner, call[_ID]), step, place, call[_ID])
 
+    def located(self, moment: Location) -> Location:
+        """The moment in the step that its device was running, which need not be the host's."""
+        entry = self.entries[self._known(Owner.of(moment))]
+        return locate(entry, moment.start_ns, moment.end_ns, moment.kernels)
+
     def scene(self, moment: Location, finding: Finding | None = None) -> Scene:
         """The moment, beside the rank that it waited for."""
-        owner = self._known(Owner.of(moment))
+        moment = self.located(moment)
+        owner = Owner.of(moment)
         inside = self.calls(owner).filter(
             pl.col("start_ns") <= moment.start_ns,
             pl.col("end_ns") >= moment.end_ns,
@@ -161,7 +163,7 @@ class Ranks:
         owners = self._with_partner(owner, call)
         at_fault = finding.ranks if finding else []
         if at_fault and not any(each.rank in at_fault for each in owners):
-            owners = (*self._of_ranks(owner.launch, at_fault[:1]), owner)
+            owners = (*self.of_ranks(owner.launch, at_fault[:1]), owner)
         return Scene(owners, moment.step, Place(owner, moment.start_ns, moment.end_ns), call)
 
     @property
@@ -189,13 +191,13 @@ class Ranks:
         stages = self.explanation.stages
         busiest = max(range(len(stages)), key=lambda at: stages[at].busy_ns, default=0)
         first = max(min(busiest - _MOST_STAGES // 2, len(stages) - _MOST_STAGES), 0)
-        return self._of_ranks(launch, (each.ranks[0] for each in stages[first:][:_MOST_STAGES]))
+        return self.of_ranks(launch, (each.ranks[0] for each in stages[first:][:_MOST_STAGES]))
 
     @cached_property
     def stage_of(self) -> dict[int, int]:
         return {rank: stage.stage for stage in self.explanation.stages for rank in stage.ranks}
 
-    def _of_ranks(self, launch: int, ranks: Iterable[int]) -> tuple[Owner, ...]:
+    def of_ranks(self, launch: int, ranks: Iterable[int]) -> tuple[Owner, ...]:
         return tuple(self._owners[launch, rank] for rank in ranks if (launch, rank) in self._owners)
 
 

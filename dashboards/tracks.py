@@ -25,6 +25,7 @@ _DESCRIPTION = ("kind", "name", "label", "task", "collective", "bytes")
 _SHORT_NAME = 80
 _MOST_STEPS = 2000
 _JOINED_NS = 10_000
+_STEP_NOTES = ("job's median exposed time", "job's most exposed")
 # A stream without communication that does less than this share of the work gets a thin lane.
 _MINOR_SHARE = 0.01
 
@@ -80,14 +81,17 @@ class Track:
 def measured(timeline: Timeline, stream_names: Mapping[int, str], ranks: Ranks) -> Drawing:
     owner = Owner.of(timeline)
     figures = {step.step: step for step in ranks.entries[owner].steps}
-    notes = ranks.step_notes(owner.launch)
+    notable = ranks.notable_steps[owner.launch]
+    has_notes = len(figures) > 1 and ranks.explanation.summary.exposed_ns
+    notes = dict(zip(notable, _STEP_NOTES, strict=False)) if has_notes else {}
 
     def about_step(number: int) -> dict[str, Any]:
         step = figures[number]
         return {
             "zero": ranks.step_starts[owner.launch, ranks.clock(owner), number],
-            "note": notes.get(number) if len(figures) > 1 else None,
-            "figures": f"This step: {duration(step_time_ns(step))}, with "
+            "note": notes.get(number),
+            "isUsual": number == notable[0],
+            "figures": f"Step {number}: {duration(step_time_ns(step))}, with "
             f"{duration(step.exposed_ns)} exposed · overlap {percent(step.overlap_pct)}",
         }
 
@@ -95,7 +99,7 @@ def measured(timeline: Timeline, stream_names: Mapping[int, str], ranks: Ranks) 
     if path is not None:
         on_device = pl.col("device").is_null() | pl.col("device").eq_missing(owner.device)
         path = path.filter(on_device, launch=owner.launch, rank=owner.rank)
-    featured = [number for number in notes if number in figures]
+    featured = [number for number in notable if number in figures]
     shift, calls = ranks.shift(owner), ranks.calls(owner)
     return Drawing(timeline, stream_names, shift, timeline.steps, about_step, featured, calls, path)
 

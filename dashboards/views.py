@@ -15,7 +15,7 @@ from dashboards.runs import Owner, Run, Scene
 from dashboards.steps import StepGrid, step_grid
 from overlaptrace.analysis.overlap.exposure import GROUPINGS, exposed_by
 from overlaptrace.model.explanation import Finding, Location
-from overlaptrace.model.prediction import PathItem
+from overlaptrace.model.prediction import PathItem, Prediction
 from overlaptrace.model.results import (
     Figures,
     StepBudget,
@@ -24,10 +24,11 @@ from overlaptrace.model.results import (
     working_steps,
 )
 from overlaptrace.model.warnings import TraceWarning
+from overlaptrace.output.explanation import when_text
+from overlaptrace.output.prediction import first_rows, path_rows
 from overlaptrace.support.grouping import grouped
-from overlaptrace.support.text import count_of, duration, number_ranges
+from overlaptrace.support.text import count_of, number_ranges
 
-_PATH_ITEMS = 8
 # Rounding aside, the rows of exposed time sum to the budget's unless some of it lies in no step.
 _ROUNDING = 0.001
 
@@ -75,13 +76,14 @@ class RunView:
             [(moment, each) for each in explanation.findings for moment in each.evidence[:2]],
             [(each.example, None) for each in self.ranks.waits],
             [(each.moment, None) for each in self.causes if each.moment],
-            [(each.longest, None) for each in self.path_items],
+            [(each.longest, None) for each in first_rows(self.path_rows)],
             [(each.example, None) for each in explanation.collectives],
         ]
         # The top of every list comes first.
         in_turn = zip_longest(*(each[: self.most_rows] for each in lists))
         linked = [self.ranks.scene(*each) for own in in_turn for each in own if each]
-        openings = [*self.compared[: self.opens_comparison], self.ranks.opening]
+        asked = [fix.scene for fix in self.fixes if isinstance(fix.about, Prediction)]
+        openings = [*self.compared[: self.opens_comparison], *asked, self.ranks.opening]
         scenes = [*self.compared, *(fix.scene for fix in self.fixes), *linked]
         return keep_detail(self.run, self.ranks, openings, scenes, self.fixes, self.most_bytes)
 
@@ -152,9 +154,9 @@ class RunView:
                 table.setdefault(each.key["axis"], Counter())[each.key["phase"]] = each.exposed_ns
         return dict(sorted(table.items(), key=lambda pair: -pair[1].total()))
 
-    @property
-    def path_items(self) -> list[PathItem]:
-        return self.ranks.path_items[:_PATH_ITEMS] if self.ranks else []
+    @cached_property
+    def path_rows(self) -> list[PathItem]:
+        return path_rows(self.ranks.path_items) if self.ranks else []
 
     def _rank_notes(self, rank: int) -> list[str]:
         if self.ranks is None:
@@ -185,16 +187,16 @@ class RunView:
         return any(device is not None for _, device in self.grid.rows)
 
     def link(self, moment: Location, finding: Finding | None = None) -> dict[str, Any] | None:
-        return self.detail.link(self.ranks.scene(moment, finding)) if self.ranks else None
+        """It sets the axis to count from where `where` does."""
+        if self.ranks is None or not (link := self.detail.link(self.ranks.scene(moment, finding))):
+            return None
+        mark, offset = link["mark"], self.ranks.located(moment).offset_ns
+        return link | {"origin": {"track": mark["track"], "time": mark["start"] - offset}}
 
     def where(self, moment: Location) -> str:
-        offset = duration(abs(moment.offset_ns))
-        step = "the first step" if moment.step is None else f"step {moment.step}"
-        when = f"{step}, at {offset}" if moment.step is not None else f"in no step, at {offset}"
-        if moment.offset_ns < 0:
-            when = f"{offset} before {step}"
+        moment = self.ranks.located(moment) if self.ranks else moment
         launch = f"launch {moment.launch}, " * (self.run.analysis.summary.launches > 1)
-        return f"{launch}{self._rank_name(Owner.of(moment))}, {when}"
+        return f"{launch}{self._rank_name(Owner.of(moment))}, {when_text(moment)}"
 
     def _rank_name(self, owner: Owner) -> str:
         named = self._several_devices and owner.device is not None
@@ -202,7 +204,8 @@ class RunView:
 
     def replayed(self, position: int) -> list[int]:
         """The tracks for which the page holds that fix's predicted step."""
-        return [self.detail.index(owner) for at, owner in self.detail.replays if at == position]
+        kept = (o for o in self.fixes[position].replayed if (position, o) in self.detail.replays)
+        return list(map(self.detail.index, kept))
 
     @property
     def left_out(self) -> str | None:
@@ -232,6 +235,18 @@ class RunView:
     def _link_or_step(self, scene: Scene) -> dict[str, Any] | None:
         return self.detail.link(scene) or self.detail.link(Scene(scene.owners, scene.step))
 
+    def _fix_link(self, fix: Fix) -> dict[str, Any] | None:
+        link = self._link_or_step(fix.scene)
+        evidence = isinstance(fix.about, Finding) and self.link(fix.about.evidence[0], fix.about)
+        if link and evidence and link.get("mark") == evidence["mark"]:
+            return link | {"origin": evidence["origin"]}
+        return link
+
+    def _steps_left_out(self, owner: Owner) -> list[int]:
+        assert self.ranks is not None
+        recorded = {step.step for step in self.ranks.entries[owner].steps}
+        return sorted(recorded.difference(self.detail.tracks[owner].steps))
+
     def data(self) -> dict[str, Any]:
         ranks, roles = self.ranks, self.detail.roles
         return {
@@ -239,7 +254,7 @@ class RunView:
             "grid": self.grid.data(),
             "opening": ranks and self._link_or_step(ranks.opening),
             "fixes": [
-                {"link": self._link_or_step(fix.scene), "replayed": self.replayed(at)}
+                {"link": self._fix_link(fix), "replayed": self.replayed(at)}
                 for at, fix in enumerate(self.fixes)
             ],
             "tracks": [
@@ -249,6 +264,7 @@ class RunView:
                     "notes": self._rank_notes(owner.rank) or [roles.get(owner, "")],
                     "clock": ranks.clock(owner) if ranks else None,
                     "steps": track.steps,
+                    "leftOut": self._steps_left_out(owner),
                 }
                 for owner, track in self.detail.tracks.items()
             ],

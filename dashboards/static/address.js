@@ -6,7 +6,7 @@ export function readAddress() {
   return { view, query };
 }
 
-export function queryOf({ panes, zoom, mark, fix, move, path }, runs, joint) {
+export function queryOf({ panes, origin, zoom, mark, fix, move, path }, runs, joint) {
   const owners = panes.map(({ side, track }) => runs[side].tracks[track]);
   const shared = (values) => (joint ? values.slice(0, 1) : values);
   const hasSeveralGpus = owners.some((owner) => owner.name.includes("GPU"));
@@ -16,6 +16,7 @@ export function queryOf({ panes, zoom, mark, fix, move, path }, runs, joint) {
     rank: owners.map((owner) => owner.rank),
     gpu: hasSeveralGpus ? owners.map((owner) => owner.device) : null,
     step: shared(panes.map((pane) => pane.step ?? "all")),
+    origin: origin && [origin.track, origin.time],
     zoom: zoom.map(Math.round),
     mark: mark && [mark.side, mark.track, mark.start, mark.end],
     call: mark?.call,
@@ -44,8 +45,10 @@ export function stateOf(query, runs, ownSide) {
   const [from = null, to = null] = numbers("zoom");
   const [side, track, start = null, end = null] = numbers("mark");
   const isMark = runs[side]?.tracks[track] && start !== null && end !== null && start <= end;
+  const [originTrack, time = null] = numbers("origin");
   return {
     panes,
+    origin: runs[ownSide]?.tracks[originTrack] && time !== null ? { track: originTrack, time } : null,
     zoom: from !== null && to !== null && from < to ? [from, to] : null,
     mark: isMark ? { side, track, start, end, call: of("call", 0), lane: of("lane", 0) } : null,
     fix: of("fix", 0),

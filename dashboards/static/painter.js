@@ -2,7 +2,7 @@
 
 import { eachBetween } from "./data.js";
 import { color, fontFamily } from "./dom.js";
-import { timeUnit } from "./format.js";
+import { duration, timeUnit } from "./format.js";
 
 const LABEL_HEIGHT = 17;
 const BLOCK_HEIGHT = 22;
@@ -71,7 +71,7 @@ export function paintTrack(canvas, track, rows, { from, to, mark, stressed, alon
   }
   if (mark && !mark.isUnframed) paintMark(view, mark);
   if (alone) paintVeil(view, alone);
-  if (alone?.measuredEnd !== undefined) paintGain(view, alone);
+  if (alone?.gain !== undefined) paintGain(view, alone);
 }
 
 /** In a lane of its own, and as a line under the kernels that are on it. */
@@ -260,16 +260,16 @@ function paintVeil({ context, x, width, height }, step) {
   context.fillRect(x(step.end) + 1, 0, width, height);
 }
 
-/** The time from the end of the predicted step to the end of the measured one. */
-function paintGain(view, { end, measuredEnd }) {
+/** From the end of the predicted step to where it would end without the change. */
+function paintGain(view, { end, gain }) {
   const { context, x, height } = view;
-  const [left, right] = [x(Math.min(end, measuredEnd)), x(Math.max(end, measuredEnd))];
-  const tone = color(end < measuredEnd ? "good" : "bad");
+  const [left, right] = [x(Math.min(end, end + gain)), x(Math.max(end, end + gain))];
+  const tone = color(gain < 0 ? "bad" : "good");
   Object.assign(context, { fillStyle: tone, globalAlpha: 0.18 });
   context.fillRect(left, 0, right - left, height);
   context.globalAlpha = 1;
   if (end > view.from && end < view.to) context.fillRect(x(end) - 1, 0, 2, height);
-  if (right - left > 70) write(view, end < measuredEnd ? "ends sooner" : "ends later", left, right, height / 2, tone, "700 12px");
+  if (right - left > 100) write(view, `${gain < 0 ? "loses" : "gains"} ${duration(Math.abs(gain))}`, left, right, height / 2, tone, "700 12px");
 }
 
 function paintMark({ context, x, from, to, height }, mark) {
@@ -293,8 +293,18 @@ function write({ context, font }, text, left, right, middle, ink, size) {
   context.fillText(width > room ? `${text.slice(0, fitting)}…` : text, left + 4, middle + 0.5, room);
 }
 
-export function paintAxis(canvas, from, to, zero) {
-  const { context, width, x, font } = surface(canvas, 22, from, to);
+/** `zero` is two lines that say where the axis begins. Each of `steps` is named under its ticks. */
+export function paintAxis(canvas, from, to, zero, steps) {
+  const view = surface(canvas, 38, from, to);
+  const { context, width, x, font } = view;
+  const named = steps.filter((step) => step.end > from && step.start < to);
+  for (const { step, start, end } of named.length > MOST_STEP_EDGES ? [] : named) {
+    Object.assign(context, { fillStyle: color("quiet"), globalAlpha: 0.16 });
+    context.fillRect(x(start), 23, x(end) - x(start) - 1, 15);
+    context.globalAlpha = 1;
+    write(view, `${x(end) - x(start) > 70 ? "step " : ""}${step}`, x(start), x(end), 30, color("ink"), "11.5px");
+  }
+  Object.assign(canvas.dataset, { zero: zero.join(" "), steps: named.map((each) => each.step) });
   const rough = ((to - from) * 100) / (width - gutter());
   const power = 10 ** Math.floor(Math.log10(rough));
   const spacing = Math.max(power * [1, 2, 5, 10].find((factor) => power * factor >= rough), 1);
@@ -302,7 +312,7 @@ export function paintAxis(canvas, from, to, zero) {
   const decimals = Math.max(Math.ceil(Math.log10(unit.scale / spacing) - 1e-9), 0);
   context.font = `11.5px ${font}`;
   context.fillStyle = color("quiet");
-  context.fillText(zero, 0, 14, gutter() - 6);
+  zero.forEach((line, at) => context.fillText(line, 0, 14 + 15 * at, gutter() - 6));
   context.fillRect(gutter(), 0, width, 0.5);
   for (let tick = Math.ceil(from / spacing); tick * spacing <= to; tick++) {
     const at = x(tick * spacing);

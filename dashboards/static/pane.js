@@ -9,9 +9,11 @@ import { describeStretch, waitingText } from "./selection.js";
 const withNote = (name, ...notes) =>
   notes.some(Boolean) ? `${name} (${notes.filter(Boolean).join(", ")})` : name;
 
-/** A list of [text, value] that belongs to the pane at `position`. */
+const optionOf = ([text, value]) => Object.assign(new Option(text, value), { disabled: value === null });
+
+/** A list of [text, value] that belongs to the pane at `position`. A null cannot be chosen. */
 export function chooser(label, position, options, value) {
-  const select = element("select", { ariaLabel: label }, ...options.map((option) => new Option(...option)));
+  const select = element("select", { ariaLabel: label }, ...options.map(optionOf));
   Object.assign(select.dataset, { position, control: `${label} ${position}` });
   select.value = value;
   return select;
@@ -25,20 +27,51 @@ export function rankOptions({ tracks }, launch = null) {
     .filter(([, index]) => launch === null || tracks[index].launch === launch);
 }
 
+/** The first and last of each run of consecutive numbers. */
+function numberRanges(numbers) {
+  const runs = [];
+  for (const number of numbers) {
+    if (runs.at(-1)?.[1] === number - 1) runs.at(-1)[1] = number;
+    else runs.push([number, number]);
+  }
+  return runs;
+}
+
+/** Steps that were left out are listed in their place, without a value. */
 export function stepOptions(panes) {
   const steps = new Map(panes.flatMap((pane) => pane.track.steps.map((each) => [each.step, each])));
   const options = [...steps.values()].map((each) => [withNote(`step ${each.step}`, each.note, each.partial && "in part"), each.step]);
-  return [...options.sort((a, b) => a[1] - b[1]), ["whole trace", ""]];
+  const leftOut = numberRanges(panes[0].owner.leftOut.filter((step) => !steps.has(step)));
+  const gaps = leftOut.map(([first, last]) => [`${first === last ? `step ${first}` : `steps ${first}-${last}`} (left out)`, null, first]);
+  const inOrder = [...options, ...gaps].sort((a, b) => (a[1] ?? a[2]) - (b[1] ?? b[2]));
+  return [...inOrder, ["whole trace", ""]];
 }
 
 export class Pane {
   constructor({ side, track: index, step, fix }, run, track) {
     Object.assign(this, { side, run, track, index, owner: run.tracks[index], isPredicted: fix !== undefined });
     const whole = { step: null, zero: 0, start: track.start, end: track.end, figures: "" };
-    const usual = track.steps.find((each) => each.note === "median") ?? track.steps[0];
+    const usual = track.steps.find((each) => each.isUsual) ?? track.steps[0];
     this.step = step === null ? whole : (track.steps.find((each) => each.step === step) ?? usual ?? whole);
     /** The time on the job's clock that lies at 0 on the shared axis. */
     this.zero = this.step.zero;
+  }
+
+  /** Why this rank has no such step to show. */
+  lacks(step) {
+    const why = this.owner.leftOut.includes(step) ? "was left out to keep this file small" : "was not recorded";
+    return `Step ${step} of ${this.owner.name} ${why}.`;
+  }
+
+  /** Changes to a step of its own or of a peer's. */
+  takeStep(step) {
+    this.step = this.track.steps.find((each) => each.step === step.step) ?? { ...step, figures: this.lacks(step.step) };
+  }
+
+  /** Writes the header's words. A predicted step says so if the panes above it show another. */
+  caption(isElsewhere) {
+    this.figures.textContent = this.step.figures;
+    if (this.isPredicted) this.back.hidden = !isElsewhere;
   }
 
   /** `apart` says that nothing ties its clock to that of the first pane. */
@@ -50,7 +83,11 @@ export class Pane {
     else header.append(chooser("Rank", position, rankOptions(run, joint ? owner.launch : null), this.index));
     if (!joint) header.append(chooser("Step", position, stepOptions([this]), this.step.step ?? ""));
     if (apart) header.append(element("span", { className: "caution" }, "On its own clock: no matched collective ties it to the first rank"));
-    header.append(element("span", { className: "quiet" }, this.step.figures));
+    if (isPredicted) {
+      this.back = header.appendChild(element("button", { type: "button", className: "link" }, `Not the step above: go to step ${this.step.step}`));
+      this.back.dataset.action = "predicted";
+    }
+    this.figures = header.appendChild(element("span", { className: "quiet" }));
     if (removable && !isPredicted) {
       header.append(element("button", { type: "button", ariaLabel: `Remove ${owner.name}`, className: "remove" }, "×"));
       header.lastChild.dataset.remove = position;
@@ -65,13 +102,13 @@ export class Pane {
     this.rows = layOutLanes(this.track, withPath);
   }
 
-  /** A call is marked wherever this rank took part in it, and anything else by its time. */
-  markAs({ side, track, start, end, call: id }) {
-    const call = side === this.side ? this.track.calls.get(id) : undefined;
+  /** A call is marked wherever this rank took part in it, and anything else by its time, with `note`. */
+  markAs({ side, track, start, end, call: id }, note) {
     const { launch, clock } = this.run.tracks[track] ?? {};
+    const call = side === this.side && launch === this.owner.launch ? this.track.calls.get(id) : undefined;
     const isPeer = side === this.side && !this.isPredicted && launch === this.owner.launch && clock === this.owner.clock;
     if (call) this.#setMark(call, waitingText(call, this.owner.rank), call.wait ? "waiting" : "");
-    else this.#setMark(isPeer ? { start, end, isElsewhere: track !== this.index } : null);
+    else this.#setMark(isPeer ? { start, end, isElsewhere: track !== this.index } : null, isPeer && track === this.index && note);
   }
 
   /** `move` is null once the panes no longer show what its headline is about. */

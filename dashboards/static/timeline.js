@@ -2,6 +2,7 @@
 //
 // All that is shown follows from `state`, which address.js can write down and read back:
 //   panes  [{side, track, step}]; a step of null is the whole trace
+//   origin {track, time}: the axis counts from that rank's step start; if null, from the earliest
 //   zoom   [from, to] on the shared axis
 //   mark   {side, track, start, end, call, lane} on the job's clock, or null
 //   fix    the position of the fix whose predicted step is shown, or null
@@ -13,7 +14,7 @@ import { hideTooltip, showTooltip } from "./dom.js";
 import { duration } from "./format.js";
 import { gutter, paintAxis, paintHops } from "./painter.js";
 import { Pane, chooser, rankOptions, stepOptions } from "./pane.js";
-import { describeMark } from "./selection.js";
+import { Details, linkedAs } from "./selection.js";
 
 const NARROWEST_NS = 50;
 const MOST_PANES = 8;
@@ -27,7 +28,8 @@ export class Timeline {
     Object.assign(this, { root, data, runs: data.runs, side, changed, panes: [], requests: 0 });
     this.joint = side !== null;
     this.area = root.querySelector(".panes");
-    this.state = { panes: [], zoom: null, mark: null, fix: null, move: null, path: true };
+    this.details = new Details(root.querySelector(".selection"), this.joint);
+    this.state = { panes: [], origin: null, zoom: null, mark: null, fix: null, move: null, path: true };
     this.#listen();
     new ResizeObserver(() => this.paint()).observe(root.querySelector(".toolbar"));
     document.addEventListener("theme", () => this.paint());
@@ -37,7 +39,7 @@ export class Timeline {
   open() {
     const { openingFix = null, moves } = this.data;
     if (openingFix !== null) return this.showFix(openingFix, null);
-    if (this.joint) return this.#show(this.#linked(this.runs[this.side].opening), null);
+    if (this.joint) return this.#show({ ...this.#linked(this.runs[this.side].opening), fix: null }, null);
     if (moves.length) return this.showMove(0, null);
     const traced = [...this.runs.keys()].filter((side) => this.runs[side].opening).slice(0, MOST_SIDES);
     const panes = traced.map((side) => {
@@ -75,9 +77,9 @@ export class Timeline {
     });
   }
 
-  #linked({ tracks, step, mark }) {
+  #linked({ tracks, step, mark, origin = null }) {
     const { side } = this;
-    return { panes: tracks.map((track) => ({ side, track, step })), mark: mark ? { side, lane: null, ...mark } : null };
+    return { panes: tracks.map((track) => ({ side, track, step })), origin, mark: mark ? { side, lane: null, ...mark } : null };
   }
 
   #withRank(track) {
@@ -86,27 +88,34 @@ export class Timeline {
     return { ...this.state, panes: [...panes.slice(0, MOST_PANES - 1), { ...panes[0], track }] };
   }
 
-  /** `frame` chooses the zoom of a state that has none; the default is the whole step. */
+  #withMarkedRank() {
+    const { panes, mark } = this.state;
+    if (this.joint) return { ...this.#withRank(mark.track), zoom: null };
+    return { ...this.state, zoom: null, panes: panes.map((pane) => (pane.side === mark.side ? { ...pane, track: mark.track } : pane)) };
+  }
+
+  /** `frame` chooses the zoom of a state that has none; the default is the whole step. A prediction stays until it is closed. */
   async #show(given, how, frame = () => null) {
-    const state = { zoom: null, mark: null, fix: null, move: null, path: this.state.path, ...given };
+    const state = { origin: null, zoom: null, mark: null, fix: this.state.fix, move: null, path: this.state.path, ...given };
     const request = ++this.requests;
     this.root.ariaBusy = "true";
     const fix = this.joint ? this.runs[this.side].fixes[state.fix] : undefined;
-    const replayed = state.panes.filter(({ track, step }) => fix?.replayed.includes(track) && step === fix.link?.step);
-    if (!fix || (fix.replayed.length && !replayed.length)) state.fix = null;
+    if (!fix) state.fix = null;
     const move = this.joint ? undefined : this.data.moves[state.move];
     if (!move) state.move = null;
-    const specs = [...state.panes, ...replayed.map((pane) => ({ ...pane, fix: state.fix }))];
-    const [markedTrack, ...tracks] = await Promise.all(
-      [state.mark, ...specs].map((each) => each && loadTrack(each.side, each.track, each.fix)),
-    );
+    const replayed = (fix?.replayed ?? []).map((track) => ({ side: this.side, track, fix: state.fix }));
+    const specs = [...state.panes, ...replayed];
+    const tracks = await Promise.all(specs.map((each) => loadTrack(each.side, each.track, each.fix)));
     if (request !== this.requests) return;
     const focused = this.root.contains(document.activeElement) && document.activeElement;
     this.panes = specs.map((spec, at) => new Pane(spec, this.runs[spec.side], tracks[at]));
-    state.panes = state.panes.map((pane, at) => ({ ...pane, step: this.#align(this.panes[at], pane.step) }));
-    this.panes.slice(state.panes.length).forEach((pane) => (pane.zero = pane.step.zero));
-    Object.assign(this, { state, markedTrack, visited: 0 });
+    const steps = state.panes.map((pane, at) => this.#align(this.panes[at], pane.step));
+    this.#sayMissing(state.panes.map((pane) => pane.step), steps);
+    state.panes = state.panes.map((pane, at) => ({ ...pane, step: steps[at] }));
+    if (this.root.querySelector(".missing").textContent) Object.assign(state, { origin: null, zoom: null, mark: null });
+    Object.assign(this, { state, visited: 0 });
     this.#build();
+    this.#placePanes();
     this.#applyMove(move);
     this.#applyMark();
     this.#setRange(...(state.zoom ?? frame() ?? this.#whole(this.#stepRange())), how);
@@ -116,19 +125,59 @@ export class Timeline {
     this.root.ariaBusy = "false";
   }
 
+  get #measured() {
+    return this.panes.filter((pane) => !pane.isPredicted);
+  }
+
   /** A rank that lacks the step still lies on the clock of its peers. Gives the step that counts. */
   #align(pane, wanted) {
-    const peers = this.panes.filter((each) => this.joint && each.owner.clock === pane.owner.clock);
-    const lead = peers.find((each) => each.step.step === (wanted ?? peers[0].step.step)) ?? pane;
-    pane.zero = lead.step.zero;
-    if (pane.step.step !== lead.step.step) pane.step = { ...lead.step, figures: "This step was not kept or recorded here" };
+    const peers = this.#measured.filter((each) => this.joint && each.owner.clock === pane.owner.clock);
+    const lead = peers.find((each) => each.step.step === (wanted ?? peers[0].step.step)) ?? peers[0] ?? pane;
+    if (pane.step.step !== lead.step.step) pane.takeStep(lead.step);
     return lead.step.step;
+  }
+
+  #sayMissing(wanted, shown) {
+    const at = wanted.findIndex((step, position) => Number.isInteger(step) && step !== shown[position]);
+    const instead = shown[at] === null ? "The whole trace" : `Step ${shown[at]}`;
+    const textContent = at < 0 ? "" : `${this.panes[at].lacks(wanted[at])} ${instead} is shown instead.`;
+    Object.assign(this.root.querySelector(".missing"), { textContent, hidden: at < 0 });
+  }
+
+  /** Gives each pane its zero on the axis, and its caption. */
+  #placePanes() {
+    const { origin, panes: [{ step }] } = this.state;
+    const [first] = this.panes;
+    const from = origin && first.run.tracks[origin.track];
+    for (const pane of this.panes) {
+      const { launch, clock } = pane.owner;
+      const isAlong = launch === first.owner.launch && (step === null || step === pane.step.step);
+      const own = pane.isPredicted && isAlong && step === null ? 0 : pane.step.zero;
+      pane.zero = isAlong && from?.launch === launch && from.clock === clock ? origin.time : own;
+      pane.caption(!isAlong);
+    }
+  }
+
+  /** Once the chosen step has left the view, the one in its middle takes its place. */
+  #followStep() {
+    const [first] = this.panes;
+    const [from, to] = this.state.zoom.map((time) => time + first.zero);
+    if (!this.joint || first.step.step === null || (first.step.start < to && first.step.end > from)) return;
+    const step = first.track.steps.find((each) => each.start <= (from + to) / 2 && (from + to) / 2 < each.end);
+    if (!step) return;
+    for (const pane of this.#measured) pane.takeStep(step);
+    const panes = this.state.panes.map((pane) => ({ ...pane, step: step.step }));
+    this.state = { ...this.state, panes, origin: null, zoom: [from - step.zero, to - step.zero] };
+    this.#placePanes();
+    this.#sayMissing([], []);
+    this.root.querySelector("[data-control='Step 0']").value = step.step;
+    this.visited = 0;
   }
 
   #build() {
     const { joint, panes } = this;
     const [first] = panes;
-    const measured = panes.filter((pane) => !pane.isPredicted);
+    const measured = this.#measured;
     for (const [position, pane] of panes.entries()) {
       const apart = joint && pane.owner.clock !== first.owner.clock;
       pane.build({ position, joint, apart, removable: joint && measured.length > 1 });
@@ -178,23 +227,31 @@ export class Timeline {
       what.kind === "comm"
         ? move.labels.includes(what.label) && move.collectives.includes(what.collective)
         : move.beside !== null && move.beside === (what.label ?? what.shortName));
+    const [note] = mark ? linkedAs(mark, this.root.closest(".view")) : [];
     for (const pane of this.panes) {
-      if (mark) pane.markAs(mark);
+      if (mark) pane.markAs(mark, note);
       else pane.markExample(move, this.aligned);
     }
     for (const story of this.root.parentElement.querySelectorAll("[data-story]")) {
       story.hidden = story.dataset.story !== (move ? `${this.state.move}` : "none");
     }
-    const panel = this.root.querySelector(".selection");
-    panel.replaceChildren(...(mark ? describeMark(mark, this.markedTrack, this.runs[mark.side], this.joint && this.panes) : []));
-    panel.hidden = !mark;
+  }
+
+  /** The axis's zero in words, on two lines. */
+  get #zeroText() {
+    const { origin } = this.state;
+    const [first] = this.panes;
+    if (this.aligned) return ["from the", "call's start"];
+    if (origin) return [`from ${first.run.tracks[origin.track].name}'s`, first.step.step === null ? "first step" : "step start"];
+    if (first.step.step === null) return ["from the", "trace's start"];
+    return [this.joint && first.run.tracks.length > 1 ? "from the earliest" : "from the", "step start"];
   }
 
   #select(pane, found) {
     if (!found && !this.state.mark) return;
     const { start, end, call = null, lane = null } = found ?? {};
     const mark = found ? { side: pane.side, track: pane.index, start, end, call, lane } : null;
-    Object.assign(this, { state: { ...this.state, mark }, markedTrack: pane?.track });
+    this.state = { ...this.state, mark };
     this.#applyMark();
   }
 
@@ -203,17 +260,18 @@ export class Timeline {
   }
 
   #stepRange() {
-    return [-this.#most((pane) => pane.zero - pane.step.start), this.#most((pane) => pane.step.end - pane.zero)];
+    const end = ({ step, zero }) => step.end + Math.max(step.gain ?? 0, 0) - zero;
+    return [-this.#most((pane) => pane.zero - pane.step.start), this.#most(end)];
   }
 
   /** The range, less what lies beyond the detail that was kept around the mark. */
   #whole([from, to]) {
-    const kept = this.panes.filter((pane) => !pane.isPredicted).map((pane) => pane.keptAroundMark);
+    const kept = this.#measured.map((pane) => pane.keptAroundMark);
     const [first, last] = [Math.max(from, ...kept.map((each) => each[0])), Math.min(to, ...kept.map((each) => each[1]))];
     return first < last ? [first, last] : [from, to];
   }
 
-  #markRange(marked = this.panes.filter((pane) => pane.mark && !pane.isPredicted)) {
+  #markRange(marked = this.#measured.filter((pane) => pane.mark)) {
     if (!marked.length) return null;
     const start = -this.#most((pane) => pane.zero - pane.mark.start, marked);
     const end = this.#most((pane) => pane.mark.end - pane.zero, marked);
@@ -224,12 +282,13 @@ export class Timeline {
   #setRange(from, to, how) {
     if (!this.panes.length) return;
     const first = -this.#most((pane) => pane.zero - pane.track.start);
-    const last = this.#most((pane) => pane.track.end - pane.zero);
+    const last = Math.max(this.#most((pane) => pane.track.end - pane.zero), this.#stepRange()[1]);
     // A zoom that was chosen on another rank may reach beyond this one's trace, and is kept.
     const isKept = from === this.state.zoom?.[0] && to === this.state.zoom[1] && from < last && to > first;
     const width = Math.max(isKept ? to - from : Math.min(to - from, last - first), NARROWEST_NS);
     const start = isKept ? from : Math.max(Math.min(from, last - width), first);
     this.state = { ...this.state, zoom: [start, start + width] };
+    if (this.root.ariaBusy !== "true") this.#followStep();
     this.paint();
     if (how) this.changed(how);
   }
@@ -246,8 +305,7 @@ export class Timeline {
   }
 
   #nextExposed() {
-    const measured = this.panes.filter((pane) => !pane.isPredicted);
-    const all = measured.flatMap((pane) => pane.exposedStretches.map((stretch) => ({ pane, ...stretch })));
+    const all = this.#measured.flatMap((pane) => pane.exposedStretches.map((stretch) => ({ pane, ...stretch })));
     if (!all.length) return;
     all.sort((a, b) => b.end - b.start - (a.end - a.start));
     const { pane, ...stretch } = all[this.visited++ % all.length];
@@ -261,8 +319,10 @@ export class Timeline {
     const [from, to] = this.state.zoom;
     for (const pane of this.panes) pane.paint(from, to, this.stressed, !this.joint);
     paintHops(this.area.querySelector(".hops"), this.panes, from, to);
-    const zero = this.aligned ? "call" : this.panes[0].step.step === null ? "trace" : "step";
-    paintAxis(this.root.querySelector(".axis"), from, to, `from ${zero} start`);
+    const [{ track, zero }] = this.panes;
+    const steps = this.joint ? track.steps.map(({ step, start, end }) => ({ step, start: start - zero, end: end - zero })) : [];
+    paintAxis(this.root.querySelector(".axis"), from, to, this.#zeroText, steps);
+    this.details.follow(this.state.mark, this.#measured, this.runs);
     const range = this.root.querySelector(".range");
     range.value = `${duration(to - from)} shown`;
     Object.assign(range.dataset, { from, to });
@@ -277,6 +337,9 @@ export class Timeline {
     if (action === "step") this.#setRange(...this.#stepRange(), how);
     if (action === "next") this.#nextExposed();
     if (action === "close") this.#show({ ...this.state, fix: null }, "push");
+    if (action === "predicted") this.showFix(this.state.fix);
+    if (action === "mark") this.#setRange(...this.#markRange(), "push");
+    if (action === "owner") this.#show(this.#withMarkedRank(), "push", () => this.#markRange());
     if (action === "clear") this.#mark(null, null);
   }
 

@@ -11,6 +11,7 @@ from overlaptrace.analysis.changes.world_size import recorded_size
 from overlaptrace.analysis.graph.critical_path import critical_path
 from overlaptrace.analysis.graph.replay import Replay
 from overlaptrace.analysis.graph.simulation import Outcome, Simulation
+from overlaptrace.analysis.overlap.exposure import label_names
 from overlaptrace.model.explanation import Location
 from overlaptrace.model.prediction import PathItem, Prediction, Scaling
 from overlaptrace.support.errors import InputError
@@ -94,13 +95,13 @@ def path_items(replay: Replay, factor: float = 1.0) -> list[PathItem]:
     is_named = ~kind.is_in(["host", "latency"])
     longest = pl.col("time_ns").arg_max()
     place = ("launch", "device", "step", "start_ns", "end_ns")
+    path = critical_path(replay).filter(pl.col("step_time_ns") > 0)
+    names = label_names(path["label"].drop_nulls().unique())
     items = (
-        critical_path(replay)
-        .filter(pl.col("step_time_ns") > 0)
-        .with_columns(
+        path.with_columns(
             kernel=pl.when(is_named).then("name"),
             name=pl.when(is_named).then(pl.coalesce("collective", "name")),
-            label=pl.when(kind != "latency").then(pl.col("label").str.replace_all("[0-9]+", "#")),
+            label=pl.when(kind != "latency").then(pl.col("label").replace(names)),
         )
         # In a fixed order, the shares are summed and rounded alike in every run.
         .group_by("rank", "kind", "name", "label", maintain_order=True)

@@ -41,7 +41,7 @@ class PathItem(Struct, frozen=True, kw_only=True):
     """compute, transfer, copy, host, or latency: the delays before rows start."""
     name: str | None
     label: str | None
-    """Numbers in it are replaced by `#`. For the host it is the range that the host was in."""
+    """`#` stands for a number in which labels differ. For the host, the range that it was in."""
     time_ns: int
     share_pct: float
     longest: Location
@@ -118,11 +118,16 @@ class Prediction(Struct, frozen=True, kw_only=True):
 
 def describe_gain(gain_ns: int, range_ns: tuple[int, int], is_bound: bool) -> str:
     """`gains 1.20 ms (range 900 µs to 1.30 ms)`, `gains ≤ 1.20 ms`, or `loses …`."""
+    spread = describe_range(gain_ns, range_ns, is_bound)
+    text = f"{'loses' if gain_ns < 0 else 'gains'} {'≤ ' * is_bound}{duration(abs(gain_ns))}"
+    return f"{text} (range {spread})" if spread else text
+
+
+def describe_range(gain_ns: int, range_ns: tuple[int, int], is_bound: bool) -> str | None:
+    """`900 µs to 1.30 ms`, of the gain or the loss. None if it would add nothing."""
     sign = -1 if gain_ns < 0 else 1
     low, high = (
         duration(sign * each) if sign * each >= 0 else f"-{duration(abs(each))}"
         for each in sorted(range_ns, reverse=sign < 0)
     )
-    verb = "loses" if sign < 0 else "gains"
-    spread = "" if low == high or (is_bound and 0 in range_ns) else f" (range {low} to {high})"
-    return f"{verb} {'≤ ' * is_bound}{duration(abs(gain_ns))}{spread}"
+    return None if low == high or (is_bound and 0 in range_ns) else f"{low} to {high}"

@@ -163,7 +163,7 @@ def _shares(times: Iterable[tuple[str | None, int]]) -> str:
 def _findings(explanation: Explanation, every_row: bool) -> list[Block]:
     findings = explanation.findings
     if not findings:
-        return [Heading("What to do"), Text(_without_a_finding(explanation))]
+        return [Heading("What to do"), Text(without_a_finding(explanation))]
     shown = findings if every_row else findings[:_FINDINGS_SHOWN]
     remarks = ["gains do not add up"] * (len(shown) > 1)
     remarks += [f"{len(findings) - len(shown)} more with --all"] * (len(findings) > len(shown))
@@ -183,12 +183,10 @@ def gain_text(finding: Finding) -> str:
     if finding.limit is not None:
         return f"Fixing it gains next to nothing, because the step is limited by {finding.limit}."
     gain = describe_gain(finding.predicted_gain_ns, finding.gain_range_ns, finding.gain_is_bound)
-    if finding.command is None:
-        gain = f"gains ≤ {duration(finding.predicted_gain_ns)}"
     return f"Fixing it {gain} a step."
 
 
-def _without_a_finding(explanation: Explanation) -> str:
+def without_a_finding(explanation: Explanation) -> str:
     budget = explanation.summary.budget
     if not explanation.exposed or (budget and budget.exposed_ns <= _MINOR_SHARE * budget.step_ns):
         return "No known pattern would gain a notable part of the step."
@@ -206,10 +204,12 @@ def _without_a_finding(explanation: Explanation) -> str:
 
 def _place(explanation: Explanation, place: Location, with_kernels: bool) -> str:
     launch = f"launch {place.launch}, " if explanation.summary.launches > 1 else ""
+    kernels = ", ".join(shorten(last_name(name), 48) for name in place.kernels if with_kernels)
+    return f"{launch}rank {place.rank}, {when_text(place)}" + (f" ({kernels})" if kernels else "")
+
+
+def when_text(place: Location) -> str:
     offset = duration(abs(place.offset_ns))
     if place.step is not None:
-        when = f"{offset} into step {place.step}"
-    else:
-        when = f"{offset} {'before' if place.offset_ns < 0 else 'after'} the first step began"
-    kernels = ", ".join(shorten(last_name(name), 48) for name in place.kernels if with_kernels)
-    return f"{launch}rank {place.rank}, {when}" + (f" ({kernels})" if kernels else "")
+        return f"{offset} into step {place.step}"
+    return f"{offset} {'before' if place.offset_ns < 0 else 'after'} the first step began"

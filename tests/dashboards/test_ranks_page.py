@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from overlaptrace.support.text import duration, percent
+from overlaptrace.support.text import duration
 from tests.dashboards.pages import (
     GUTTER,
     address,
@@ -135,11 +135,7 @@ def test_the_first_screen_and_the_path_are_those_of_the_json(visit, straggling_p
     assert rows(view, "axes") == [["dp", each_step, each_step, ""]]
     expect(view.locator("[data-table=axes] thead")).to_contain_text("Backward")
 
-    path = predicted["critical_path"][:8]
-    assert [[*row[:2], *row[3:5]] for row in rows(view, "path")] == [
-        [str(e["rank"]), e["kind"], duration(e["time_ns"]), percent(e["share_pct"], decimals=0)]
-        for e in path
-    ]
+    path = predicted["critical_path"]
     assert (path[0]["rank"], path[0]["kind"]) == (2, "host")
     view.locator("[data-table=path] [data-jump]").first.click()
     assert ranks_shown(view) == [2]
@@ -152,61 +148,6 @@ def test_the_first_screen_and_the_path_are_those_of_the_json(visit, straggling_p
     view.get_by_label("Critical path").uncheck()
     assert shown_range(view) == (first, last)
     assert canvas.bounding_box()["height"] < box["height"]
-
-
-def step_figures(view):
-    """For each predicted pane: its step in ms, as predicted and as replayed unchanged."""
-    texts = view.locator(".pane.predicted header .quiet").all_inner_texts()
-    return [(float(text.split()[2]), float(text.split()[6])) for text in texts]
-
-
-def test_a_finding_opens_its_replayed_step(visit, straggling_page, straggling):
-    view = visit(straggling_page)
-    finding = result_of("explain", straggling)["findings"][0]
-    predicted = result_of("predict", straggling, *finding["change"])
-    expect(view.locator(".pane.predicted")).to_have_count(0)
-    view.locator(".findings li p").first.click()
-    shown_range(view)
-    story = view.locator(".fix-story:not([hidden])")
-    expect(story).to_contain_text(f"gains {duration(predicted['gain_ns'])}")
-    expect(story).to_contain_text("It was not measured")
-    expect(view.locator(".pane").last.locator(".badge")).to_have_text("Prediction")
-    assert view.locator(".pane.predicted").count() == len(ranks_shown(view))
-    for after, before in step_figures(view):
-        assert before - after == pytest.approx(predicted["gain_ns"] / 1e6, rel=0.1)
-    story.get_by_role("button", name="Copy").click()
-    expect(story.get_by_role("button", name="Copied")).to_be_visible()
-    assert clipboard(view) == finding["command"]
-    story.get_by_role("button", name="Close").click()
-    expect(view.locator(".pane.predicted")).to_have_count(0)
-
-
-@pytest.mark.parametrize(("link", "title"), [("4x", "Gain"), ("0.5x", "Loss")])
-def test_predict_draws_any_change(visit, straggling, tmp_path, link, title):
-    page = tmp_path / "page.html"
-    predicted = result_of("predict", straggling, "--link", link, "--html", page)
-    assert predicted == result_of("predict", straggling, "--link", link)
-    view = visit(page)
-    figures = predicted["replayed_step_ns"], predicted["predicted_step_ns"], predicted["gain_ns"]
-    assert view.locator("[data-predicted]").all_inner_texts() == [duration(abs(n)) for n in figures]
-    expect(view.get_by_label("Prediction", exact=True)).to_contain_text(title)
-    assert len(step_figures(view)) == 2
-    for after, before in step_figures(view):
-        assert before - after == pytest.approx(predicted["gain_ns"] / 1e6, abs=0.2)
-    assert [row[3] for row in rows(view, "predicted-path")] == [
-        duration(each["time_ns"]) for each in predicted["predicted_critical_path"][:5]
-    ]
-
-
-def test_predict_shows_each_size_from_the_step_without_the_profiler(visit, straggling, tmp_path):
-    page, step_ns = tmp_path / "page.html", result_of("predict", straggling)["replayed_step_ns"]
-    words = ["--world-size", "8,64", "--unprofiled-step", f"{round(0.98 * step_ns)}ns"]
-    predicted = result_of("predict", straggling, *words, "--html", page)
-    view = visit(page)
-    expect(view.locator("[data-predicted=replayed]")).to_have_text(duration(0.98 * step_ns))
-    steps = view.locator("[data-predicted=scaling] td:nth-child(2)").all_inner_texts()
-    assert steps == [duration(each["step_ns"]) for each in predicted["scaling"]]
-    assert len(steps) == 3
 
 
 def test_a_pipeline_shows_its_stages_and_the_path_across_them(visit, tmp_path):

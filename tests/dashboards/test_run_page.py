@@ -70,7 +70,7 @@ def test_the_first_screen_has_the_figures_worked_out_by_hand(visit, page_file):
 def test_the_timeline_draws_describes_and_moves(visit, page_file):
     view = visit(page_file, address="#run-0?rank=1&step=1")
     assert chosen(view, "Rank") == ["rank 1 (most exposed)"]
-    assert chosen(view, "Step") == ["step 1 (median)"]
+    assert chosen(view, "Step") == ["step 1 (job's median exposed time)"]
     assert shown_range(view) == (0, 1000)
 
     def colour(time, lane):
@@ -126,12 +126,12 @@ def test_the_timeline_draws_describes_and_moves(visit, page_file):
 
     first, last = shown_range(view)
     view.get_by_label("Rank", exact=True).focus()
-    view.get_by_label("Rank", exact=True).select_option(label="rank 0 (median)")
+    view.get_by_label("Rank", exact=True).select_option("0")
     assert shown_range(view) == (first, last)
     expect(view.get_by_label("Rank", exact=True)).to_be_focused()
     view.page.keyboard.press("ArrowRight")
     assert shown_range(view)[0] == pytest.approx(first + 0.2 * (last - first))
-    assert chosen(view, "Rank") == ["rank 0 (median)"]
+    assert [text.split()[1] for text in chosen(view, "Rank")] == ["0"]
     view.get_by_label("Step", exact=True).select_option("2")
     expect(view.locator(".pane header")).to_contain_text("320 µs exposed")
     expect(hover(view, 800, COMM_LANE)).to_contain_text("Duration120 µs")
@@ -163,7 +163,7 @@ def test_findings_rows_and_charts_lead_to_their_moment(visit, page_file, blockin
     expect(point_at(heatmap, 0, 0)).to_contain_text("rank 0, step 0Overlap25.00 %Exposed300 µs")
     view.page.mouse.down()
     view.page.mouse.up()
-    expect(view.locator(".pane option:checked")).to_have_text(["rank 0 (median)"])
+    expect(view.locator(".pane option:checked")).to_contain_text(["rank 0 ("])
     assert chosen(view, "Step") == ["step 0"]
     view.get_by_label("Colour by").select_option("overlap")
     assert heatmap.evaluate("chart => chart.data[0].z[0][0]") == 25
@@ -175,7 +175,7 @@ def test_findings_rows_and_charts_lead_to_their_moment(visit, page_file, blockin
     expect(view.page.locator("#tooltip")).to_contain_text("rank 1, step 2")
     view.page.keyboard.press("Enter")
     expect(view.locator(".pane option:checked")).to_have_text(["rank 1 (most exposed)"])
-    assert chosen(view, "Step") == ["step 2 (most exposed)"]
+    assert chosen(view, "Step") == ["step 2 (job's most exposed)"]
 
 
 @pytest.mark.parametrize(

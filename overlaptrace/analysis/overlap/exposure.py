@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,6 +80,16 @@ def label_family(label: str | None) -> str | None:
     return label and _NUMBER.sub("#", label)
 
 
+def label_names(labels: Iterable[str | None]) -> dict[str | None, str | None]:
+    """What each label is called: its family if another differs from it only in a number."""
+    families = grouped(set(labels), label_family)
+    return {
+        label: family if len(own) > 1 else label
+        for family, own in families.items()
+        for label in own
+    }
+
+
 @dataclass(frozen=True)
 class ExposedSum:
     key: Mapping[str, Any]
@@ -102,16 +112,11 @@ def exposed_by(
     exposed: Sequence[Exposure], fields: Sequence[str], *, each_label: bool = False
 ) -> list[ExposedSum]:
     """Sums over all other fields, largest first. Labels that differ only in a number are one."""
-    labels = {row.label for row in exposed}
-    families = grouped(labels, label_family)
-    shown: Callable[[str | None], str | None] = {
-        label: label if each_label or len(own) == 1 else family
-        for family, own in families.items()
-        for label in own
-    }.__getitem__
+    names = label_names(row.label for row in exposed)
 
     def key(row: Exposure) -> tuple[Any, ...]:
-        return tuple(shown(row.label) if name == "label" else getattr(row, name) for name in fields)
+        label = row.label if each_label else names[row.label]
+        return tuple(label if name == "label" else getattr(row, name) for name in fields)
 
     sums = [
         ExposedSum(dict(zip(fields, values, strict=True)), rows)
