@@ -1,8 +1,8 @@
 """The page of figures across commits."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from datetime import UTC, datetime
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,19 +10,23 @@ from msgspec.structs import replace
 
 from dashboards.packing import shown
 from dashboards.page import write_page
-from overlaptrace.analysis.overlap.typical import typical_of
-from overlaptrace.api import analyze
+from dashboards.results import Result, are_dated, read_results
+from overlaptrace.api import analyze, graph_sources
 from overlaptrace.model.comparison import Check, GateResult
 from overlaptrace.model.gate_settings import GateSettings
-from overlaptrace.model.results import Analysis, Source, TypicalStep
+from overlaptrace.model.results import Analysis, Source
 from overlaptrace.model.settings import Settings
-from overlaptrace.model.warnings import TraceWarning
-from overlaptrace.output.verdict import verdict_text
+from overlaptrace.model.warnings import Code, TraceWarning
+from overlaptrace.output.verdict import drift_lines, verdict_text
 from overlaptrace.regression.checks import SEVERITY
 from overlaptrace.regression.compare import compare_results
+from overlaptrace.regression.drift import GraphSource
+from overlaptrace.regression.lasting import Level, find_levels
 from overlaptrace.regression.refusals import side_faults
 from overlaptrace.regression.samples import SampledRun, launches_of
 from overlaptrace.regression.verdict import PAIR_CODES
+from overlaptrace.support.grouping import grouped
+from overlaptrace.support.text import count_of, duration, percent
 
 # The figure of a typical step, its title, its unit, and the metric of the checks that judge it.
 _FIGURES = (
@@ -33,155 +37,255 @@ _FIGURES = (
 )
 # For each figure that a drift is judged by: 1 if more is worse.
 _WORSE = {"step_ns": 1, "exposed_ns": 1, "overlap_pct": -1}
+_LASTING = "lasting change"
 
 
 class Point(NamedTuple):
     """One result, judged against the last sound one before it."""
 
-    name: str
-    path: Path
-    source: Source
-    typical: TypicalStep
+    result: Result
     warnings: list[TraceWarning]
     verdict: str = "first"
     tone: str = "quiet"
     lines: Sequence[str] = ()
     against: str | None = None
     checks: Sequence[Check] = ()
-    is_sound: bool = True
-    """False for a result whose own figures cannot be trusted, such as one that was cut off."""
 
 
-class _Earlier(NamedTuple):
-    point: Point
+class Change(NamedTuple):
+    """A lasting change of one figure. The positions of its levels are those of the history."""
+
+    figure: str
+    before: Level
+    after: Level
+    is_bad: bool
+
+    @property
+    def position(self) -> int:
+        return self.after.positions[0]
+
+    @property
+    def text(self) -> str:
+        before, after = self.before, self.after
+        share = (
+            percent(100 * (after.mean / before.mean - 1), signed=True, decimals=1)
+            if before.mean
+            else ""
+        )
+        return (
+            f"{'Step' if self.figure == 'step_ns' else 'Exposed'} time went from "
+            f"{duration(before.mean)} to {duration(after.mean)}{share and f' ({share})'} and "
+            f"stayed there: the means of {len(before.positions):,} results before, and "
+            f"{len(after.positions):,} from then on."
+        )
+
+
+class _Read(NamedTuple):
+    result: Result
     analysis: Analysis
+    graph: GraphSource
 
 
 def write_history(
     sides: Sequence[Sequence[Path]], output: Path, *, settings: Settings
 ) -> list[TraceWarning]:
     """Results go by the time of their runs if all record one, and otherwise as given."""
-    times = [_created(analyze(paths, settings=settings).source) for paths in sides]
-    dated = {position: time for position, time in enumerate(times) if time is not None}
-    by_time = len(dated) == len(sides)
-    if by_time:
-        sides = [sides[position] for position in sorted(dated, key=dated.__getitem__)]
-    points = list(_points(sides, settings))
+    results, unreadable = read_results(sides, settings)
+    changes = _lasting_changes(results, settings.gate)
+    bad = grouped((each for each in changes if each.is_bad), lambda each: each.position)
+    points = [
+        _with_changes(point, bad.get(position, ()))
+        for position, point in enumerate(_points(results, bad, settings))
+    ]
     warnings = list(dict.fromkeys(each for point in points for each in point.warnings))
-    charts = [chart for figure in _FIGURES if (chart := _chart(points, *figure))]
+    charts = [chart for figure in _FIGURES if (chart := _chart(points, changes, *figure))]
     names = [
-        {"name": shown(each.name), "verdict": each.verdict, "message": shown(" ".join(each.lines))}
+        {
+            "name": shown(each.result.name),
+            "verdict": each.verdict,
+            "message": shown(" ".join(each.lines)),
+        }
         for each in points
     ]
-    write_page(
-        output,
-        "history.html",
-        {"points": points, "charts": charts, "by_time": by_time, "warnings": warnings},
-        data={"history": {"points": names, "charts": charts}},
+    context = {
+        "headline": _headline(points),
+        "points": points,
+        "lasting": changes,
+        "unreadable": unreadable,
+        "charts": charts,
+        "by_time": are_dated(results),
+        "warnings": warnings,
+    }
+    write_page(output, "history.html", context, {"history": {"points": names, "charts": charts}})
+    skipped = (TraceWarning(Code.FILE_PASSED_OVER, f"skipped {text}") for text in unreadable)
+    return [*skipped, *warnings]
+
+
+def _headline(points: Sequence[Point]) -> str:
+    verdicts = [point.verdict for point in points]
+    found = [
+        count_of(verdicts.count(each), each)
+        for each in ("regression", _LASTING)
+        if each in verdicts
+    ]
+    found += ["a slow drift"] * ("drift" in verdicts)
+    return " and ".join(found).capitalize() or (
+        "No regression" if "pass" in verdicts else "No verdict"
     )
-    return warnings
 
 
-def _created(source: Source) -> datetime | None:
-    try:
-        time = datetime.fromisoformat(source.created or "")
-    except ValueError:
-        return None
-    return time if time.tzinfo else time.replace(tzinfo=UTC)
+def _setting(source: Source) -> tuple[object, ...]:
+    """Only results that share it are pooled: new hardware is no change of the job."""
+    emulation = source.emulation and (source.emulation.rank, source.emulation.link_digest)
+    return source.device, source.world_size, source.link, emulation, source.step_kind, source.stacks
 
 
-def _points(sides: Sequence[Sequence[Path]], settings: Settings) -> Iterator[Point]:
+def _lasting_changes(results: Sequence[Result], rules: GateSettings) -> list[Change]:
+    sound = [at for at, each in enumerate(results) if each.is_sound and not rules.budgets_only]
+    changes = []
+    for own in grouped(sound, lambda at: _setting(results[at].source)).values():
+        faster = set()
+        for figure, tolerance in (
+            ("step_ns", rules.step_time_tolerance),
+            ("exposed_ns", rules.exposed_tolerance),
+        ):
+            times = [getattr(results[at].typical, figure) for at in own]
+            levels = [
+                level._replace(positions=[own[at] for at in level.positions])
+                for level in find_levels(times, tolerance, rules)
+            ]
+            for before, after in pairwise(levels):
+                # As at the gate, a faster step excuses more exposed time.
+                is_bad = after.mean > before.mean and after.positions[0] not in faster
+                changes.append(Change(figure, before, after, is_bad))
+                if not (is_bad or rules.strict):
+                    faster.add(after.positions[0])
+    return sorted(changes, key=lambda change: change.position)
+
+
+def _with_changes(point: Point, changes: Sequence[Change]) -> Point:
+    """A lasting change settles what one pair of results left open, or could not see."""
+    if not changes:
+        return point
+    lines = [change.text for change in changes]
+    if point.verdict == "regression":
+        return point._replace(lines=[*point.lines, *lines])
+    return point._replace(verdict=_LASTING, tone="bad", lines=lines, against=None)
+
+
+def _points(
+    results: Sequence[Result], changed_at: Collection[int], settings: Settings
+) -> Iterator[Point]:
     """Reads each result again, so that only a few are in memory however long the history is."""
+    rules = settings.gate
     # After a result that could not be compared, as on new hardware, the next may go with either.
-    bases: list[_Earlier] = []
-    best: dict[str, _Earlier] = {}
-    for paths in sides:
-        current = analyze(paths, settings=settings)
-        source = current.source
-        name = source.git_commit[:10] if source.git_commit else paths[0].name.removesuffix(".json")
-        point = Point(name, paths[0], source, typical_of(current), current.warnings)
-        if faults := _faults(point, current, settings.gate):
-            yield point._replace(verdict="not judged", tone="caution", lines=faults, is_sound=False)
+    bases: list[_Read] = []
+    best: dict[str, _Read] = {}
+    for position, result in enumerate(results):
+        analysis = analyze(result.paths, settings=settings)
+        analysis = replace(analysis, source=replace(analysis.source, name=result.name))
+        current = _Read(result, analysis, *graph_sources([result.paths], settings, None))
+        point = Point(result, analysis.warnings)
+        if not result.is_sound:
+            yield point._replace(
+                verdict="not judged", tone="caution", lines=_faults(current, rules)
+            )
             continue
-        results = [(base, _judge(base, point, current, settings.gate)) for base in bases]
-        base, result = next((each for each in results if each[1].verdict), None) or (
-            results[0] if results else (None, None)
+        verdicts = [(base, _judge(base, current, rules)) for base in bases]
+        base, verdict = next((each for each in verdicts if each[1].verdict), None) or (
+            verdicts[0] if verdicts else (None, None)
         )
-        if base is not None and result is not None:
-            point = _judged(point, base.point, result)
-        if result is not None and result.verdict is None:
-            bases = [bases[0], _Earlier(point, current)]
+        if verdict is not None:
+            point = _judged(point, verdict)
+        if verdict is not None and verdict.verdict is None:
+            bases = [bases[0], current]
             yield point
             continue
-        # A marked regression is not marked again, as a drift, in every result after it.
-        if point.verdict == "regression" or (bases and base is not bases[0]):
+        # What has been marked is not marked again, as a drift, in every result after it.
+        is_marked = point.verdict == "regression" or position in changed_at
+        if is_marked or (bases and base is not bases[0]):
             best = {}
         others = {id(each): each for each in best.values() if each is not base}
-        point = _with_drift(point, current, others.values(), settings.gate)
-        bases = [_Earlier(point, current)]
+        point = _with_drift(point, current, others.values(), rules)
+        bases = [current]
         for figure in _WORSE:
-            best[figure] = min(best.get(figure, bases[0]), bases[0], key=partial(_badness, figure))
+            best[figure] = min(best.get(figure, current), current, key=partial(_badness, figure))
         yield point
 
 
-def _badness(figure: str, earlier: _Earlier) -> float:
-    return _WORSE[figure] * (getattr(earlier.point.typical, figure) or 0)
+def _badness(figure: str, earlier: _Read) -> float:
+    return _WORSE[figure] * (getattr(earlier.result.typical, figure) or 0)
 
 
-def _named(analysis: Analysis, name: str) -> Analysis:
-    return replace(analysis, source=replace(analysis.source, name=name))
-
-
-def _faults(point: Point, analysis: Analysis, rules: GateSettings) -> list[str]:
-    analysis = analysis.of_kind()
-    side = SampledRun(analysis, point.name, launches_of(analysis, rules.skip_steps))
+def _faults(read: _Read, rules: GateSettings) -> list[str]:
+    analysis = read.analysis.of_kind()
+    side = SampledRun(analysis, read.result.name, launches_of(analysis, rules.skip_steps))
     return side_faults(side, rules.skip_steps)
 
 
-def _judge(base: _Earlier, point: Point, analysis: Analysis, rules: GateSettings) -> GateResult:
-    before, after = _named(base.analysis, base.point.name), _named(analysis, point.name)
-    return compare_results(before, [after], rules).candidates[0]
+def _judge(base: _Read, current: _Read, rules: GateSettings) -> GateResult:
+    graphs = base.graph, current.graph
+    return compare_results(base.analysis, [current.analysis], rules, graphs).candidates[0]
 
 
-def _judged(point: Point, base: Point, result: GateResult) -> Point:
+def _judged(point: Point, result: GateResult) -> Point:
     verdict = verdict_text(result)
     return point._replace(
         warnings=[*point.warnings, *(each for each in result.warnings if each.code in PAIR_CODES)],
         verdict=verdict.text,
         tone=verdict.tone,
-        lines=[*(result.refusals or [result.message]), *result.notes],
-        against=base.name,
+        lines=[*(result.refusals or [result.message]), *result.notes, *drift_lines(result)],
+        against=result.base.name,
         checks=(result.kinds or [result])[0].checks if result.verdict else (),
     )
 
 
-def _with_drift(
-    point: Point, analysis: Analysis, best: Iterable[_Earlier], rules: GateSettings
-) -> Point:
+def _with_drift(point: Point, current: _Read, best: Iterable[_Read], rules: GateSettings) -> Point:
     """Marks a result that is a regression from the best earlier one, in steps too small to see."""
     for earlier in best:
-        result = _judge(earlier, point, analysis, rules)
+        result = _judge(earlier, current, rules)
         worse = [check for check in result.checks if check.outcome == "regression"]
         if result.verdict == "regression" and any(check.budget is None for check in worse):
-            lead = f"Against {earlier.point.name}, the best earlier result:"
-            return _judged(point, earlier.point, result)._replace(
+            lead = f"Against {earlier.result.name}, the best earlier result:"
+            return _judged(point, result)._replace(
                 verdict="drift", lines=[f"{lead} {result.message}"]
             )
     return point
 
 
 def _chart(
-    points: Sequence[Point], figure: str, title: str, unit: str, metric: str | None
+    points: Sequence[Point],
+    changes: Sequence[Change],
+    figure: str,
+    title: str,
+    unit: str,
+    metric: str | None,
 ) -> dict[str, Any] | None:
-    values = [getattr(point.typical, figure) if point.is_sound else None for point in points]
+    results = [point.result for point in points]
+    values = [getattr(each.typical, figure) if each.is_sound else None for each in results]
     if all(value is None for value in values):
         return None
+    own = [change for change in changes if change.figure == figure]
+    lasting = {change.position for change in own if change.is_bad}
 
-    def outcome(point: Point) -> str | None:
+    def outcome(position: int, point: Point) -> str | None:
         if point.verdict == "not judged":
             return point.verdict
-        own = [check.outcome for check in point.checks if check.metric == metric]
-        worst = max(own, key=SEVERITY.__getitem__, default=None)
+        outcomes = [check.outcome for check in point.checks if check.metric == metric]
+        worst = max(outcomes, key=SEVERITY.__getitem__, default=None)
+        if position in lasting and worst != "regression":
+            return _LASTING
         return "drift" if (worst, point.verdict) == ("regression", "drift") else worst
 
-    return {"title": title, "unit": unit, "values": values, "outcomes": list(map(outcome, points))}
+    levels = {
+        (level.positions[0], level.positions[-1], level.mean)
+        for change in own
+        for level in (change.before, change.after)
+    }
+    return {
+        "title": title,
+        "unit": unit,
+        "values": values,
+        "outcomes": [outcome(*each) for each in enumerate(points)],
+        "levels": sorted(levels),
+    }

@@ -10,11 +10,22 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from dashboards.packing import pack, shown, told_apart
-from overlaptrace.model.explanation import CAUSE_MEANINGS, CAUSE_REMEDIES
-from overlaptrace.model.prediction import describe_gain
+from overlaptrace.model.explanation import CAUSE_MEANINGS
+from overlaptrace.model.prediction import describe_range
+from overlaptrace.model.results import Source
 from overlaptrace.model.warnings import one_of_each_kind
-from overlaptrace.output import analysis, changes, explanation, ranking, user_code, verdict
+from overlaptrace.output import (
+    analysis,
+    changes,
+    explanation,
+    prediction,
+    ranking,
+    user_code,
+    verdict,
+)
+from overlaptrace.output.document import as_text
 from overlaptrace.output.files import write_text
+from overlaptrace.output.next_step import next_steps
 from overlaptrace.regression.moves import collectives_text, overlap_text
 from overlaptrace.support import text
 from overlaptrace.support.errors import InputError
@@ -65,10 +76,14 @@ def _environment() -> Environment:
     environment.globals |= {
         "code_text": user_code.code_text,
         "gain_text": explanation.gain_text,
-        "describe_gain": describe_gain,
-        "ranking_document": ranking.ranking_document,
+        "without_a_finding": explanation.without_a_finding,
+        "predict": prediction,
+        "describe_range": describe_range,
+        "ranking": ranking,
+        "user_code": user_code,
+        "next_steps": next_steps,
     }
-    environment.globals |= {"meanings": CAUSE_MEANINGS, "remedies": CAUSE_REMEDIES}
+    environment.globals |= {"meanings": CAUSE_MEANINGS}
     for function in (
         text.duration,
         text.percent,
@@ -79,14 +94,24 @@ def _environment() -> Environment:
         text.printable,
         text.number_ranges,
         told_apart,
+        as_text,
+        analysis.kind_name,
         collectives_text,
         overlap_text,
         one_of_each_kind,
     ):
         environment.filters[function.__name__] = function
+    environment.filters["emulation_mark"] = _emulation_mark
     environment.filters["short_name"] = short_name
     environment.filters["largest_first"] = partial(sorted, key=lambda shift: -abs(shift.change_ns))
+    environment.tests["block"] = lambda block, kind: type(block).__name__ == kind
     return environment
+
+
+def _emulation_mark(source: Source) -> str | None:
+    if source.emulation:
+        return analysis.emulation_text(source.emulation).removeprefix("emulated ")
+    return f"link of {text.rate(source.link.bytes_per_s)}" if source.link else None
 
 
 def _bundle(name: str, seen: set[str]) -> str:

@@ -9,8 +9,8 @@ from dashboards.examples import Example, find_examples
 from dashboards.fixes import Fix, finding_fixes
 from dashboards.page import write_page
 from dashboards.ranks import Ranks
-from dashboards.runs import Run, explained_run, read_run, read_runs
-from dashboards.sweep import sweep_of
+from dashboards.runs import Run, explained_run, read_run
+from dashboards.sweep import Sweep, read_sides, sweep_of
 from dashboards.views import RunView
 from overlaptrace.analysis.by_kind import predict_kinds, simulation_of
 from overlaptrace.analysis.changes.options import Options, question_from
@@ -50,14 +50,15 @@ def write_report(
             runs = [read_run(paths, settings, stack) for paths in sides]
             comparison = Comparison(base=gate.base, candidates=[gate], warnings=gate.warnings)
             return _write_comparison(runs, comparison, output, settings, gated=True)
-        runs = [run for paths in sides for run in read_runs(paths, settings, stack)]
+        runs, lost = read_sides(sides, settings, stack)
+        sweep = sweep_of(runs, lost, settings.gate)
         if len(runs) == 1:
-            return _write_run(runs[0], _ranks(runs[0]), output)
+            return _write_kinds(runs[0], output, sweep)
         from overlaptrace.regression.compare import compare_results
 
         base, *candidates = (run.whole for run in runs)
-        comparison = compare_results(base, candidates, settings.gate)
-        return _write_comparison(runs, comparison, output, settings, gated=False)
+        comparison = compare_results(base, candidates, settings.gate, [run.graph for run in runs])
+        return _write_comparison(runs, comparison, output, settings, sweep=sweep)
 
 
 def write_prediction(
@@ -71,14 +72,16 @@ def write_prediction(
         assert run.explained is not None
         graph = simulation_of(job) if run.whole.kinds else run.explained.simulation
         prediction = predict_kinds(graph, question)
+        refuse_to_overwrite(output, run.files)
         run = run.of_kind(prediction.source.step_kind)
         ranks = _ranks(run)
         assert ranks is not None
         asked = []
         if question.changes:
             after = ranks.simulation.timing_after(question.changes)
-            asked = [Fix(prediction, ranks.opening_pair, ranks, after)]
-        _write_run(run, ranks, output, asked)
+            asked = [Fix(prediction, ranks, after)]
+        view = _view(run, ranks, run.analysis.source.name, typical_of(run.analysis), asked=asked)
+        _write_views([view], output, asked=asked)
     return prediction
 
 
@@ -86,19 +89,39 @@ def _ranks(run: Run) -> Ranks | None:
     return Ranks(run.explained) if run.explained else None
 
 
-def _write_run(
-    run: Run, ranks: Ranks | None, output: Path, asked: Sequence[Fix] = ()
-) -> list[TraceWarning]:
+def _write_kinds(run: Run, output: Path, sweep: Sweep | None) -> list[TraceWarning]:
+    """One run. A server gets a tab for each kind of step."""
     refuse_to_overwrite(output, run.files)
-    view = _view(run, ranks, run.analysis.source.name, typical_of(run.analysis), asked=asked)
-    context = {"runs": [view], "comparison": None, "prediction": asked[0].about if asked else None}
-    data = {"runs": [view.data()], "openingFix": 0 if asked else None}
+    runs = [run.of_kind(own.source.step_kind) for own in run.whole.kinds] or [run]
+    views = [
+        _view(own, _ranks(own), own.analysis.source.name, typical_of(own.analysis), at, len(runs))
+        for at, own in enumerate(runs)
+    ]
+    _write_views(views, output, sweep=sweep)
+    return list(dict.fromkeys(each for view in views for each in view.warnings))
+
+
+def _write_views(
+    views: list[RunView], output: Path, *, asked: Sequence[Fix] = (), sweep: Sweep | None = None
+) -> None:
+    prediction = asked[0].about if asked else None
+    context = {"runs": views, "comparison": None, "sweep": sweep, "prediction": prediction}
+    data = {
+        "runs": [view.data() for view in views],
+        "openingFix": 0 if asked else None,
+        "sweep": sweep and sweep.data(),
+    }
     write_page(output, "report.html", context, data)
-    return view.warnings
 
 
 def _write_comparison(
-    runs: list[Run], comparison: Comparison, output: Path, settings: Settings, *, gated: bool
+    runs: list[Run],
+    comparison: Comparison,
+    output: Path,
+    settings: Settings,
+    *,
+    gated: bool = False,
+    sweep: Sweep | None = None,
 ) -> list[TraceWarning]:
     refuse_to_overwrite(output, (file for run in runs for file in run.files))
     # A tab's name, kind of step and typical step are those of the comparison's first table.
@@ -113,7 +136,6 @@ def _write_comparison(
     ]
     details = [view.detail for view in views]
     examples = [each for each in examples if each.is_kept(details)]
-    sweep = sweep_of(runs, [side.name for side in sides])
     write_page(
         output,
         "report.html",

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from overlaptrace.analysis.by_kind import explain_kinds
+from overlaptrace.analysis.by_kind import explain_kinds, simulation_of
 from overlaptrace.analysis.explain import Explained
 from overlaptrace.analysis.overlap.saved import load_result
 from overlaptrace.analysis.overlap.summary import analyze_job
@@ -16,6 +16,7 @@ from overlaptrace.model.explanation import Explanation, Location
 from overlaptrace.model.job import Job
 from overlaptrace.model.results import Analysis, RankFigures
 from overlaptrace.model.settings import Settings
+from overlaptrace.regression.drift import GraphSource
 from overlaptrace.runs.discovery import is_saved_result
 from overlaptrace.runs.folder import MANIFEST_NAME, Manifest
 from overlaptrace.tables.job import StoredJob, open_job
@@ -62,6 +63,8 @@ class Run:
     manifest: Manifest | None = None
     every_kind: Analysis | None = None
     again: "Callable[[str], Run] | None" = None
+    graph: GraphSource = lambda: None
+    """As `gate` builds it, of every kind of step."""
 
     @property
     def whole(self) -> Analysis:
@@ -118,4 +121,5 @@ def explained_run(
     whole = analyze_job(job) if explained.analysis.source.step_kind else None
     files = [*job.files, *(path / MANIFEST_NAME for path in paths)]
     again = partial(explained_run, job, paths, settings, unprofiled_ns)
-    return Run(explained.analysis, files, explained, own, job.inputs.manifest, whole, again)
+    graph = cache(partial(simulation_of, job))
+    return Run(explained.analysis, files, explained, own, job.inputs.manifest, whole, again, graph)

@@ -2,14 +2,22 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from dashboards.packing import shown
-from dashboards.runs import Run
+from dashboards.runs import Run, read_runs
+from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.ranking import RankedVariant, Ranking
-from overlaptrace.regression.ranking import measured_variant, rank_variants
-from overlaptrace.runs.folder import Manifest
+from overlaptrace.model.settings import Settings
+from overlaptrace.regression.pairing import unique_names
+from overlaptrace.regression.ranking import MeasuredVariant, rank_variants, unreadable_variant
+from overlaptrace.runs.discovery import natural_order
+from overlaptrace.runs.failures import read_failures
+from overlaptrace.runs.folder import Manifest, read_manifest
+from overlaptrace.support.errors import InputError
 from overlaptrace.support.grouping import grouped
 
 
@@ -17,7 +25,7 @@ from overlaptrace.support.grouping import grouped
 class Sweep:
     ranking: Ranking
     names: list[str]
-    """Of the sides, in their order."""
+    """Of the sides, in their order. A variant that failed at once is none of them."""
 
     @property
     def variable(self) -> str:
@@ -27,7 +35,7 @@ class Sweep:
 
     def data(self) -> dict[str, Any]:
         variable = self.variable
-        rows = sorted(self.ranking.variants, key=lambda row: self.names.index(row.name))
+        rows = sorted(self.ranking.variants, key=lambda row: natural_order(Path(row.name)))
         values = list(dict.fromkeys(row.swept[variable] for row in rows))
         numbers = {value: _number(value) for value in values}
         if None not in numbers.values():
@@ -43,33 +51,69 @@ class Sweep:
             "points": [
                 {
                     "name": shown(row.name),
-                    "side": self.names.index(row.name),
+                    "side": self.names.index(row.name) if row.name in self.names else None,
                     "line": line,
                     "value": values.index(row.swept[variable]),
-                    "mean": row.step.mean_ns,
-                    "interval": row.step.interval_ns,
+                    "mean": row.step and row.step.mean_ns,
+                    "interval": row.step and row.step.interval_ns,
                     "launches": len(row.launches),
-                    "fastest": row is self.ranking.variants[0],
+                    "state": row.state,
+                    "reason": shown(row.reason or row.failure or ""),
                 }
                 for line, own in enumerate(grouped(rows, others).values())
                 for row in own
-                if row.step
             ],
         }
 
 
-def sweep_of(runs: Sequence[Run], names: Sequence[str]) -> Sweep | None:
-    """None unless the sides were recorded with different values of the same variables."""
-    manifests = [run.manifest or Manifest() for run in runs]
-    variables = {frozenset(each.swept) for each in manifests}
-    values = {frozenset(each.swept.items()) for each in manifests}
-    if len(variables) > 1 or not len(values) == len(runs) > 1:
+def read_sides(
+    sides: Sequence[Sequence[Path]], settings: Settings, stack: ExitStack
+) -> tuple[list[Run], list[MeasuredVariant]]:
+    """The runs, and the variants of their sweep that failed or cannot be read."""
+    # With several variants left, the sides lie in the sweep's folder. With one, they are it.
+    folders = {paths[0].parent if len(sides) > 1 else paths[0] for paths in sides}
+    failures = read_failures(folders.pop(), settings.limits) if len(folders) == 1 else []
+    lost = {
+        each.name: MeasuredVariant(each.name, Manifest(swept=each.swept), failure=each.reason)
+        for each in failures
+    }
+    runs, errors = [], []
+    for paths in sides:
+        try:
+            runs += read_runs(paths, settings, stack)
+        except InputError as error:
+            manifest = read_manifest(paths[0])
+            if manifest is None or not manifest.swept:
+                raise
+            errors.append(error)
+            lost.setdefault(paths[0].name, unreadable_variant(paths[0].name, manifest, error))
+    if errors and not (runs and _is_sweep(runs, list(lost.values()))):
+        raise errors[0]
+    return runs, list(lost.values())
+
+
+def _is_sweep(runs: Sequence[Run], lost: Sequence[MeasuredVariant]) -> bool:
+    """Whether they were recorded with different values of the same variables."""
+    swept = [run.manifest.swept if run.manifest else {} for run in runs]
+    values = {frozenset(each.items()) for each in swept}
+    variables = {frozenset(each) for each in (*swept, *(own.manifest.swept for own in lost))}
+    return len(variables) == 1 and len(values) == len(runs) and len(runs) + len(lost) > 1
+
+
+def sweep_of(
+    runs: Sequence[Run], lost: Sequence[MeasuredVariant], settings: GateSettings
+) -> Sweep | None:
+    """The ranking that `record` printed. None unless the runs are those of a sweep."""
+    if not _is_sweep(runs, lost):
         return None
-    variants = [
-        measured_variant(name, manifest, run.analysis)
-        for name, manifest, run in zip(names, manifests, runs, strict=True)
-    ]
-    return Sweep(rank_variants(variants, None), list(names))
+    names = unique_names([run.whole for run in runs])
+    variants = {
+        name: MeasuredVariant(name, run.manifest or Manifest(), run.whole, run.graph)
+        for name, run in zip(names, runs, strict=True)
+    }
+    # A variant has failed even if its earlier launches did not.
+    variants |= {each.name: each for each in lost}
+    return Sweep(rank_variants(list(variants.values()), settings, None), names)
 
 
 def _number(text: str) -> float | None:

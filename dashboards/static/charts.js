@@ -3,6 +3,7 @@
 import { color, element, fontFamily, hideTooltip, showTooltip } from "./dom.js";
 
 const MOST_TICKS = 12;
+const AXIS_WIDTH = 60;
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
 /** Starting plotly takes longer than all else, so it waits until the page has been painted. */
@@ -27,6 +28,11 @@ export function namedTicks(names, most = MOST_TICKS) {
   return { tickvals, ticktext: tickvals.map((at) => plainText(names[at])), showgrid: false };
 }
 
+/** How many labels of that width, in pixels, fit along a chart. */
+export function ticksAcross(root, labelWidth) {
+  return Math.max(Math.floor((root.clientWidth - AXIS_WIDTH) / labelWidth), 2);
+}
+
 /**
  * Draws `figure()`, which gives {traces, xaxis, yaxis, ...layout}, and again when the theme changes.
  * Hovers use the page's own tooltip, in which names stay text. Resolves to a function that redraws.
@@ -49,6 +55,7 @@ export async function drawChart(root, figure, cells) {
         font: { family: fontFamily(), size: 11.5, color: color("quiet") },
         margin: { l: 8, r: 8, t: 8, b: 8 },
         showlegend: false,
+        dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // A swipe scrolls the page.
         xaxis: { ...axis, ...xaxis },
         yaxis: { ...axis, ticklabelstandoff: 6, ...yaxis },
         ...layout,
@@ -60,7 +67,7 @@ export async function drawChart(root, figure, cells) {
   await draw();
   root.on("plotly_hover", ({ event, points }) => showTooltip(event, describe(...cellOf(points[0]))));
   root.on("plotly_unhover", hideTooltip);
-  if (open) root.on("plotly_click", ({ points }) => open(...cellOf(points[0])));
+  followClicks(root, { cellOf, describe, open });
   root.on("plotly_relayouting", hideTooltip);
   followKeys(root, cells);
   // A chart in a hidden view has no size, and catches up when its view is shown.
@@ -72,6 +79,21 @@ export async function drawChart(root, figure, cells) {
   }).observe(root);
   document.addEventListener("theme", () => root.clientWidth && draw());
   return draw;
+}
+
+/** A finger cannot hover, so its first tap on a cell describes it, and the second opens it. */
+function followClicks(root, { cellOf, describe, open }) {
+  let pointer, described;
+  root.addEventListener("pointerdown", (event) => (pointer = event), { capture: true });
+  root.on("plotly_click", ({ points }) => {
+    if (!pointer) return; // Plotly reports a tap twice.
+    const cell = cellOf(points[0]);
+    const isFirstTap = pointer.pointerType === "touch" && described !== `${cell}`;
+    described = `${cell}`;
+    if (isFirstTap) showTooltip(pointer, describe(...cell));
+    else open?.(...cell);
+    pointer = null;
+  });
 }
 
 /** Arrow keys move a cursor from cell to cell, and Enter opens one. */

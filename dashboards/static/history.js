@@ -1,17 +1,18 @@
 // One figure across results, with its regressions marked.
 
-import { drawChart, namedTicks } from "./charts.js";
+import { drawChart, namedTicks, ticksAcross } from "./charts.js";
 import { color } from "./dom.js";
 import { duration, percent, timeUnit } from "./format.js";
 
 const MARKERS = {
   regression: { symbol: "x", size: 13, tone: "bad" },
+  "lasting change": { symbol: "square", size: 12, tone: "bad" },
   drift: { symbol: "triangle-up", size: 13, tone: "bad" },
   "not judged": { symbol: "circle-open", size: 9, tone: "caution" },
   inconclusive: { symbol: "diamond", size: 10, tone: "caution" },
 };
 
-export function drawHistory(root, { title, unit: kind, values, outcomes }, points) {
+export function drawHistory(root, { title, unit: kind, values, outcomes, levels }, points) {
   const isTime = kind === "ns";
   const unit = isTime ? timeUnit(Math.max(...values)) : { name: "%", scale: 1 };
   const plain = { symbol: "circle", size: points.length > 80 ? 3 : 7, tone: "compute" };
@@ -33,8 +34,16 @@ export function drawHistory(root, { title, unit: kind, values, outcomes }, point
         },
       },
     ],
+    shapes: levels.map(([first, last, mean]) => ({
+      type: "line",
+      x0: first - 0.4,
+      x1: last + 0.4,
+      y0: mean / unit.scale,
+      y1: mean / unit.scale,
+      line: { color: color("quiet"), width: 1, dash: "dash" },
+    })),
     hovermode: "x",
-    xaxis: { ...namedTicks(points.map((point) => point.name.slice(0, 14))), showspikes: false, range: [-0.5, points.length - 0.5] },
+    xaxis: { ...namedTicks(points.map((point) => point.name), ticksAcross(root, 44)), tickangle: 40, ticklabeloverflow: "allow", showspikes: false, range: [-0.5, points.length - 0.5] },
     yaxis: { ticksuffix: ` ${unit.name}`, fixedrange: true },
   });
   return drawChart(root, figure, {

@@ -1,16 +1,22 @@
 // The chart of steps and the heatmap of ranks and steps.
 
-import { drawChart, namedTicks } from "./charts.js";
+import { drawChart, namedTicks, ticksAcross } from "./charts.js";
 import { color } from "./dom.js";
 import { duration, overlapOf, percent, timeUnit } from "./format.js";
 
 const PARTS = { exposed: "Exposed", hidden: "Hidden", compute: "Compute only", idle: "Idle or copying" };
+// In pixels. A narrower cell of the heatmap could not be seen, or pointed at.
+const NARROWEST_CELL = 4;
+const NARROW_CHART = 480;
 const largest = (values) => values.reduce((most, value) => Math.max(most, value ?? 0), 0);
 
-function stepAxis({ columns }) {
+/** `band` steps share a position on the axis. */
+function stepAxis(root, { columns }, band = 1) {
   const several = columns[0][0] !== columns.at(-1)[0];
-  const names = columns.map(([launch, step]) => (several ? `${launch} · ${step}` : `${step}`));
-  return { ...namedTicks(names, several ? 8 : 16), title: { text: several ? "launch · step" : "step" } };
+  const names = columns.filter((_, at) => at % band === 0).map(([launch, step]) => (several ? `${launch} · ${step}` : `${step}`));
+  const text = (several ? "launch · step" : "step") + (band > 1 ? `, the worst of each ${band}` : "");
+  const labelWidth = 16 + 7 * largest(names.map((name) => name.length));
+  return { ...namedTicks(names, Math.min(ticksAcross(root, labelWidth), 16)), tickangle: 0, title: { text } };
 }
 
 function stepTitle({ columns }, column) {
@@ -45,9 +51,9 @@ export function drawSteps(root, run, jump) {
       marker: { color: color(part), line: { width: 0 } },
     })),
     barmode: "stack",
-    bargap: grid.columns.length > 150 ? 0 : 0.25,
+    bargap: grid.columns.length > ticksAcross(root, NARROWEST_CELL) ? 0 : 0.25,
     hovermode: "x",
-    xaxis: { ...stepAxis(grid), showspikes: false },
+    xaxis: { ...stepAxis(root, grid), showspikes: false },
     yaxis: { ticksuffix: ` ${unit.name}`, fixedrange: true },
   });
   return drawChart(root, figure, {
@@ -66,17 +72,18 @@ export function drawSteps(root, run, jump) {
   });
 }
 
-/** For each band of `size` rows and each column, the row with the worst value. */
-function worstRows(values, size, sign) {
-  const badness = (row, column) => (values[row][column] === null ? -Infinity : sign * values[row][column]);
-  return Array.from({ length: Math.ceil(values.length / size) }, (_, band) =>
-    values[0].map((_, column) => {
-      let worst = band * size;
-      for (let row = worst + 1; row < Math.min((band + 1) * size, values.length); row++) {
-        if (badness(row, column) > badness(worst, column)) worst = row;
-      }
-      return worst;
-    }),
+/** For each block of `height` rows and `width` columns, the [row, column] with the worst value. */
+function worstCells(values, height, width, sign) {
+  const badness = ([row, column]) => (values[row][column] === null ? -Infinity : sign * values[row][column]);
+  const bands = (length, size) =>
+    Array.from({ length: Math.ceil(length / size) }, (_, band) =>
+      Array.from({ length: Math.min(size, length - band * size) }, (_, at) => band * size + at),
+    );
+  const columnBands = bands(values[0].length, width);
+  return bands(values.length, height).map((rows) =>
+    columnBands.map((columns) =>
+      rows.flatMap((row) => columns.map((column) => [row, column])).reduce((worst, cell) => (badness(cell) > badness(worst) ? cell : worst)),
+    ),
   );
 }
 
@@ -85,26 +92,29 @@ export async function drawHeatmap(root, select, run, jump) {
   const { exposed, hidden } = grid.cells;
   const overlap = exposed.map((cells, row) => cells.map((ns, at) => overlapOf(hidden[row][at], ns)));
   const ranks = grid.rows.map(([rank, device]) => (device === null ? `${rank}` : `${rank}, GPU ${device}`));
-  let shownRows;
+  let shownCells;
   const figure = () => {
     const isTime = select.value !== "overlap";
     const values = isTime ? grid.cells[select.value] : overlap;
     const unit = isTime ? timeUnit(largest(values.map(largest))) : { name: "%", scale: 1 };
-    const scaled = (row, at) => (values[row][at] === null ? null : values[row][at] / unit.scale);
-    shownRows = worstRows(values, grid.band, isTime ? 1 : -1);
+    const scaled = ([row, at]) => (values[row][at] === null ? null : values[row][at] / unit.scale);
+    const isNarrow = root.clientWidth < NARROW_CHART;
+    const band = isNarrow ? Math.ceil(grid.columns.length / ticksAcross(root, NARROWEST_CELL)) : 1;
+    shownCells = worstCells(values, grid.band, band, isTime ? 1 : -1);
+    const scale = isNarrow ? { orientation: "h", y: 1, nticks: 4, tickangle: 0 } : {};
     const heatmap = {
       type: "heatmap",
-      z: shownRows.map((rows) => rows.map(scaled)),
+      z: shownCells.map((cells) => cells.map(scaled)),
       colorscale: ["low", "middle", "high"].map((level, at) => [at / 2, color(`heat-${level}`)]),
       reversescale: !isTime,
-      colorbar: { ticksuffix: ` ${unit.name}`, thickness: 10, outlinewidth: 0 },
-      xgap: grid.columns.length > 60 ? 0 : 1,
-      ygap: shownRows.length > 40 ? 0 : 1,
+      colorbar: { ticksuffix: ` ${unit.name}`, thickness: 10, outlinewidth: 0, ...scale },
+      xgap: shownCells[0].length > ticksAcross(root, 2 * NARROWEST_CELL) ? 0 : 1,
+      ygap: shownCells.length > 40 ? 0 : 1,
       hoverongaps: false,
     };
     const ticks = namedTicks(ranks.filter((_, row) => row % grid.band === 0), 10);
     const yaxis = { ...ticks, title: { text: "rank" }, autorange: "reversed" };
-    return { traces: [heatmap], xaxis: stepAxis(grid), yaxis };
+    return { traces: [heatmap], xaxis: stepAxis(root, grid, band), yaxis };
   };
   const describe = (row, column) => ({
     title: `rank ${ranks[row]}, ${stepTitle(grid, column)}`,
@@ -116,11 +126,11 @@ export async function drawHeatmap(root, select, run, jump) {
     footer: clickHint(run, linkTo(run, column, row)),
   });
   const redraw = await drawChart(root, figure, {
-    size: () => [grid.columns.length, shownRows.length],
+    size: () => [shownCells[0].length, shownCells.length],
     cellOf: ({ x, y }) => [x, y],
     place: (x, y) => [x, y],
-    describe: (x, y) => describe(shownRows[y][x], x),
-    open: (x, y) => jump(linkTo(run, x, shownRows[y][x])),
+    describe: (x, y) => describe(...shownCells[y][x]),
+    open: (x, y) => jump(linkTo(run, shownCells[y][x][1], shownCells[y][x][0])),
   });
   select.addEventListener("change", redraw);
 }

@@ -1,8 +1,12 @@
-// Sorting, rows that act as their link, and names and commands that can be copied.
+// Folding, sorting, rows that act as their link, and names and commands that can be copied.
 
 import { copyText } from "./dom.js";
 
+// In characters: more than this gets a wider place in a folded row.
+const LONG_CELL = 15;
+
 export function setUpTables() {
+  for (const table of document.querySelectorAll(".scroll > table")) foldWhenTooWide(table);
   document.addEventListener("click", ({ target }) => {
     const header = target.closest(".sortable th:has(button)");
     if (header) sortBy(header);
@@ -12,6 +16,29 @@ export function setUpTables() {
       target.closest("[data-row]")?.querySelector("button.link")?.click();
     }
   });
+}
+
+/** A table that does not fit becomes a list of its rows, in which each cell has its column's title. */
+function foldWhenTooWide(table) {
+  const frame = table.parentElement;
+  const titles = [...table.tHead.rows[0].cells].map((cell) => cell.textContent.trim());
+  for (const row of table.tBodies[0].rows) {
+    for (const cell of row.cells) {
+      const text = cell.textContent.trim();
+      if (text && text !== "-") cell.dataset.title = titles[cell.cellIndex];
+      cell.classList.toggle("long", text.length > LONG_CELL);
+    }
+  }
+  const fit = () => {
+    frame.classList.remove("folded");
+    frame.classList.toggle("folded", frame.scrollWidth > frame.clientWidth + 1);
+  };
+  // Only a new width matters, and the frame's height must not change while it is being reported.
+  let width = 0;
+  new ResizeObserver(() => {
+    if (frame.offsetWidth !== width) requestAnimationFrame(fit);
+    width = frame.offsetWidth;
+  }).observe(frame);
 }
 
 function showInFull(name) {

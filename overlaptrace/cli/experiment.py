@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from overlaptrace.api import analyze, compare
+from overlaptrace.api import analyze, compare, graph_sources
 from overlaptrace.cli.common import print_result
 from overlaptrace.model.settings import Settings
 from overlaptrace.output.ranking import ranking_csv, ranking_document
 from overlaptrace.profiling.experiments.recording import Recorded
-from overlaptrace.regression.ranking import MeasuredVariant, measured_variant, rank_variants
+from overlaptrace.regression.ranking import MeasuredVariant, rank_variants, unreadable_variant
 from overlaptrace.regression.stopping import ranking_is_clear, verdict_is_clear
 from overlaptrace.runs.folder import Manifest, read_manifest
 from overlaptrace.support.errors import InputError
@@ -29,7 +29,7 @@ def print_experiment(
         comparison = compare(*runs, settings=settings) if judges else None
     except InputError as error:
         raise InputError(f"{error}\nThe traces are kept in {recorded.folder}.") from None
-    ranking = rank_variants(variants, comparison)
+    ranking = rank_variants(variants, settings.gate, comparison)
     print_result(
         output_format,
         ranking,
@@ -42,9 +42,7 @@ def print_experiment(
 def is_clear(runs: Sequence[Path], settings: Settings, *, looks: int, by_ranking: bool) -> bool:
     """Whether more launches are not needed. The question is asked `looks` times at most."""
     if by_ranking:
-        variants = [_measure(run, settings) for run in runs]
-        times = [[each.step_ns for each in variant.launches] for variant in variants]
-        return ranking_is_clear(list(filter(None, times)), settings.gate, looks)
+        return ranking_is_clear([_measure(run, settings) for run in runs], settings.gate, looks)
     base, *candidates = (analyze(run, settings=settings) for run in runs)
     return verdict_is_clear(base, candidates, settings.gate, looks)
 
@@ -54,5 +52,5 @@ def _measure(run: Path, settings: Settings) -> MeasuredVariant:
     try:
         analysis = analyze(run, settings=settings)
     except InputError as error:
-        return MeasuredVariant(run.name, manifest, failure=f"its traces cannot be read: {error}")
-    return measured_variant(run.name, manifest, analysis)
+        return unreadable_variant(run.name, manifest, error)
+    return MeasuredVariant(run.name, manifest, analysis, graph_sources([run], settings, None)[0])

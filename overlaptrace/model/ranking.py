@@ -1,10 +1,16 @@
 """What `record` returns for an experiment: its variants, ranked by step time."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from overlaptrace.model.comparison import Comparison
 from overlaptrace.model.results import SCHEMA_VERSION
 from overlaptrace.model.warnings import TraceWarning
+
+State = Literal["fastest", "tied", "undecided", "slower", "not judged", "damaged", "failed"]
+"""Against the first variant, the gate's check of step time passes (`tied`), is inconclusive
+(`undecided`) or fails (`slower`). The first is `fastest` only if all that ran are slower."""
 
 
 class LaunchFigures(Struct, frozen=True, kw_only=True):
@@ -30,6 +36,11 @@ class RankedVariant(Struct, frozen=True, kw_only=True):
     ref: str | None
     git_commit: str | None
     swept: dict[str, str]
+    state: State
+    reason: str | None = None
+    """What the gate says, where that is more than the state."""
+    slower_pct: float | None = None
+    """The gate's change of step time from the first variant."""
     failure: str | None = None
     """Why it has no figures."""
     step: StepTime | None = None
@@ -42,7 +53,7 @@ class RankedVariant(Struct, frozen=True, kw_only=True):
 class Ranking(Struct, frozen=True, kw_only=True):
     schema_version: int = SCHEMA_VERSION
     variants: list[RankedVariant]
-    """The fastest first, and those that failed last."""
+    """The fastest first, and those that are damaged or failed last."""
     comparison: Comparison | None = None
     """Of commits: each judged against the first, as by `compare`."""
     warnings: list[TraceWarning] = []

@@ -63,6 +63,10 @@ def step_name(source: Source) -> str:
     return f"{_KIND_NAMES.get(kind, kind)} step" if kind else "step"
 
 
+def kind_name(source: Source) -> str:
+    return step_name(source).removesuffix(" step")
+
+
 def by_kind(kinds: Sequence[_Result], document: Callable[[_Result], Document]) -> list[Block]:
     blocks: list[Block] = []
     for own in kinds:
@@ -118,16 +122,17 @@ def analysis_document(analysis: Analysis, every_row: bool = False) -> Document:
         return [Text(source_line(analysis)), *_figures(analysis, every_row)]
     return [
         Text(describe_source(replace(analysis.source, step_kind=None), analysis.summary)),
-        *_kinds_table(analysis.kinds),
+        Heading("Kinds of step"),
+        kinds_table(analysis.kinds),
         *by_kind(analysis.kinds, lambda own: _figures(own, every_row)),
     ]
 
 
-def _kinds_table(kinds: Sequence[Analysis]) -> list[Block]:
+def kinds_table(kinds: Sequence[Analysis]) -> Table:
     times = [sum(step_time_ns(s) for entry in own.ranks for s in entry.steps) for own in kinds]
     rows = [
         [
-            step_name(own.source).removesuffix(" step"),
+            kind_name(own.source),
             _batch_text(own) or MISSING,
             f"{own.summary.steps:,}",
             duration((typical := typical_of(own)).step_ns),
@@ -138,7 +143,7 @@ def _kinds_table(kinds: Sequence[Analysis]) -> list[Block]:
         for own, time in zip(kinds, times, strict=True)
     ]
     headers = ["Kind", "Batch", "Steps", "Typical step", "Exposed", "Overlap", "Of all time"]
-    return [Heading("Kinds of step"), Table(headers, rows, text_columns=2)]
+    return Table(headers, rows, text_columns=2)
 
 
 def _batch_text(analysis: Analysis) -> str | None:
@@ -160,14 +165,14 @@ def _figures(analysis: Analysis, every_row: bool) -> Document:
     return [
         headline(analysis.source, analysis.summary),
         *map(Text, _details(analysis, typical)),
-        *_batch_table(analysis),
+        *batch_table(analysis),
         *budget_blocks(analysis, every_row),
         *_rank_table(analysis, typical, every_row),
         *_step_table(analysis, every_row),
     ]
 
 
-def _batch_table(analysis: Analysis) -> list[Block]:
+def batch_table(analysis: Analysis) -> list[Block]:
     """Steps by the size of their batch; by powers of two, if there are many sizes."""
     if (count := len(_batches(analysis))) < 2:
         return []

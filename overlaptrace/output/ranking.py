@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from overlaptrace.model.ranking import RankedVariant, Ranking, StepTime
+from overlaptrace.model.ranking import RankedVariant, Ranking, State, StepTime
 from overlaptrace.output.comparison import comparison_document
 from overlaptrace.output.data import Record, to_csv
-from overlaptrace.output.document import Block, Bullets, Document, Heading, Table, Text
+from overlaptrace.output.document import Bullets, Document, Heading, Table, Text, Tone
 from overlaptrace.support.text import MISSING, duration, percent, size
 
 _HEADERS = [
     "Variant",
+    "State",
     "Launches",
     "Step",
     "Slower by",
@@ -17,44 +18,64 @@ _HEADERS = [
     "Exposed",
     "Peak memory",
 ]
+_TONES: dict[State, Tone] = {
+    "fastest": "good",
+    "tied": "good",
+    "undecided": "caution",
+    "slower": "plain",
+    "not judged": "caution",
+    "damaged": "bad",
+    "failed": "bad",
+}
 
 
 def ranking_document(ranking: Ranking) -> Document:
-    timed = [(row.name, row.step) for row in ranking.variants if row.step]
-    unprofiled = [
-        (row.name, row.unprofiled_step) for row in ranking.variants if row.unprofiled_step
-    ]
-    best_ns = timed[0][1].mean_ns if timed else 0
-    blocks: list[Block] = list(
-        comparison_document(ranking.comparison) if ranking.comparison else []
-    )
-    blocks += [
+    return [
+        *(comparison_document(ranking.comparison) if ranking.comparison else []),
         Heading("Variants by step time"),
-        Table(_HEADERS, [_cells(row, best_ns) for row in ranking.variants]),
+        ranking_table(ranking),
+        Text(ranking_basis(ranking), "quiet"),
+        Bullets(ranking_lines(ranking)),
     ]
-    lines: list[str | Text] = []
-    if any(time.interval_ns for _, time in timed):
-        blocks.append(Text("Means over launches, with 95 % intervals.", "quiet"))
-        lines += _ties(timed, "") if len(timed) > 1 else []
-        lines += _without_profiler(timed, unprofiled)
-    elif len(timed) > 1:
-        lines.append(
-            "With one launch each, no variants can be told apart: launches of one command differ "
-            "too. Repeat the command with --repeats 3 and the same --out."
-        )
-    lines += [Text(f"{r.name} failed: {r.failure}", "bad") for r in ranking.variants if r.failure]
-    return [*blocks, Bullets(lines)] if lines else blocks
 
 
-def _cells(row: RankedVariant, best_ns: float) -> list[str | Text]:
+def ranking_table(ranking: Ranking) -> Table:
+    return Table(_HEADERS, list(map(_cells, ranking.variants)), text_columns=2)
+
+
+def ranking_basis(ranking: Ranking) -> str:
+    timed = [row.step for row in ranking.variants if row.step]
+    intervals = ", with 95 % intervals" * any(time.interval_ns for time in timed)
+    states = (
+        f" State and Slower by are the gate's, against {ranking.variants[0].name}, "
+        "after any drift that it takes out."
+    )
+    return f"Means over launches{intervals}." + states * (len(timed) > 1)
+
+
+def ranking_lines(ranking: Ranking) -> list[Text]:
+    """The outcome, and then the reasons for single variants."""
+    rows = ranking.variants
+    lines = [Text(_outcome(rows)), *_without_profiler(rows)]
+    for row in rows:
+        if row.reason:
+            lines.append(Text(f"{row.name}: {row.reason}", "caution"))
+        elif row.failure:
+            lead = f"{row.name} failed: " * (row.state == "failed")
+            lines.append(Text(lead + row.failure, "bad"))
+    return lines
+
+
+def _cells(row: RankedVariant) -> list[str | Text]:
+    state = Text(row.state, _TONES[row.state])
     if row.step is None:
-        return [row.name, "", Text("failed", "bad"), "", "", "", ""]
-    behind = 100 * (row.step.mean_ns / best_ns - 1) if best_ns else 0
+        return [row.name, state, *[""] * (len(_HEADERS) - 2)]
     return [
         row.name,
+        state,
         str(len(row.launches)),
         _time(row.step),
-        percent(behind, decimals=1) if behind else "",
+        "" if row.slower_pct is None else percent(row.slower_pct, decimals=1),
         _time(row.unprofiled_step),
         duration(row.exposed_ns),
         size(row.peak_memory_bytes),
@@ -70,32 +91,36 @@ def _time(time: StepTime | None) -> str:
     return f"{duration(time.mean_ns)} ±{margin:.{0 if margin >= 10 else 1}f} %"
 
 
-def _ties(timed: Sequence[tuple[str, StepTime]], lead: str) -> list[str]:
-    """The verdict on the fastest, then each other group of variants that are all tied."""
-    best, time = timed[0]
-    if time.tied_with:
-        lines = [f"{lead}{best} cannot be told apart from {_listed(time.tied_with)}."]
-    else:
-        lines = [f"{lead}{best} is the fastest, by more than the noise between launches."]
-    covered = {best, *time.tied_with}
-    for position, (name, time) in enumerate(timed[1:], 1):
-        slower = [other for other, _ in timed[position + 1 :] if other in time.tied_with]
-        if not covered.issuperset(slower):
-            lines.append(f"{lead}{name} cannot be told apart from {_listed(slower)}.")
-            covered.update(slower)
-    return lines
+def _outcome(rows: Sequence[RankedVariant]) -> str:
+    first, *others = rows
+    if first.step is None:
+        return "No variant can be ranked."
+    if not any(row.step for row in others):
+        return f"{first.name} is the only variant that can be ranked."
+    if first.state == "fastest":
+        return f"{first.name} is the fastest: the gate finds every other step longer."
+    tied = [row.name for row in others if row.state == "tied"]
+    unsettled = [row.name for row in others if row.state in ("undecided", "not judged")]
+    sentences = (
+        [f"{', '.join([first.name, *tied[:-1]])} and {tied[-1]} tie for the fastest."]
+        if tied
+        else []
+    )
+    if unsettled:
+        sentences.append(f"{first.name} cannot be told apart from {_listed(unsettled)}.")
+    return " ".join(sentences)
 
 
-def _without_profiler(
-    timed: Sequence[tuple[str, StepTime]], unprofiled: Sequence[tuple[str, StepTime]]
-) -> list[str | Text]:
-    if len(unprofiled) < 2:
+def _without_profiler(rows: Sequence[RankedVariant]) -> list[Text]:
+    times = {row.name: row.unprofiled_step for row in rows if row.unprofiled_step}
+    if len(times) < 2 or not any(time.interval_ns for time in times.values()):
         return []
-    ordered = sorted(unprofiled, key=lambda pair: pair[1].mean_ns)
-    line = _ties(ordered, "Without the profiler, ")[0]
-    best, time = ordered[0]
-    if timed[0][0] in (best, *time.tied_with):
-        return [line]
+    best = min(times, key=lambda name: times[name].mean_ns)
+    tied = times[best].tied_with
+    outcome = f"cannot be told apart from {_listed(tied)}" if tied else "is the fastest"
+    line = f"Without the profiler, {best} {outcome}."
+    if rows[0].name in (best, *tied) or rows[0].name not in times:
+        return [Text(line)]
     return [Text(f"{line} Profiling slows the host, and here it has changed the order.", "caution")]
 
 
@@ -120,4 +145,5 @@ def _record(row: RankedVariant) -> Record:
         "tied_with": " ".join(row.step.tied_with) if row.step else None,
         "git_commit": row.git_commit,
         "failure": row.failure,
+        "state": row.state,
     }

@@ -8,6 +8,7 @@ from overlaptrace.model.comparison import Check, Metric
 from overlaptrace.model.gate_settings import BASE, Budget, GateSettings, size_bytes, time_ns
 from overlaptrace.regression.checks import check_level, worsening
 from overlaptrace.regression.order import order_check
+from overlaptrace.regression.overruns import with_causes
 from overlaptrace.regression.samples import OperationKey, SampledRun
 from overlaptrace.regression.traffic import (
     Selection,
@@ -67,10 +68,11 @@ def budget_checks(base: SampledRun, candidate: SampledRun, settings: GateSetting
         (before.comm_bytes, after.comm_bytes),
         total_calls(base, candidate),
     )
+    checks = with_causes(base, candidate, lambda key: True, checks)
     if settings.same_order:
         checks.append(order_check(base, candidate))
     for budget in settings.budgets:
-        checks += limit_checks(
+        own = limit_checks(
             budget,
             f" of {_subject(budget)}",
             budget.covers,
@@ -78,6 +80,7 @@ def budget_checks(base: SampledRun, candidate: SampledRun, settings: GateSetting
             (bytes_of(base, budget.covers), bytes_of(candidate, budget.covers)),
             (calls_of(base, budget.covers), calls_of(candidate, budget.covers)),
         )
+        checks += with_causes(base, candidate, budget.covers, own)
     return checks
 
 

@@ -1,36 +1,181 @@
-"""Ranks the variants of an experiment by step time, and finds which cannot be told apart."""
+"""Ranks the variants of an experiment by step time. The gate says which of two is slower."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from itertools import permutations
 from statistics import fmean, stdev
 
-from overlaptrace.analysis.overlap.typical import series_of, weighted_steps
-from overlaptrace.model.comparison import Comparison
-from overlaptrace.model.ranking import LaunchFigures, RankedVariant, Ranking, StepTime
+from msgspec.structs import replace
+
+from overlaptrace.model.comparison import Check, Comparison, GateResult
+from overlaptrace.model.gate_settings import GateSettings
+from overlaptrace.model.ranking import LaunchFigures, RankedVariant, Ranking, State, StepTime
 from overlaptrace.model.results import Analysis, Overhead
-from overlaptrace.model.warnings import TraceWarning
-from overlaptrace.regression.inference import t_above
+from overlaptrace.regression.checks import SEVERITY, check_level
+from overlaptrace.regression.drift import GraphSource
+from overlaptrace.regression.inference import estimate, t_above
+from overlaptrace.regression.kinds import judge_sides
+from overlaptrace.regression.pairing import sampled_pair
+from overlaptrace.regression.refusals import side_faults
+from overlaptrace.regression.samples import SampledRun, launches_of
+from overlaptrace.regression.verdict import side_warnings
 from overlaptrace.runs.folder import LaunchRecord, Manifest
 
-# The chance that any two equal variants are told apart, and that an interval misses its mean.
-LEVEL = 0.05
+# The chance that an interval misses its mean.
+_LEVEL = 0.05
+_STATES: dict[str, State] = {"regression": "slower", "inconclusive": "undecided", "pass": "tied"}
 
 
 @dataclass(frozen=True)
 class MeasuredVariant:
+    """It has an analysis, or else a failure."""
+
     name: str
     manifest: Manifest
-    launches: Sequence[LaunchFigures] = ()
-    warnings: Sequence[TraceWarning] = ()
+    analysis: Analysis | None = None
+    graph: GraphSource = lambda: None
     failure: str | None = None
 
 
-def measured_variant(name: str, manifest: Manifest, analysis: Analysis) -> MeasuredVariant:
+def unreadable_variant(name: str, manifest: Manifest, error: Exception) -> MeasuredVariant:
+    return MeasuredVariant(name, manifest, failure=f"its traces cannot be read: {error}")
+
+
+class Tournament:
+    """The gate's verdict on each sound variant, with each of the others as its base."""
+
+    def __init__(self, variants: Sequence[MeasuredVariant], settings: GateSettings) -> None:
+        rules = replace(settings, budgets_only=False)
+        analyses = {each.name: each.analysis for each in variants if each.analysis}
+        graphs = {each.name: each.graph for each in variants}
+        self.sides = {
+            name: SampledRun(own.of_kind(), name, launches_of(own.of_kind(), rules.skip_steps))
+            for name, own in analyses.items()
+        }
+        self.faults = {
+            name: side_faults(side, rules.skip_steps) for name, side in self.sides.items()
+        }
+        sound = [name for name in analyses if not self.faults[name]]
+        self.results = {
+            (base, name): judge_sides(
+                analyses[base], analyses[name], (base, name), rules, (graphs[base], graphs[name])
+            )
+            for base, name in permutations(sound, 2)
+        }
+
+        # The means alone could put first a variant that merely had the faster machine.
+        def standing(name: str) -> tuple[int, float]:
+            losses = sum(self._is_slower(name, base) for base in sound if base != name)
+            return losses, self.sides[name].figures.typical.step_ns
+
+        self.order = sorted(sound, key=standing)
+        # Which steps count depends on the pair, so the figures are those beside the first variant.
+        for name in reversed(self.order[1:]):
+            pair = self.order[0], name
+            sampled = sampled_pair(
+                self.sides[pair[0]].analysis, self.sides[name].analysis, pair, rules.skip_steps
+            )
+            self.sides |= dict(zip(pair, sampled, strict=True))
+
+    def _is_slower(self, name: str, base: str) -> bool:
+        return _state_of(self.results[base, name]) == "slower"
+
+    def tied_with(self, name: str) -> list[str]:
+        others = (other for other in self.order if other != name)
+        return [o for o in others if not (self._is_slower(name, o) or self._is_slower(o, name))]
+
+    @property
+    def against_first(self) -> list[GateResult]:
+        return [self.results[self.order[0], name] for name in self.order[1:]]
+
+    def state(self, name: str) -> tuple[State, str | None]:
+        """With the gate's own words, where the state does not say all."""
+        first = self.order[0]
+        if name != first:
+            result = self.results[first, name]
+            state = _state_of(result)
+            is_plain = state == "slower" or result.verdict == "pass"
+            return state, None if is_plain else _verdict_line(result)
+        others = set(map(_state_of, self.against_first)) - {"slower"}
+        state = "tied" if "tied" in others else "undecided" if others else "fastest"
+        # It may break a budget, or be slower in another kind of step.
+        verdicts = (self.results[base, name] for base in self.order[1:])
+        failed = (result for result in verdicts if result.verdict == "regression")
+        return state, next(map(_verdict_line, failed), None)
+
+
+def step_checks(result: GateResult) -> list[Check]:
+    """A server has one for each kind of step."""
+    return [check for check in result.checks if check.name == "step_time"]
+
+
+def _state_of(result: GateResult) -> State:
+    outcome = max((check.outcome for check in step_checks(result)), key=SEVERITY.__getitem__)
+    return _STATES.get(outcome, "not judged") if result.verdict else "not judged"
+
+
+def _verdict_line(result: GateResult) -> str:
+    said = {"regression": "fails it", "inconclusive": "is inconclusive", None: "cannot judge it"}
+    return f"Against {result.base.name}, the gate {said[result.verdict]}. {result.message}"
+
+
+def rank_variants(
+    variants: Sequence[MeasuredVariant], settings: GateSettings, comparison: Comparison | None
+) -> Ranking:
+    tournament = Tournament(variants, settings)
+    order = tournament.order
+    by_name = {variant.name: variant for variant in variants}
+    launches = {name: _launches(tournament.sides[name], by_name[name].manifest) for name in order}
+    unprofiled = _unprofiled_times(launches, settings)
+    behind = {
+        result.candidate.name: step_checks(result)[0].change_pct
+        for result in tournament.against_first
+        if result.verdict
+    }
+
+    def ranked(name: str) -> RankedVariant:
+        own = launches[name]
+        state, reason = tournament.state(name)
+        return replace(
+            _row(by_name[name], state),
+            reason=reason,
+            slower_pct=behind.get(name),
+            step=_step_time([each.step_ns for each in own], tournament.tied_with(name)),
+            unprofiled_step=unprofiled.get(name),
+            exposed_ns=fmean(each.exposed_ns for each in own),
+            peak_memory_bytes=max(each.peak_memory_bytes or 0 for each in own) or None,
+            launches=own,
+        )
+
+    damaged = [
+        replace(_row(by_name[name], "damaged"), failure=" ".join(faults))
+        for name, faults in tournament.faults.items()
+        if faults
+    ]
+    failed = [_row(each, "failed") for each in variants if each.analysis is None]
+    warnings = side_warnings(list(tournament.sides.values()))
+    return Ranking(
+        variants=[*map(ranked, order), *damaged, *failed],
+        comparison=comparison,
+        warnings=comparison.warnings if comparison else warnings,
+    )
+
+
+def _row(variant: MeasuredVariant, state: State) -> RankedVariant:
+    return RankedVariant(
+        name=variant.name,
+        ref=variant.manifest.ref,
+        git_commit=variant.manifest.git_commit,
+        swept=variant.manifest.swept,
+        state=state,
+        failure=variant.failure,
+    )
+
+
+def _launches(side: SampledRun, manifest: Manifest) -> list[LaunchFigures]:
     """The figures of each launch. They are weighed together, so that a step that recurs counts."""
-    series = series_of(weighted_steps(analysis.of_kind().ranks))
-    numbers = dict.fromkeys(entry.launch for entry in analysis.of_kind().ranks)
+    series, numbers = side.overall, [each.steps.launch for each in side.launches]
     # Launches that were picked out of a run are numbered anew, so no record is known to be theirs.
     records = dict(enumerate(manifest.launches)) if len(manifest.launches) == len(numbers) else {}
     launches = []
@@ -44,87 +189,35 @@ def measured_variant(name: str, manifest: Manifest, analysis: Analysis) -> Measu
                 peak_memory_bytes=max(record.peak_memory_bytes.values(), default=None),
             )
         )
-    return MeasuredVariant(name, manifest, launches, analysis.warnings)
+    return launches
 
 
-class LogTimes:
-    """Tukey's test of all pairs, on logarithms: the noise of a time grows with the time."""
+def _unprofiled_times(
+    launches: Mapping[str, Sequence[LaunchFigures]], settings: GateSettings
+) -> dict[str, StepTime]:
+    """These have no trace to judge, so they get the gate's test between launches alone."""
+    times = {
+        name: own
+        for name, every in launches.items()
+        if (own := [each.unprofiled_step_ns for each in every if each.unprofiled_step_ns])
+    }
 
-    def __init__(self, times: Sequence[Sequence[float]], level: float) -> None:
-        logs = [[math.log(max(time, 1)) for time in launches] for launches in times]
-        self.means = [fmean(each) for each in logs]
-        self._counts = [len(each) for each in logs]
-        freedom = sum(self._counts) - len(logs)
-        self._scale = math.inf
-        if freedom and len(logs) > 1:
-            squares = sum((x - fmean(each)) ** 2 for each in logs for x in each)
-            self._scale = _range_above(level, len(logs), freedom) * math.sqrt(squares / freedom / 2)
+    def differ(*names: str) -> bool:
+        found = estimate(*([[time] for time in times[name]] for name in names))
+        if found is None or found.basis != "launches":
+            return False
+        tolerance = min(found.base, found.candidate) * settings.step_time_tolerance / 100
+        return abs(found.change) > max(tolerance, found.margin(check_level(settings, ranks=1)))
 
-    def margin(self, first: int, second: int) -> float:
-        """How far noise alone could have moved two means apart."""
-        return self._scale * math.sqrt(1 / self._counts[first] + 1 / self._counts[second])
-
-    def differ(self, first: int, second: int) -> bool:
-        return abs(self.means[first] - self.means[second]) > self.margin(first, second)
-
-
-@lru_cache(maxsize=1024)
-def _range_above(level: float, groups: int, freedom: int) -> float:
-    from scipy.stats import studentized_range  # Slow to import.
-
-    return float(studentized_range.isf(level, groups, freedom))
-
-
-def rank_variants(variants: Sequence[MeasuredVariant], comparison: Comparison | None) -> Ranking:
-    steps = _step_times({v.name: [each.step_ns for each in v.launches] for v in variants})
-    unprofiled = _step_times(
-        {
-            v.name: [each.unprofiled_step_ns for each in v.launches if each.unprofiled_step_ns]
-            for v in variants
-        }
-    )
-    rows = [
-        RankedVariant(
-            name=variant.name,
-            ref=variant.manifest.ref,
-            git_commit=variant.manifest.git_commit,
-            swept=variant.manifest.swept,
-            failure=variant.failure,
-            step=steps.get(variant.name),
-            unprofiled_step=unprofiled.get(variant.name),
-            exposed_ns=fmean(e.exposed_ns for e in variant.launches) if variant.launches else None,
-            peak_memory_bytes=max((e.peak_memory_bytes or 0 for e in variant.launches), default=0)
-            or None,
-            launches=list(variant.launches),
-        )
-        for variant in variants
-    ]
-    rows.sort(key=lambda row: row.step.mean_ns if row.step else math.inf)
-    warnings = list(dict.fromkeys(each for variant in variants for each in variant.warnings))
-    return Ranking(
-        variants=rows,
-        comparison=comparison,
-        warnings=comparison.warnings if comparison else warnings,
-    )
-
-
-def _step_times(times: Mapping[str, Sequence[float]]) -> dict[str, StepTime]:
-    names = sorted((name for name in times if times[name]), key=lambda name: fmean(times[name]))
-    test = LogTimes([times[name] for name in names], LEVEL)
     return {
-        name: StepTime(
-            mean_ns=fmean(times[name]),
-            interval_ns=_interval(times[name]),
-            tied_with=[
-                other for at, other in enumerate(names) if at != own and not test.differ(own, at)
-            ],
-        )
-        for own, name in enumerate(names)
+        name: _step_time(own, [each for each in times if each != name and not differ(name, each)])
+        for name, own in times.items()
     }
 
 
-def _interval(times: Sequence[float]) -> tuple[float, float] | None:
-    if len(times) < 2:
-        return None
-    margin = t_above(LEVEL / 2, len(times) - 1) * stdev(times) / math.sqrt(len(times))
-    return max(fmean(times) - margin, 0), fmean(times) + margin
+def _step_time(times: Sequence[float], tied_with: list[str]) -> StepTime:
+    mean, interval = fmean(times), None
+    if len(times) > 1:
+        margin = t_above(_LEVEL / 2, len(times) - 1) * stdev(times) / math.sqrt(len(times))
+        interval = max(mean - margin, 0), mean + margin
+    return StepTime(mean_ns=mean, interval_ns=interval, tied_with=tied_with)

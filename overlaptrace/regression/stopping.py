@@ -5,7 +5,6 @@ to look like a regression. So the early looks share a tenth of the accepted erro
 only the last is the ordinary gate (the Haybittle-Peto rule).
 """
 
-import math
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -14,7 +13,7 @@ from overlaptrace.model.comparison import Check, GateResult
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import Analysis
 from overlaptrace.regression.compare import compare_results
-from overlaptrace.regression.ranking import LEVEL, LogTimes
+from overlaptrace.regression.ranking import MeasuredVariant, Tournament, step_checks
 
 # With fewer launches of each variant, the noise between launches is not known.
 FIRST_LOOK = 3
@@ -27,11 +26,15 @@ def verdict_is_clear(
     base: Analysis, candidates: Sequence[Analysis], settings: GateSettings, looks: int
 ) -> bool:
     """Whether every candidate's verdict stands at the stricter level of an early look too."""
-    early = replace(settings, significance=settings.significance * _EARLY_SHARE / looks)
+    early = _early(settings, looks)
     strict, ordinary = (
         compare_results(base, candidates, rules).candidates for rules in (early, settings)
     )
     return all(map(_is_clear, strict, ordinary))
+
+
+def _early(settings: GateSettings, looks: int) -> GateSettings:
+    return replace(settings, significance=settings.significance * _EARLY_SHARE / looks)
 
 
 def _is_clear(strict: GateResult, ordinary: GateResult) -> bool:
@@ -49,15 +52,12 @@ def _rules_out_harm(check: Check) -> bool:
     return worst <= _RULED_OUT * check.tolerance
 
 
-def ranking_is_clear(times: Sequence[Sequence[float]], settings: GateSettings, looks: int) -> bool:
-    """Whether each variant is surely slower than the fastest, or surely within tolerance of it."""
-    if len(times) < 2:
-        return True
-    test = LogTimes(times, LEVEL * _EARLY_SHARE / looks)
-    best = test.means.index(min(test.means))
-    tolerance = math.log1p(settings.step_time_tolerance / 100)
+def ranking_is_clear(
+    variants: Sequence[MeasuredVariant], settings: GateSettings, looks: int
+) -> bool:
+    """Whether each variant is surely slower than the fastest, or surely as good."""
     return all(
-        test.differ(best, other) or mean - test.means[best] + test.margin(best, other) <= tolerance
-        for other, mean in enumerate(test.means)
-        if other != best
+        any(check.outcome == "regression" for check in checks)
+        or all(check.outcome != "inconclusive" and _rules_out_harm(check) for check in checks)
+        for checks in map(step_checks, Tournament(variants, _early(settings, looks)).against_first)
     )

@@ -102,7 +102,7 @@ def split_variants(path: Path, limits: Limits | None = None) -> list[Path]:
     with peeking(path, limits or Limits(), _describes_a_run) as found:
         if not found.is_dir():
             return [path]
-        folder = found if found == path else _unwrapped(found)
+        folder = found if found == path else unwrapped(found)
         if read_manifest(folder) is not None:
             return [path]
         runs = {}
@@ -117,22 +117,40 @@ def split_variants(path: Path, limits: Limits | None = None) -> list[Path]:
 
 
 def split_history(path: Path, limits: Limits) -> list[Path]:
-    """The saved results and run folders in the folder or archive `path`, in order of name."""
+    """The saved results and run folders in the folder or archive `path`, in order of name.
+
+    What is left of a damaged one is among them, so that it cannot pass for a quiet commit.
+    """
 
     def is_outside_launches(member: Path) -> bool:
         return not any(map(_LAUNCH_FOLDER.fullmatch, member.parts))
 
     with peeking(path, limits, is_outside_launches) as found:
-        folder = found if found == path else _unwrapped(found)
+        folder = found if found == path else unwrapped(found)
         if read_manifest(folder) is not None:
             return []
         entries = _entries(folder)
-        results = [each for each in entries if is_saved_result(each) or read_manifest(each)]
-        # A failed `analyze > FILE` leaves an empty file, which must not pass for a quiet commit.
-        for each in entries:
-            if results and each.suffix == ".json" and each.is_file() and not each.stat().st_size:
-                raise InputError(f"{each}: this result is empty. Save it again, or remove it.")
-        return [path / each.relative_to(found) for each in results]
+        results = set(filter(_is_result, entries))
+        kept = [each for each in entries if each in results or (results and _is_remnant(each))]
+        return [path / each.relative_to(found) for each in kept]
+
+
+def _is_result(path: Path) -> bool:
+    try:
+        return is_saved_result(path) or read_manifest(path) is not None
+    except InputError:  # Whoever reads it gets the same error.
+        return path.is_dir()
+
+
+def _is_remnant(path: Path) -> bool:
+    """Such as the empty file of a failed `analyze > FILE`, or a run that never finished."""
+    if path.is_dir():
+        return (path / UNFINISHED_MARKER).exists()
+    if ".json" not in path.suffixes:
+        return False
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return True
+    return identify(Head(path)) in _MAY_BE_A_LOST_TRACE
 
 
 def is_folder(path: Path, limits: Limits) -> bool:
@@ -185,7 +203,7 @@ class _Search:
         archives = (*self.archives, self._shown(location.archive))
         inside = _Search(self.inputs, self.unpacker, self.named_files, root, archives)
         with named_as(root, archives[-1]):
-            return inside.given(_unwrapped(root / location.member))
+            return inside.given(unwrapped(root / location.member))
 
     def _in_archives_found(self) -> list[Folder]:
         """Only where there are no loose traces: beside those, an archive is often their copy."""
@@ -294,7 +312,7 @@ def _entries(folder: Path) -> list[Path]:
     return sorted(visible, key=natural_order)
 
 
-def _unwrapped(path: Path) -> Path:
+def unwrapped(path: Path) -> Path:
     """Goes down through the folders that an archive has only around what it holds."""
     while path.is_dir() and len(entries := list(path.iterdir())) == 1:
         if not entries[0].is_dir() or _LAUNCH_FOLDER.fullmatch(entries[0].name):

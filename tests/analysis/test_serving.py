@@ -359,7 +359,7 @@ def test_the_page_says_which_kind_it_shows(varied, tmp_path):
     for words in (["report", folder, "-o"], ["predict", folder, "--link", "2x", "--html"]):
         printed(*words, page)
         assert f'data-figure="step-time">{decode}<' in page.read_text()
-        assert f"The typical prefill step takes {prefills}." in page.read_text()
+        assert f">{prefills}<" in page.read_text().partition('data-table="kinds"')[2]
 
 
 def side(folder, batches, launches=3, seed=0, **how):

@@ -52,11 +52,10 @@ def test_bad_input_leaves_the_old_page(blocking, tmp_path):
     assert page.read_text() == "old"
 
 
-def test_history_does_not_pass_over_an_empty_result(blocking, tmp_path):
-    save_result(tmp_path / "1.json", blocking)
-    (tmp_path / "2.json").touch()
-    with pytest.raises(InputError, match=r"2\.json: this result is empty"):
-        run("report", "--history", tmp_path, "-o", tmp_path / "page.html")
+def test_a_history_of_which_nothing_can_be_read_is_refused(tmp_path):
+    (tmp_path / "1.json").touch()
+    with pytest.raises(InputError, match=r"1\.json: the file is empty"):
+        run("report", "--history", tmp_path / "1.json", "-o", tmp_path / "page.html")
 
 
 def test_a_report_imports_nothing_slow(blocking, tmp_path):

@@ -1,18 +1,15 @@
-"""The pages of a comparison, a gate and a sweep, in a browser."""
+"""The pages of a comparison and a gate, in a browser."""
 
 import re
 
 import pytest
 from playwright.sync_api import expect
 
-from overlaptrace.output.data import to_json
-from overlaptrace.runs.folder import Manifest
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import duration, percent
 from tests.dashboards.pages import (
     COMPUTE_LANE,
     hover,
-    point_at,
     report,
     result_of,
     rows,
@@ -179,25 +176,12 @@ def test_calls_that_changed_label_are_one_move(real_traces, tmp_path):
     assert "897 µs less" not in text
 
 
-def test_a_sweep_is_step_time_against_its_value(visit, tmp_path):
-    steps = {"100": [1500, 1520, 1480], "5": [1200, 1210, 1190], "25": [1000, 1030, 970]}
-    for value, launches in steps.items():
-        folder = tmp_path / "sweep" / f"MB={value}"
-        for launch, length in enumerate(launches):
-            path = folder / f"launch-{launch}" / "rank-0.json"
-            write_trace(path, [schedule()] * 2, step_length=length)
-        manifest = Manifest(variant=folder.name, profiler="torch", swept={"MB": value})
-        (folder / "manifest.json").write_text(to_json(manifest))
-    view = visit(report(tmp_path / "page.html", tmp_path / "sweep"))
-    expect(view.locator(".ties")).to_contain_text("MB=25 is the fastest")
-    chart = view.locator("[data-chart=sweep]")
-    expect(chart.locator(".xtick text")).to_have_text(["5", "25", "100"])
-    means, margins = chart.evaluate("chart => [chart.data[0].y, chart.data[0].error_y.array]")
-    assert means == pytest.approx([1.2, 1.0, 1.5])
-    # Student's t for 2 degrees of freedom is 4.303, and the deviations are 10, 30 and 20 µs.
-    assert margins == pytest.approx([4.303 * ms / 3**0.5 for ms in (0.01, 0.03, 0.02)], rel=1e-3)
-    assert [row[0] for row in rows(view, "sweep")] == ["MB=25", "MB=5", "MB=100"]
-    expect(point_at(chart, 2, 1.5)).to_contain_text("MB=100Step time1.50 ms")
-    chart.press("ArrowRight")
-    chart.press("Enter")
-    expect(view.locator("h1")).to_have_text("MB=25")
+def test_a_broken_budget_gets_the_terminals_next_step(blocking, tmp_path):
+    arguments = "gate", blocking, blocking, "--max-exposed", "0.2ms"
+    printed = " ".join(run(*arguments, "--html", tmp_path / "gate.html").stdout.split())
+    advice = text_of(tmp_path / "gate.html").partition("Next step ")[2].partition(" Advice for")[0]
+    assert advice == printed.partition(" Next ")[2]
+    cause = result_of(*arguments)["checks"][-1]["cause"]
+    assert cause.startswith('all_gather under "fetch weights" has 200 µs exposed a step')
+    assert advice.startswith(f'"Budget: exposed time" is broken, at 330 µs against 200 µs: {cause}')
+    assert "new base" not in advice

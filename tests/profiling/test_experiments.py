@@ -69,7 +69,10 @@ def test_a_sweep_of_bucket_counts_on_an_endless_job(cli, tmp_path, monkeypatch):
     *ranked, failed = json.loads(result)["variants"]
     assert (failed["name"], failed["step"]) == ("BUCKETS=oom", None)
     assert "OutOfMemoryError: tried to allocate 80 GiB" in failed["failure"]
-    assert sorted(path.name for path in out.iterdir()) == ["BUCKETS=1", "BUCKETS=4"]
+    assert {path.name for path in out.iterdir()} == {"BUCKETS=1", "BUCKETS=4", "FAILED-VARIANTS"}
+    (stored,) = json.loads((out / "FAILED-VARIANTS").read_text())["variants"]
+    assert (stored["name"], stored["swept"]) == ("BUCKETS=oom", {"BUCKETS": "oom"})
+    assert stored["reason"].endswith("OutOfMemoryError.")
     # The stand-in's product takes 1 ms and an all-reduce half of one, so the base comes last.
     steps = [(row["name"], row["step"]["mean_ns"]) for row in ranked]
     assert steps == [("BUCKETS=1", 1_500_000), ("BUCKETS=4", 3_000_000)]

@@ -7,66 +7,123 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
 
 from overlaptrace.model.gate_settings import GateSettings
-from overlaptrace.model.ranking import LaunchFigures
+from overlaptrace.model.results import Overhead
+from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.output.markdown import to_markdown
 from overlaptrace.output.ranking import ranking_csv, ranking_document
 from overlaptrace.profiling.experiments import loop
 from overlaptrace.profiling.launch.supervisor import Variant
-from overlaptrace.regression.ranking import MeasuredVariant, measured_variant, rank_variants
+from overlaptrace.regression.ranking import MeasuredVariant, rank_variants
 from overlaptrace.regression.stopping import ranking_is_clear, verdict_is_clear
+from overlaptrace.runs.failures import stored_reason
 from overlaptrace.runs.folder import LaunchRecord, Manifest, RunFolder
-from tests.regression.results import MS, Step, analysis, gate, overlaps
+from overlaptrace.support.errors import InputError, JobError
+from tests.regression.results import MS, Step, analysis, gate, overlaps, varying
 
 
-def variant(name, times, unprofiled=None):
-    launches = [
-        LaunchFigures(step_ns=time * MS, exposed_ns=0, unprofiled_step_ns=bare and bare * MS)
-        for time, bare in zip(times, unprofiled or [None] * len(times), strict=True)
+def variant(name, times, unprofiled=(), exposed=40, **more):
+    records = [
+        LaunchRecord(launch=number, overhead=Overhead(unprofiled_step_ns=bare * MS))
+        for number, bare in enumerate(unprofiled)
     ]
-    return MeasuredVariant(name, Manifest(), launches)
+    steps = (Step(time=time, exposed=exposed, hidden=50 - exposed) for time in times)
+    return MeasuredVariant(name, Manifest(launches=records), varying(*steps, name=name, **more))
 
 
-def shown(*variants):
-    return to_markdown(ranking_document(rank_variants(variants, None)), []).replace("\\", "")
+def ranked(*variants, **settings):
+    return rank_variants(variants, GateSettings(**settings), None)
 
 
-def test_the_fastest_comes_first_and_a_failure_last():
-    failed = MeasuredVariant("oom", Manifest(), failure="=out of memory")
-    variants = [failed, variant("c", [149, 150, 151]), variant("a", [99, 100, 101])]
-    ranking = rank_variants([*variants, variant("b", [100, 101, 102])], None)
-    assert [row.name for row in ranking.variants] == ["a", "b", "c", "oom"]
-    assert [row.step.tied_with for row in ranking.variants[:3]] == [["b"], ["a"], []]
+def shown(*variants, **settings):
+    return to_markdown(ranking_document(ranked(*variants, **settings)), []).replace("\\", "")
+
+
+def test_every_variant_has_a_state_and_only_sound_ones_a_rank():
+    cut = [TraceWarning(Code.CUT_OFF, "The file ends early.")]
+    ranking = ranked(
+        MeasuredVariant("oom", Manifest(), failure="=out of memory"),
+        variant("cut", [60, 60, 60], warnings=cut),
+        variant("c", [149, 150, 151]),
+        variant("noisy", [90, 110, 130]),
+        variant("a", [99, 100, 101]),
+        variant("b", [101, 102, 103]),
+    )
+    assert [(row.name, row.state) for row in ranking.variants] == [
+        ("a", "tied"),
+        ("b", "tied"),
+        ("noisy", "undecided"),
+        ("c", "slower"),
+        ("cut", "damaged"),
+        ("oom", "failed"),
+    ]
+    assert [row.slower_pct for row in ranking.variants[1:4]] == pytest.approx([2, 10, 50])
+    assert (ranking.variants[4].step, ranking.variants[4].failure) == (
+        None,
+        "cut is cut off. The file ends early.",
+    )
     margin = 4.303 / math.sqrt(3)  # Student's t for 2 degrees of freedom, from a table.
     expected = ((100 - margin) * MS, (100 + margin) * MS)
     assert ranking.variants[0].step.interval_ns == pytest.approx(expected, rel=1e-5)
-    assert ranking_csv(ranking).splitlines()[-1].endswith(",'=out of memory")
+    assert ranking_csv(ranking).splitlines()[-1].endswith(",'=out of memory,failed")
 
 
-@given(st.integers(0, 5))
-def test_ties_are_those_of_tukeys_test(seed):
+@given(st.integers(0, 7))
+def test_two_variants_are_tied_unless_the_gate_fails_one_against_the_other(seed):
     draw = random.Random(seed)
-    times = [[draw.gauss(100 + 3 * n, 2) for _ in range(3 + n % 2)] for n in range(4)]
-    chances = stats.tukey_hsd(*[list(map(math.log, each)) for each in times]).pvalue
-    for row in rank_variants([variant(str(n), t) for n, t in enumerate(times)], None).variants:
-        tied = {str(n) for n in range(4) if chances[int(row.name), n] > 0.05} - {row.name}
-        assert set(row.step.tied_with) == tied
+    variants = {
+        str(n): variant(str(n), [draw.gauss(100 + 8 * n, 3) for _ in range(1 + seed % 4)])
+        for n in (0, 1, 2, 9)
+    }
+    rows = ranked(*variants.values()).variants
+    for at, row in enumerate(rows):
+        for later in rows[at + 1 :]:
+            sides = variants[row.name].analysis, variants[later.name].analysis
+            assert (later.name in row.step.tied_with) == (gate(*sides).verdict != "regression")
+            assert gate(*reversed(sides)).verdict != "regression"
 
 
-def test_ties_are_said_and_one_launch_proves_nothing():
-    text = shown(variant("a", [99, 101]), variant("b", [200, 202]), variant("c", [201, 203]))
-    assert "a is the fastest" in text
-    assert "b cannot be told apart from c." in text
-    text = shown(variant("a", [100]), variant("b", [200]))
-    assert "no variants can be told apart" in text
-    assert "fastest" not in text
+def test_the_outcome_is_said():
+    a, b, slow = variant("a", [99, 100, 101]), variant("b", [101] * 3), variant("s", [200] * 3)
+    assert "a is the fastest" in shown(a, slow)
+    assert "a and b tie for the fastest." in shown(a, b, slow)
+    assert "a is the fastest" in shown(a, variant("b", [104] * 3), step_time_tolerance=1)
+    text = shown(variant("a", [100]), variant("b", [120]))
+    assert "a cannot be told apart from b." in text
+    assert "launches a side should settle it" in text
+    assert "No variant can be ranked." in shown(a, b, skip_steps=3)
 
 
-@pytest.mark.parametrize(("bare", "reversed_"), [([60, 61], True), ([95, 96], False)])
+def test_a_variant_that_the_gate_fails_for_another_reason_says_so():
+    a, b = variant("a", [100] * 3, exposed=10), variant("b", [101] * 3, exposed=30)
+    assert "b: Against a, the gate fails it. Overlap fell" in shown(a, b)
+    quick = variant("quick", [60] * 3, exposed=30)
+    assert "quick: Against a, the gate fails it. Budget" in shown(a, quick, max_exposed="20ms")
+
+
+def test_steps_that_the_gate_skips_are_not_ranked():
+    cold = MeasuredVariant("cold", Manifest(), analysis([[[Step(time=300), Step(time=150)]]] * 3))
+    first, _ = ranked(cold, variant("b", [200] * 3), skip_steps=1).variants
+    assert (first.name, first.step.mean_ns) == ("cold", 150 * MS)
+
+
+@pytest.mark.parametrize(
+    ("error", "stored"),
+    [
+        (JobError("the job exited with 1 after a.KeyError: hf_1. Nothing"), " after a.KeyError."),
+        (JobError("the job exited with 1 after hf_1. Nothing was captured."), "exited with 1."),
+        (InputError("nothing was captured: hf_1"), "could not be captured."),
+    ],
+)
+def test_the_text_of_a_jobs_exception_is_not_stored(error, stored):
+    assert stored_reason(error).endswith(stored)
+    assert "hf_1" not in stored_reason(error)
+
+
+@pytest.mark.parametrize(("bare", "reversed_"), [([60, 61, 62], True), ([95, 96, 97], False)])
 def test_an_order_that_the_profiler_has_changed_is_pointed_out(bare, reversed_):
-    text = shown(variant("a", [100, 101], [80, 81]), variant("b", [120, 121], bare))
+    text = shown(variant("a", [100] * 3, [80, 81, 82]), variant("b", [120] * 3, bare))
     assert ("it has changed the order" in text) == reversed_
 
 
@@ -77,7 +134,7 @@ def test_a_slow_step_counts_if_every_launch_has_one_and_not_if_it_comes_once(
     launches = [[[Step()] * 8] for _ in range(3)]
     for number in range(slow_launches):
         launches[number][0][2 + number] = Step(time=1000)
-    measured = measured_variant("a", Manifest(), analysis(launches))
+    (measured,) = ranked(MeasuredVariant("a", Manifest(), analysis(launches))).variants
     assert [each.step_ns for each in measured.launches] == pytest.approx([step_ms * MS] * 3)
 
 
@@ -85,7 +142,9 @@ def test_a_slow_step_counts_if_every_launch_has_one_and_not_if_it_comes_once(
 def test_a_launch_picked_out_of_a_run_does_not_take_the_record_of_another(analysed, peaks):
     records = [LaunchRecord(launch=n, peak_memory_bytes={0: 10 * (n + 1)}) for n in range(2)]
     launches = [[[Step()] * 4] for _ in range(analysed)]
-    measured = measured_variant("a", Manifest(launches=records), analysis(launches))
+    (measured,) = ranked(
+        MeasuredVariant("a", Manifest(launches=records), analysis(launches))
+    ).variants
     assert [each.peak_memory_bytes for each in measured.launches] == peaks
 
 
@@ -110,7 +169,8 @@ def test_a_noisy_pass_is_not_clear_and_a_quiet_one_is():
     [([200, 200.1, 199.9], True), ([100.1, 100, 100.2], True), ([95, 104, 113], False)],
 )
 def test_a_sweep_is_clear_when_each_other_variant_is_slower_or_as_good(other, clear):
-    assert ranking_is_clear([[100, 100.1, 99.9], other], GateSettings(), looks=7) == clear
+    variants = [variant("a", [100, 100.1, 99.9]), variant("b", other)]
+    assert ranking_is_clear(variants, GateSettings(), looks=7) == clear
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from overlaptrace.profiling.launch.signals import handling_signals, raise_interr
 from overlaptrace.profiling.launch.supervisor import Variant, run_launch
 from overlaptrace.profiling.provenance import launcher_task
 from overlaptrace.runs import folder as folders
+from overlaptrace.runs.failures import FailedVariant, stored_reason, write_failures
 from overlaptrace.runs.folder import RunFolder
 from overlaptrace.support.errors import OverlaptraceError
 from overlaptrace.support.text import count_of
@@ -87,6 +88,7 @@ def _carry_on(
     finished = {each.name: each.folder.resume(each.manifest) for each in experiment.variants}
     if count := sum(finished.values()):
         say(f"Carrying on from {count_of(count, 'finished launch')} in {folder}.")
+    write_failures(folder, [])  # They are tried again.
     try:
         failures = experiment.run(temporary, finished)
     except (KeyboardInterrupt, OverlaptraceError):
@@ -96,6 +98,12 @@ def _carry_on(
     if len(failures) == len(experiment.variants):
         name, error = next(iter(failures.items()))
         raise type(error)(f"every variant failed. {name}: {error}")
+    failed = [
+        FailedVariant(each.name, each.manifest.swept, stored_reason(failures[each.name]))
+        for each in experiment.variants
+        if each.name in failures
+    ]
+    write_failures(folder, failed)
     return failures
 
 

@@ -1,0 +1,90 @@
+"""The results of a history: read, put in order and named apart."""
+
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
+
+from overlaptrace.api import analyze
+from overlaptrace.model.results import Source, TypicalStep
+from overlaptrace.model.settings import Settings
+from overlaptrace.regression.refusals import side_faults
+from overlaptrace.regression.samples import SampledRun, launches_of
+from overlaptrace.support.errors import InputError
+from overlaptrace.support.grouping import grouped
+
+# The longest label that a chart's axis has room for.
+_LABEL_WIDTH = 24
+
+
+class Result(NamedTuple):
+    name: str
+    paths: Sequence[Path]
+    source: Source
+    typical: TypicalStep
+    is_sound: bool
+    """False if its own figures cannot be trusted, as when it was cut off."""
+
+
+def read_results(
+    sides: Sequence[Sequence[Path]], settings: Settings
+) -> tuple[list[Result], list[str]]:
+    """The results, and why each of the others cannot be read. Raises if none can be."""
+    results, errors = [], []
+    for paths in sides:
+        try:
+            analysis = analyze(paths, settings=settings).of_kind()
+        except InputError as error:
+            errors.append(error)
+            continue
+        commit, skipped = analysis.source.git_commit, settings.gate.skip_steps
+        name = commit[:10] if commit else _stem(paths)
+        side = SampledRun(analysis, name, launches_of(analysis, skipped))
+        is_sound = not side_faults(side, skipped)
+        results.append(Result(name, paths, analysis.source, side.figures.typical, is_sound))
+    if not results:
+        raise errors[0]
+    if are_dated(results):
+        times = [time for result in results if (time := _created(result.source))]
+        results = [results[at] for at in sorted(range(len(times)), key=times.__getitem__)]
+    return _named_apart(results), list(map(str, errors))
+
+
+def are_dated(results: Sequence[Result]) -> bool:
+    return all(_created(result.source) for result in results)
+
+
+def _created(source: Source) -> datetime | None:
+    try:
+        time = datetime.fromisoformat(source.created or "")
+    except ValueError:
+        return None
+    return time if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+def _stem(paths: Sequence[Path]) -> str:
+    return paths[0].name.removesuffix(".json")
+
+
+def _named_apart(results: Sequence[Result]) -> list[Result]:
+    """Results that share a name get the first thing that tells them all apart, or else a number."""
+    details: list[Callable[[Result], str]] = [
+        lambda result: result.source.variant or "",
+        lambda result: _stem(result.paths),
+        lambda result: result.paths[0].absolute().parent.name,
+    ]
+    names: dict[int, str] = {}
+    for name, own in grouped(range(len(results)), lambda at: results[at].name).items():
+        choices = ([f"{name} {detail(results[at])}".strip() for at in own] for detail in details)
+        apart = (each for each in ([name] * len(own), *choices) if len(set(each)) == len(own))
+        names |= dict(zip(own, map(_elided, next(apart, [name] * len(own))), strict=True))
+    for own in grouped(sorted(names), names.__getitem__).values():
+        if len(own) > 1:
+            names |= {at: f"{names[at]} #{number}" for number, at in enumerate(own, 1)}
+    return [result._replace(name=names[at]) for at, result in enumerate(results)]
+
+
+def _elided(name: str) -> str:
+    """Keeps both ends, since a date or a number usually comes last."""
+    head = _LABEL_WIDTH // 2 - 2
+    return name if len(name) <= _LABEL_WIDTH else f"{name[:head]}…{name[head + 1 - _LABEL_WIDTH :]}"
