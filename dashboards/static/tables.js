@@ -25,7 +25,7 @@ function foldWhenTooWide(table) {
   for (const row of table.tBodies[0].rows) {
     for (const cell of row.cells) {
       const text = cell.textContent.trim();
-      if (text && text !== "-") cell.dataset.title = titles[cell.cellIndex];
+      if (text && (text !== "-" || !cell.cellIndex)) cell.dataset.title = titles[cell.cellIndex];
       cell.classList.toggle("long", text.length > LONG_CELL);
     }
   }
