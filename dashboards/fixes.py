@@ -73,15 +73,14 @@ class Fix:
     @property
     def step_text(self) -> str:
         """How the step that is drawn stands to the typical one."""
-        gain = pl.col("gain")
-        mean, least, most = self._gains.select(
-            gain.mean().round().cast(pl.Int64), least=gain.min(), most=gain.max()
-        ).row(0)
-        text = f"Step {self.scene.step} is drawn, as it comes nearest. It {_change_text(mean)}"
+        mean = self._means["gain"][0]
+        text = f"Step {self.scene.step} comes nearest to this, and is drawn"
+        if abs(mean - self.gain_ns) > _AGREES * abs(self.gain_ns):
+            text += _spread_text("step", self._means["gain"], self.gain_ns)
+        text += f". It {_change_text(mean)}"
         if self._gains.height > 1:
             text += f" in the mean of {count_of(self._gains.height, 'rank')}"
-        if most - least > _AGREES * abs(mean):
-            text += f": one {_change_text(most)}, and another {_change_text(least)}"
+            text += _spread_text("rank", self._gains["gain"], mean)
         draft = self._replay.program
         if isinstance(draft, Draft) and draft.spares_the_profiler and not self._is_unprofiled:
             return f"{text}. That includes all that the change saves of the profiler's own cost."
@@ -117,32 +116,33 @@ class Fix:
         return self.ranks.of_ranks(launch, (owner.rank for owner in owners))
 
     @cached_property
-    def _gains(self) -> pl.DataFrame:
-        """Each rank's `gain` in the step whose mean is nearest the headline, and its `length`."""
+    def _steps(self) -> pl.DataFrame:
+        """The predicted steps of every rank, with their `length`, `gain` and `weight`."""
         base, after = self.ranks.simulation.base, self._replay
         old, new = (
-            each.steps.select((self._shrinkage * DURATION).round().cast(pl.Int64)).to_series()
+            each.steps.select((DURATION * self._shrinkage).round().cast(pl.Int64)).to_series()
             for each in (base, after)
         )
-        steps = after.steps.with_columns(
-            length=new, gain=old - new, weight=steady_weights(base, after)[0]
-        )
+        weights = steady_weights(base, after)[0]
+        return after.steps.with_columns(length=new, gain=old - new, weight=weights)
+
+    @cached_property
+    def _means(self) -> pl.DataFrame:
+        """The mean `gain` of each step that counts, the nearest to the headline first."""
         is_evidence = (pl.col("launch") == self._evidence.owners[0].launch) & (
             pl.col("step").eq_missing(self._evidence.step)
         )
-        launch, step = (
-            steps.group_by("launch", "step")
-            .agg(pl.mean("gain"), pl.sum("weight"))
-            .sort(
-                pl.col("weight") == 0,
-                self._miss - _ALIKE * abs(self.gain_ns) * is_evidence,
-                "launch",
-                "step",
-            )
-            .select("launch", "step")
-            .row(0)
+        return (
+            self._steps.group_by("launch", "step")
+            .agg(pl.mean("gain").round().cast(pl.Int64), pl.sum("weight"))
+            .filter(pl.col("weight") > 0)
+            .sort(self._miss - _ALIKE * abs(self.gain_ns) * is_evidence, "launch", "step")
         )
-        return steps.filter(launch=launch, step=step)
+
+    @cached_property
+    def _gains(self) -> pl.DataFrame:
+        """Each rank's part in the step that is drawn."""
+        return self._steps.filter(**self._means.select("launch", "step").row(0, named=True))
 
     def rows(self, owner: Owner) -> pl.DataFrame:
         """The owner's rows in the scene's step, at their predicted times."""
@@ -216,6 +216,14 @@ class Fix:
 
 def _change_text(gain_ns: int) -> str:
     return describe_gain(gain_ns, (gain_ns, gain_ns), is_bound=False)
+
+
+def _spread_text(noun: str, gains: pl.Series, mean_ns: int) -> str:
+    """The extremes, if they are far apart."""
+    least, most = gains.sort().gather([0, -1])
+    if most - least <= _AGREES * abs(mean_ns):
+        return ""
+    return f" (one {noun} {_change_text(most)}, and another {_change_text(least)})"
 
 
 def finding_fixes(ranks: Ranks, changes: Sequence[Change | None]) -> list[Fix]:

@@ -4,6 +4,7 @@ import { queryOf, readAddress, stateOf } from "./address.js";
 import { unpack } from "./data.js";
 import { copyText, hideTooltip, setUpTheme } from "./dom.js";
 import { drawHistory } from "./history.js";
+import { drawScaling } from "./scaling.js";
 import { drawHeatmap, drawSteps } from "./step_charts.js";
 import { drawSweep } from "./sweep.js";
 import { setUpTables } from "./tables.js";
@@ -81,6 +82,8 @@ class View {
       steps: (root) => drawSteps(root, runs[this.side], jump),
       heatmap: (root) => drawHeatmap(root, this.root.querySelector("[data-heatmap]"), runs[this.side], jump),
       history: (root, at) => drawHistory(root, results.charts[at], results.points),
+      "step-by-size": (root) => drawScaling(root, "step"),
+      "efficiency-by-size": (root) => drawScaling(root, "efficiency"),
       sweep: (root) => drawSweep(root, sweep),
     };
     for (const [at, root] of this.root.querySelectorAll("[data-chart]").entries()) {

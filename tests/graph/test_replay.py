@@ -45,7 +45,7 @@ def test_the_path_crosses_to_the_late_rank_and_waiting_is_not_on_it(traced):
     result = overlaptrace.predict(traced(late))
     assert result.replayed_step_ns == ms(25)
     by_rank = totals(result.critical_path, "rank", "label")
-    assert (by_rank[1, "load"], by_rank[1, "layer #"]) == (ms(5), ms(10))
+    assert (by_rank[1, "load"], by_rank[1, "layer 1"]) == (ms(5), ms(10))
     assert totals(result.critical_path, "kind") == {
         ("host",): ms(5),
         ("compute",): ms(12),
