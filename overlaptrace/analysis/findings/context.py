@@ -63,12 +63,14 @@ class Context:
 
     @cached_property
     def idle(self) -> pl.DataFrame:
-        """The idle time that the host caused, each entry with its `line` in the ledger.
+        """The idle time, each entry with its `line` in the ledger."""
+        return self.idle_times.with_columns(line=2 * self.calls.height + pl.int_range(pl.len()))
 
-        Where kernels are missing from the trace, the gaps that they leave are not the host's.
-        """
-        idle = self.idle_times.with_columns(line=2 * self.calls.height + pl.int_range(pl.len()))
-        return idle.clear() if {each.code for each in self.graph.warnings} & _LOST_WORK else idle
+    @property
+    def hosts_idle(self) -> pl.DataFrame:
+        """The same, unless kernels are missing: the gaps that they leave are not the host's."""
+        is_whole = not {each.code for each in self.graph.warnings} & _LOST_WORK
+        return self.idle if is_whole else self.idle.clear()
 
     @cached_property
     def ledger(self) -> pl.DataFrame:

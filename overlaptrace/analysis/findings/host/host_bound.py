@@ -18,7 +18,7 @@ def find(context: Context) -> Iterator[Pattern]:
     graph = context.graph
     if graph.on_cpu:  # There the host's time is the work.
         return
-    idle = context.idle.filter(activity=Activity.LAUNCH_OVERHEAD.value)
+    idle = context.hosts_idle.filter(activity=Activity.LAUNCH_OVERHEAD.value)
     dispatch = dispatch_times(graph) * graph.moments["step"].is_not_null().to_numpy()
     # Only these were launched into an empty queue. Other short gaps are the GPU's own.
     late = graph.rows.filter(graph.start_causes["kind"] == "launch", IS_COMPUTE)["moment"]
@@ -34,7 +34,7 @@ def find(context: Context) -> Iterator[Pattern]:
         lines=idle["line"],
         places=host_places(context, gaps_before(graph.moments[late]), "name"),
         change=CudaGraphs,
-        bound_ns=min(dispatched, host_bound_ns(context, context.idle)),
+        bound_ns=min(dispatched, host_bound_ns(context, context.hosts_idle)),
         proven=True,
         remedy=_remedy(graph),
     )

@@ -38,7 +38,7 @@ _MOST_NAMES = 4
 
 def find(context: Context) -> Iterator[Pattern]:
     for activity in STALLS:
-        idle = context.idle.filter(activity=activity.value)
+        idle = context.hosts_idle.filter(activity=activity.value)
         if not context.matters(_most_on_a_device(context, idle)):
             continue
         if activity == Activity.ALLOCATION:
@@ -115,7 +115,7 @@ def _is_common(context: Context, idle: pl.DataFrame) -> bool:
 def _unknown(context: Context) -> Iterator[Pattern]:
     """The range with most idle time in gaps that are too long for a launch."""
     graph = context.graph
-    idle = context.idle.filter(
+    idle = context.hosts_idle.filter(
         pl.col("activity").is_in([Activity.HOST_WORK.value, Activity.SYNCHRONIZATION.value])
     )
     if idle.is_empty():

@@ -18,7 +18,7 @@ from overlaptrace.tables.kernel_names import without_version
 
 def find(context: Context) -> Iterator[Pattern]:
     waits = _in_mid_step(context)
-    idle = context.idle.filter(
+    idle = context.hosts_idle.filter(
         pl.col("call").is_in(waits["call"].implode()), activity=Activity.SYNCHRONIZATION.value
     )
     if context.graph.on_cpu or idle.is_empty():
