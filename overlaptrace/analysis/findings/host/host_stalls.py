@@ -133,6 +133,9 @@ def _unknown(context: Context) -> Iterator[Pattern]:
     change = ScaleHost(((label_family(names[0]) or "", 0),)) if is_apart else _WithoutPauses(pauses)
     is_graphed = uses_cuda_graphs(graph)
     time = duration(int(idle["time_ns"].sum()) / context.rank_steps)
+    remedy = "host_bound_graphed" if is_graphed else None if is_apart else "unnamed_host_stall"
+    if not graph.moments["bound"].count():  # With no steps, the trace holds the start-up too.
+        remedy = "no_steps"
     yield Pattern(
         code="host_bound" if is_graphed else "host_stall",
         message=f"the device idles for {time} a "
@@ -142,7 +145,7 @@ def _unknown(context: Context) -> Iterator[Pattern]:
         change=lambda: change,
         bound_ns=host_bound_ns(context, idle),
         is_general=True,
-        remedy="host_bound_graphed" if is_graphed else None if is_apart else "unnamed_host_stall",
+        remedy=remedy,
     )
 
 

@@ -65,7 +65,7 @@ def find(context: Context) -> Iterator[Pattern]:
         proven=proven,
         axis=axis,
         ranks=tuple(ranks),
-        remedy=reason.remedy,
+        remedy=reason.remedy if proven or steps["step"].n_unique() > 1 else "one_step",
         values={"ranks": _named(ranks)} if ranks else {},
     )
 
