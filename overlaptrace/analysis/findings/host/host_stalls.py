@@ -38,7 +38,7 @@ _MOST_NAMES = 4
 
 def find(context: Context) -> Iterator[Pattern]:
     for activity in STALLS:
-        idle = context.idle.filter(activity=activity.value)
+        idle = context.hosts_idle.filter(activity=activity.value)
         if not context.matters(_most_on_a_device(context, idle)):
             continue
         if activity == Activity.ALLOCATION:
@@ -115,7 +115,7 @@ def _is_common(context: Context, idle: pl.DataFrame) -> bool:
 def _unknown(context: Context) -> Iterator[Pattern]:
     """The range with most idle time in gaps that are too long for a launch."""
     graph = context.graph
-    idle = context.idle.filter(
+    idle = context.hosts_idle.filter(
         pl.col("activity").is_in([Activity.HOST_WORK.value, Activity.SYNCHRONIZATION.value])
     )
     if idle.is_empty():
@@ -133,6 +133,9 @@ def _unknown(context: Context) -> Iterator[Pattern]:
     change = ScaleHost(((label_family(names[0]) or "", 0),)) if is_apart else _WithoutPauses(pauses)
     is_graphed = uses_cuda_graphs(graph)
     time = duration(int(idle["time_ns"].sum()) / context.rank_steps)
+    remedy = "host_bound_graphed" if is_graphed else None if is_apart else "unnamed_host_stall"
+    if not graph.moments["bound"].count():  # With no steps, the trace holds the start-up too.
+        remedy = "no_steps"
     yield Pattern(
         code="host_bound" if is_graphed else "host_stall",
         message=f"the device idles for {time} a "
@@ -142,7 +145,7 @@ def _unknown(context: Context) -> Iterator[Pattern]:
         change=lambda: change,
         bound_ns=host_bound_ns(context, idle),
         is_general=True,
-        remedy="host_bound_graphed" if is_graphed else None if is_apart else "unnamed_host_stall",
+        remedy=remedy,
     )
 
 
