@@ -114,14 +114,37 @@ def verdict(base: Launch, candidate: Launch, saved: int) -> str | None:
     return gate_results(base.analysis, candidate.analysis, GateSettings(), graphs).verdict
 
 
+def five_a_side(changes: list[dict[str, tuple[Job, Job]]], count: int, random: Random) -> int:
+    """The same comparisons with the control and without, which is what `drift = 0` gives."""
+    rates = {}
+    for change in (UNCHANGED, "one slower kernel"):
+        counts = Counter(), Counter()
+        for number in range(count):
+            with tempfile.TemporaryDirectory() as folder:
+                sides = [Path(folder, side) for side in ("base", "candidate")]
+                for side, job in zip(sides, changes[number % len(changes)][change], strict=True):
+                    for at in range(5):
+                        run = simulate(apart(replace(job, seed=random.getrandbits(32)), random))
+                        run.write(side / f"launch-{at}", waits="none")
+                traces = [overlaptrace.load(side, settings={}) for side in sides]
+            for own, rules in zip(counts, ({}, {"drift": 0}), strict=True):
+                own[overlaptrace.gate(*traces, settings={}, **rules).verdict] += 1
+        print(f"{change}: {dict(counts[0])}; without the control {dict(counts[1])}", flush=True)
+        rates[change] = counts[0]["regression"] - counts[1]["regression"]
+    return int(rates[UNCHANGED] > 0)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--launches", type=int, default=10, help="of each job and change")
     parser.add_argument("--bases", type=int, default=3, help="that each is judged against")
     parser.add_argument("--machine", action="append", choices=list(MACHINES))
     parser.add_argument("--seed", type=int, default=1, help="the rules were tuned on 0")
+    parser.add_argument("--five", type=int, metavar="N", help="N comparisons of 5 launches a side")
     options = parser.parse_args()
     changes = [changes_of(*each) for each in JOBS.values()]
+    if options.five:
+        return five_a_side(changes, options.five, Random(options.seed))
     sides = ("traces", "saved base", "both saved")
     print(f"Per cent regression / inconclusive\n{'':28}" + "".join(f"{s:>16}" for s in sides))
     missed = False

@@ -14,7 +14,6 @@ import subprocess
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from itertools import pairwise, permutations
 from pathlib import Path
 from typing import NamedTuple
 
@@ -129,15 +128,6 @@ def evaluate(folder: Path, per_side: int | None) -> int:
     shuffled = [(each[:count], draw(undone_launches, count)) for each in drawn]
     launches.report("reorder undone, drawn at random", shuffled, calibrated)
     launches.report("the same, default tolerances", shuffled, GateSettings())
-
-    neighbours = [pair for first, then in pairwise(kept) for pair in ((first, then), (then, first))]
-    for title, pairs in (
-        ("no change, neighbours", neighbours),
-        ("no change, any two", permutations(kept, 2)),
-        ("reorder undone", [(each, each._replace(variant=UNDONE)) for each in rounds]),
-    ):
-        single = [([base], [candidate]) for base, candidate in pairs]
-        launches.report(f"1 launch, defaults: {title}", single, GateSettings())
 
     if len(unchanged) < UNCHANGED_COMPARISONS or len(undone) < UNDONE_COMPARISONS:
         print(f"The targets need {2 * count + 9} rounds of launches; there are {len(rounds)}.")

@@ -64,7 +64,7 @@ _JUDGING_OPTIONS = (
         "--drift",
         type=click.FloatRange(0, 100),
         metavar="PERCENT",
-        help="How much step time varies between launches, for sides of one or two [default: 10].",
+        help="How much launches may differ in speed, where too few were recorded [default: 10].",
     ),
     skip_steps_option,
     click.option(

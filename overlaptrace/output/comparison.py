@@ -80,8 +80,9 @@ def _tables(comparison: Comparison) -> Document:
     ]
     if not results:
         return blocks
+    has_drift = any(result.drift for result in results)
     blocks += [
-        Heading(f"Change from {comparison.base.name}"),
+        Heading(f"Change from {comparison.base.name}{', less drift' * has_drift}"),
         Table(
             ["", "Verdict", "Overlap (points)", "Exposed", "Step time"],
             [_change_row(result) for result in results],

@@ -26,6 +26,8 @@ _FULL_VOTE = 0.02
 # Communication slows the kernel beside it, so both sides must cover a call about as much.
 _SAME_COVER = 0.2
 _SAME_CALLS = 0.02
+LONG_GAP_NS = 200_000
+"""A longer gap may be a wait for a disk or a data loader, which a faster host does not shorten."""
 _FOLLOW_THE_CLOCK = ("gemm", "attention", "convolution")
 _DEVIATION_OVER_MAD = 1.48
 
@@ -49,6 +51,8 @@ class Paces:
     compute: Mapping[Owner, Pace]
     host: Mapping[Owner, Pace] = field(default_factory=dict)
     link: Mapping[Owner, Pace] = field(default_factory=dict)
+    long_gaps: Mapping[Owner, float] = field(default_factory=dict)
+    """How many times as long the host's gaps of over `LONG_GAP_NS` took."""
 
 
 def pace_of(ratios: Sequence[float], times: Sequence[float]) -> Pace:
@@ -135,7 +139,7 @@ class Work(NamedTuple):
 
 
 def work_of(simulation: Simulation) -> Work:
-    """Each call's median over the steps. Calls are alike by their shape and place in the step."""
+    """Each call's median over the steps. Calls are alike by shape, batch and place in the step."""
     graph = simulation.graph
     rows = graph.rows.with_columns(time="cost_ns", cover=simulation.measured.covered())
     rows = rows.sort("owner", "order")
@@ -145,10 +149,16 @@ def work_of(simulation: Simulation) -> Work:
     # The time of a collective that was not matched holds its wait for the other ranks.
     transfers = rows.filter(IS_COMM, pl.col("needs").is_not_null(), pl.col("bytes").is_not_null())
 
+    # This leaves out stalls, and a server's other kinds of step.
+    steps = graph.steps.filter(pl.col("weight") > 0).select("owner", "step", "batch")
+
     def medians(table: pl.DataFrame, name: Sequence[str], *shape: pl.Expr) -> pl.DataFrame:
         named = pl.concat_str(pl.col(name).cast(pl.String), separator=" ", ignore_nulls=True)
-        table = table.filter(pl.col("step").is_not_null(), pl.col("time") > 0)
-        table = table.with_columns(name=named).with_columns(work=pl.struct("name", *shape).hash())
+        table = table.filter(pl.col("time") > 0).join(
+            steps, on=["owner", "step"], maintain_order="left"
+        )
+        work = pl.struct("name", "batch", *shape).hash()
+        table = table.with_columns(name=named).with_columns(work=work)
         found = table.group_by("owner", "work").agg(
             pl.first("name", "category"), pl.median("time", "cover")
         )
@@ -175,6 +185,12 @@ def paces_from_graphs(base: Work, side: Work) -> Paces:
         for before, after in ((base.compute, side.compute), (base.host, side.host))
     )
     links = {key: pace_of(*own[:2]) for key, own in _ratios(base.link, side.link, "launch").items()}
+    long_gaps = (
+        _paired(base.host, side.host)
+        .filter(pl.col("usual") > LONG_GAP_NS)
+        .group_by("launch", "rank")
+        .agg(pl.sum("time") / pl.sum("usual"))
+    )
     return Paces(
         compute={
             key: pace_of_kernels(*compute[key])
@@ -183,17 +199,23 @@ def paces_from_graphs(base: Work, side: Work) -> Paces:
         },
         host={key: pace_of(*host[key][:2]) for key in whole if key in host},
         link={key: links[key[:1]] for key in whole if key[:1] in links},
+        long_gaps={(launch, rank): ratio for launch, rank, ratio in long_gaps.iter_rows()},
     )
+
+
+def _paired(base: pl.DataFrame, side: pl.DataFrame) -> pl.DataFrame:
+    """The side's work that the base has too, with the base's time as `usual`."""
+    usual = base.group_by("rank", "work").agg(usual=pl.mean("time"), was=pl.mean("cover"))
+    is_alike = (pl.col("cover") - pl.col("was")).abs() <= _SAME_COVER
+    return side.join(usual, on=["rank", "work"]).filter(is_alike)
 
 
 def _ratios(
     base: pl.DataFrame, side: pl.DataFrame, *by: str
 ) -> dict[tuple[int, ...], tuple[list[float], list[float], list[str | None]]]:
     """For each name that both have: the median ratio of its calls, their time, its category."""
-    usual = base.group_by("rank", "work").agg(usual=pl.mean("time"), was=pl.mean("cover"))
     names = (
-        side.join(usual, on=["rank", "work"])
-        .filter((pl.col("cover") - pl.col("was")).abs() <= _SAME_COVER)
+        _paired(base, side)
         .group_by(*by, "name")
         .agg(
             pl.sum("time"), pl.first("category"), ratio=(pl.col("time") / pl.col("usual")).median()

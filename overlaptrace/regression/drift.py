@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from overlaptrace.analysis.graph.simulation import Simulation
@@ -122,7 +122,7 @@ def _within(paces: Paces, largest: float) -> Paces:
             for key, pace in of.items()
         }
 
-    return Paces(kept(paces.compute), kept(paces.host), kept(paces.link))
+    return replace(paces, compute=kept(paces.compute), host=kept(paces.host), link=kept(paces.link))
 
 
 def _retimed(side: SampledRun, retiming: Retiming, paces: Paces, skip_steps: int) -> SampledRun:

@@ -16,7 +16,7 @@ from overlaptrace.analysis.graph.replay import Timing
 from overlaptrace.analysis.graph.simulation import Simulation
 from overlaptrace.model.results import Analysis, RankFigures, StepFigures
 from overlaptrace.model.trace import IS_COMM, IS_COMPUTE
-from overlaptrace.regression.control import Owner, Pace, Paces, compute_times
+from overlaptrace.regression.control import LONG_GAP_NS, Owner, Pace, Paces, compute_times
 from overlaptrace.regression.samples import OperationKey, SampledRun
 
 
@@ -57,8 +57,12 @@ def by_replay(side: SampledRun, simulation: Simulation, paces: Paces) -> Retimin
         [factors(paces.compute, graph.rows), factors(paces.link, graph.rows)],
         1,
     )
-    # A rank's first gap only says when it began.
-    host = np.where(graph.moments["before"] != NONE, factors(paces.host, graph.moments), 1)
+    host = factors(paces.host, graph.moments)
+    # Long gaps follow the host's pace only as far as they were seen to.
+    seen = np.take([paces.long_gaps.get(key, 1.0) for key in owners], graph.moments["owner"])
+    seen = seen.clip(np.minimum(host, 1), np.maximum(host, 1))
+    host = np.where(graph.moments["gap_ns"] > LONG_GAP_NS, seen, host)
+    host = np.where(graph.moments["before"] == NONE, 1, host)  # That gap says when a rank began.
     # A rank that waits less in a collective also has its kernels slowed less by it.
     job = Contention.of(before, simulation.slowdown)
     program = job.replay.program

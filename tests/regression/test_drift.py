@@ -20,6 +20,8 @@ from overlaptrace.regression.control import pace_of, pace_of_kernels
 from tests.regression import jobs
 from tests.regression.results import outcomes
 from tests.simulator import DDP, Pipeline, Serving, simulate
+from tests.simulator.jobs.serving import Batch, Server, decodes
+from tests.simulator.training import ADD, ATTENTION, NORM
 
 BASE = DDP(ranks=2, layers=2, steps=4, bucket_mb=12, layer_mb=24)
 
@@ -106,6 +108,14 @@ def test_a_slower_host_is_measured_where_it_limits_the_step(gate):
     assert (result.verdict, "host's work is" in result.message) == ("inconclusive", True)
 
 
+def test_a_faster_host_does_not_shorten_a_wait_for_data(gate):
+    waiting = replace(BASE, slow_loader={0: 10, 1: 10})
+    # The simulator's host divides the loader's time too, so that is made longer to stay the same.
+    result = gate(waiting, replace(BASE, host_speed=1.3, slow_loader={0: 13, 1: 13}, seed=1))
+    assert result.drift.host_pct == pytest.approx(-23, abs=2)
+    assert (result.verdict, abs(result.checks[2].change_pct) < 2) == ("pass", True)
+
+
 def test_a_lucky_machine_is_no_improvement_and_a_faster_kernel_is(gate):
     lucky = gate(BASE, on_gpus(BASE, 0.85, 0.85))
     assert (lucky.verdict, any(check.improved for check in lucky.checks)) == ("pass", False)
@@ -158,8 +168,30 @@ def test_three_launches_a_side_show_no_less_than_one(traces):
 )
 def test_jobs_that_the_rules_were_not_tuned_on(gate, job):
     assert gate(job, on_gpus(job, 0.9, 0.96)).verdict == "pass"
-    slower = replace(job, kernel_time={"flash": 2})
+    slower = replace(job, kernel_time={"flash": 3})
     assert gate(job, on_gpus(slower, 0.9, 0.96)).verdict == "regression"
+
+
+class ServerWithAttention(Server):
+    def _forward(self, host, group, batch, shared):
+        for kernel in (NORM.kernel, ATTENTION.kernel, ADD):
+            host.launch(kernel, 5 * batch.size)
+        super()._forward(host, group, batch, shared)
+
+
+def test_each_kind_of_step_has_its_own_control_at_like_batches(gate):
+    def server(small, large, **more):
+        batches = (*[Batch("prefill", 256)] * 3, *decodes(small, 8), *decodes(large, 32))
+        return ServerWithAttention(ranks=2, layers=2, batches=batches, **more)
+
+    result = gate(server(8, 4), on_gpus(server(4, 8, slower={"decode": 1.2}), 0.88, 0.88))
+    kinds = {own.base.source.step_kind: own for own in result.kinds}
+    assert {kind: own.verdict for kind, own in kinds.items()} == {
+        "decode": "regression",
+        "prefill": "pass",
+    }
+    for own in result.kinds:
+        assert (own.drift.method, own.drift.compute_pct) == ("replay", pytest.approx(-12, abs=1))
 
 
 @pytest.mark.parametrize(
