@@ -194,7 +194,8 @@ def _without_a_finding(explanation: Explanation) -> str:
         return "No known pattern would gain a notable part of the step."
     top = exposed_by(explanation.exposed, GROUPINGS["label"])[0].rows[0]
     advice = CAUSE_REMEDIES[Cause(top.cause)]
-    if top.collective in ("send", "recv", "send_recv") and not explanation.stages:
+    may_wait = not (explanation.stages or explanation.source.emulation)
+    if top.collective in ("send", "recv", "send_recv") and may_wait:
         advice = "A send or receive may be waiting for its peer; give every rank's trace to see."
     code = code_text(top, explanation.source)
     place = f"{_place(explanation, top.longest, False)}{code and f', {code}'}"

@@ -117,7 +117,13 @@ def _tabulated(link: Link, world_size: int, rank: int, *, whole_job: bool) -> Li
     ]
     # A file's folder could tell more of the user than a published manifest should.
     name = f"file {link.path.name}" if isinstance(link, Measured) else link.name
-    return LinkTimes(name=name, gpus_per_node=per_node, groups=groups)
+    note = None
+    if isinstance(link, Measured) and not link.spans_nodes:
+        note = (
+            "The file of nccl-tests measured one node, so the network between nodes is taken to be "
+            f"that of {link.shape.name}. Run nccl-tests across nodes."
+        )
+    return LinkTimes(name=name, gpus_per_node=per_node, groups=groups, network_note=note)
 
 
 def _channels(layout: Layout, is_pcie: bool) -> int:

@@ -7,7 +7,7 @@ from overlaptrace.parsers.host_ranges import IS_COMM_RANGE, NAME, number_field, 
 _MARKS = {
     "^emulated:": "comm:",
     "^overlaptrace:post ": "stream:launch ",
-    "^overlaptrace:wait ": "stream:sync ",
+    "^overlaptrace:wait ": "stream:sync Work.wait ",
     "^overlaptrace:future ": "overlaptrace:future ",
 }
 _IS_EMULATED = NAME.str.contains("|".join(_MARKS))

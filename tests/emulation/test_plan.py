@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from overlaptrace.links.forms import parse_link
 from overlaptrace.profiling.emulation import describe, launcher_variables, plan_emulation
 from overlaptrace.profiling.in_job.plan import CapturePlan
+from tests.links import samples
 from tests.traces import cli
 
 
@@ -64,3 +65,10 @@ def test_bad_options_are_refused_before_anything_starts(tmp_path, options, messa
     done = cli("record", *options.split(), "--", "python", "train.py", cwd=tmp_path)
     assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
     assert message in done.stderr
+
+
+def test_a_file_is_named_without_its_folder_and_a_guessed_network_is_noted(tmp_path):
+    (tmp_path / "node.txt").write_text(samples.log(nodes=1, factor=1.75))
+    plan = plan_emulation(16, 0, [str(tmp_path / "node.txt")])
+    assert describe(plan).links == ["file node.txt"]
+    assert "measured one node" in plan.link.network_note

@@ -32,14 +32,13 @@ while True:
 
 
 def record(folder, options, *command):
-    options = f"--out {folder} --skip 2 --steps 1 --link h100+ib400 {options}".split()
+    options = f"--out {folder} --skip 3 --steps 1 --link h100+ib400 {options}".split()
     done = cli_process("record", *options, "--", sys.executable, *command)
     assert done.returncode == 0, done.stderr
     return done.stderr
 
 
-def test_a_job_is_stopped_and_its_memory_falls_with_more_ranks(tmp_path, monkeypatch):
-    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "32768")  # Or freed memory stays resident.
+def test_a_job_is_stopped_and_its_memory_falls_with_more_ranks(tmp_path):
     results = []
     for ranks in (2, 512):
         printed = record(tmp_path / str(ranks), f"--emulate {ranks}", "-c", SHARDED)

@@ -126,3 +126,32 @@ def test_calls_inside_a_scripts_own_range_are_not_counted_again(tmp_path):
     builder.range("overlaptrace:wait on=1", 12, 41).range(f"emulated:barrier {FIELDS}", 45, 65)
     rows = overlaptrace.load(saved(builder, tmp_path, ["1GB/s"])).intervals.filter(kind="comm")
     assert rows.select("collective", "bytes").rows() == [("all_to_all", 16)]
+
+
+def gathers_then_gemms(folder, *, blocking):
+    """Four times in each step: a gather of 2 ms, which is waited for at once, and a GEMM of 3."""
+    builder = Builder(3, 8, backend="gloo")
+    for number in range(12):
+        at, name = number * 5_050, f"emulated:all_gather {FIELDS}"
+        if number % 4 == 0:
+            builder.step(number // 4, at, at + 4 * 5_050)
+        if blocking:
+            builder.range(name, at + 10, at + 2_010)
+        else:
+            builder.range(f"overlaptrace:post id={number}", at + 1, at + 2)
+            builder.range(f"{name} id={number}", at + 10, at + 2_010, WORKER)
+            builder.range(f"overlaptrace:wait on={number}", at + 3, at + 2_020)
+        builder.op("aten::mm", at + 2_030, at + 5_030)
+    return saved(builder, folder, ["17.5GB/s"])
+
+
+@pytest.mark.parametrize("blocking", [False, True])
+@pytest.mark.parametrize(("change", "gain_ms"), [("prefetch", 6), ("hide", 8), ("drop", 8)])
+def test_on_a_cpu_a_wait_is_for_its_own_call_alone(tmp_path, blocking, change, gain_ms):
+    folder = gathers_then_gemms(tmp_path, blocking=blocking)
+    gain_ns = overlaptrace.predict(folder, **{change: "all_gather"}).gain_ns
+    assert gain_ns == pytest.approx(gain_ms * 1e6, rel=0.02)
+
+
+def test_there_is_no_straggler_to_fix(tmp_path):
+    assert "no rank is ever late" in cli("predict", on_a_gpu(tmp_path), "--fix-straggler").stderr

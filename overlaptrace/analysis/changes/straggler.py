@@ -53,6 +53,8 @@ class FixStraggler:
             )
 
     def _check(self, graph: Graph) -> None:
+        if graph.source.emulation is not None:
+            raise InputError("this run is emulated, so no rank is ever late. Record the real job.")
         present = set(graph.ranks["rank"])
         if absent := set(self.ranks) - present:
             raise InputError(

@@ -190,7 +190,7 @@ class Draft(Program):
         """A host that synchronised a stream also waits for the row that is now at that place."""
         name, waits = pl.col("name").cast(pl.String), self.host_waits.filter(kind=Kind.SYNC.value)
         calls = self.moments[waits["moment"]].select(
-            pl.col("is_sync") & ~name.str.contains("Event")
+            pl.col("is_sync") & ~name.str.contains("Event|Work.wait")
         )
         waits = waits.filter(calls.to_series())
         asked = old.select(*_LANE, queued=IS_QUEUED, place=pl.col("order") + 0.3)[waits["row"]]

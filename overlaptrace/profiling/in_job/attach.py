@@ -14,8 +14,9 @@ import torch.distributed as dist
 from .checkout import Checkout
 from .departure import Departure
 from .election import is_elected
+from .emulation import memory
 from .emulation.plan import EmulationPlan
-from .identity import in_process_group
+from .identity import in_process_group, peak_memory_bytes
 from .plan import CaptureError, CapturePlan
 from .recorder import Recorder
 from .report import append_report
@@ -35,7 +36,7 @@ class _Attachment:
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         self._plan = CapturePlan.read(scratch)
-        self._forked = False
+        self._forked = self._measures_memory = False
         self._emulation_problem: Callable[[], str | None] = lambda: None
         self.recorder = self._open()
         if self._plan.emulation is not None:
@@ -54,6 +55,8 @@ class _Attachment:
         emulator = Emulator(replace(plan, rank=shapes.rank), lambda text: self.recorder.note(text))
         shapes.install()
         self._emulation_problem = emulator.problem
+        # A time window may open at any step, or see none.
+        self._measures_memory = self._plan.skip > 0 and memory.return_freed_memory()
 
     def _open(self) -> Recorder:
         recorder = Recorder(
@@ -61,13 +64,19 @@ class _Attachment:
             self._scratch,
             partial(append_report, self._scratch),
             check=self._check,
-            after_step=lambda steps_seen: self.departure.after_step(steps_seen),
+            after_step=self._after_step,
         )
         self.departure = Departure(self._scratch, recorder)
         if self._plan.stoppable:
             self.departure.watch()
         recorder.open(at_step_start=False, is_elected=lambda: is_elected(self._scratch))
         return recorder
+
+    def _after_step(self, steps_seen: int) -> None:
+        if self._measures_memory and steps_seen == min(memory.MEASURED_STEPS, self._plan.skip):
+            self.recorder.update(peak_memory_bytes=peak_memory_bytes())
+            memory.keep_freed_memory()
+        self.departure.after_step(steps_seen)
 
     def _check(self) -> None:
         if self._forked and self._plan.profiler == "nsight":

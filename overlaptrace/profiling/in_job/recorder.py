@@ -234,7 +234,7 @@ class Recorder:
     def _start(self) -> None:
         if self._state is _State.PREPARED and self._profiler is not None:
             # Resident memory is read now: later it holds the profiler's buffers too.
-            self._say(peak_memory_bytes=peak_memory_bytes())
+            self._say(peak_memory_bytes=self.report.peak_memory_bytes or peak_memory_bytes())
             self._barrier()
             self._profiler.start()
             self._timer.discard_step()

@@ -17,6 +17,8 @@ from .work import Work
 
 # To wake from a sleep takes about this long, so a caller with less to wait keeps its core.
 _SHORTEST_SLEEP_NS = 100_000
+# The label of these copies. Under the job's, `predict` would take them for a copy of its shard.
+_OWN_WORK = "emulated outputs"
 _ids = count(1)
 
 
@@ -66,7 +68,8 @@ class CpuCommunicator:
 
     def issue(self, call: Call, *, blocking: bool) -> Work:
         # The caller writes the outputs: a CPU copies more slowly than most links do.
-        values.apply(call.fills)
+        with marked(_OWN_WORK):
+            values.apply(call.fills)
         # A future's callback runs on our thread, and may wait for a call of its own.
         is_callback = threading.current_thread() is self._thread
         if blocking or is_callback:

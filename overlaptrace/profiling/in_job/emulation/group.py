@@ -315,6 +315,8 @@ class StandInGroup(dist.ProcessGroup):
             link, members = self.setting.link, self.setting.members
             members = members if peer is None else [members[self._rank], members[peer]]
             times = self._times[peer] = link.nearest(members)
+            if times.nodes > 1 and link.network_note:
+                self.setting.note(link.network_note)
             if (layout := link.layout(members)) != (times.ranks, times.nodes):
                 self.setting.note(
                     f"A group of {layout[0]} ranks on {layout[1]} nodes is timed as one of "

@@ -34,6 +34,8 @@ class LinkTimes:
     name: str
     gpus_per_node: int
     groups: list[GroupTimes]
+    network_note: str | None = None
+    """What to say if a group spans nodes, and the network is a guess."""
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "LinkTimes":
