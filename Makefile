@@ -10,8 +10,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 install: .venv/installed
 
+# One tensor-parallel linear layer, on a link at which its transfers take about as long as its GEMMs.
 demo: .venv/installed
-	$(BIN)/overlaptrace run --variant baseline --variant reordered
+	$(BIN)/overlaptrace run overlapped-linear --set model=fc2 --set sequence=512 \
+		--emulate 4 --link 100MB/s --device cpu --repeats 4
 
 # A machine with a GPU tends to have a torch of its own, and may have no network.
 GPU_PYTHON ?= $(if $(wildcard .venv/installed-dev),,\
