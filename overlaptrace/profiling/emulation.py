@@ -21,8 +21,8 @@ _COLLECTIVES = (
     *("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce"),
     *("gather", "scatter", "barrier", "send_recv"),
 )
-# Four to a doubling, up to where every link is a straight line.
-_SIZES = [0.0, *(2 ** (quarter / 4) for quarter in range(4 * 10, 4 * 30 + 1)), 2.0**33, 2.0**36]
+# Eight to a doubling, up to where every link is a straight line.
+_SIZES = [0.0, *(2 ** (eighth / 8) for eighth in range(8 * 10, 8 * 32 + 1)), 2.0**34, 2.0**36]
 # NCCL's channels in public logs: with NVLink in one node and across nodes, and over PCIe.
 _CHANNELS_IN_A_NODE, _CHANNELS_ACROSS_NODES, _CHANNELS_OVER_PCIE = 24, 16, 2
 

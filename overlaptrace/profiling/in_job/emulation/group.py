@@ -17,6 +17,7 @@ from . import values
 from .calls import Call
 from .cpu import CpuCommunicator
 from .gpu import GpuCommunicator, Options
+from .objects import KEPT_OWN
 from .plan import GroupTimes, LinkTimes
 from .refusals import not_emulated
 from .values import Fill
@@ -85,6 +86,8 @@ class StandInGroup(dist.ProcessGroup):
         fills = [
             Fill(each, each) if root == self._rank else values.received(each) for each in tensors
         ]
+        if root != self._rank and not tensors[0].is_floating_point():
+            self.setting.note(KEPT_OWN)
         return self._collective("broadcast", _bytes(tensors), fills, tensors, opts)
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:

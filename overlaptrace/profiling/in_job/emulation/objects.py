@@ -12,9 +12,9 @@ from torch.distributed import distributed_c10d as c10d
 from .patches import wrap
 from .refusals import not_emulated
 
-_KEPT = (
-    "Objects were broadcast or scattered from a rank that is not there, so this rank kept its "
-    "own. If the script fails on one, choose the sender with --emulate-rank."
+KEPT_OWN = (
+    "Integers or objects were broadcast from a rank that is not there, so this rank kept its own. "
+    "If the script fails on them, choose the sender with --emulate-rank."
 )
 
 
@@ -41,7 +41,7 @@ def _as_the_source(
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     size = dist.get_world_size(given.get("group"))
     if size > 0 and global_peer(given, "src") != dist.get_rank():
-        note(_KEPT)
+        note(KEPT_OWN)
         given.pop("group_src", None)
         given["src"] = dist.get_rank()
         outputs = given.get("scatter_object_output_list")
