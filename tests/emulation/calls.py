@@ -124,6 +124,15 @@ def functional_and_compiled(device):
     assert doubled(own).tolist() == [4, 4]
 
 
+def compiled_ddp(device):
+    """DDP's own C++ makes calls from inside the compiled forward pass, in the second step."""
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1).to(device))
+    compiled = torch.compile(model, backend="eager")
+    for _ in range(2):
+        compiled(torch.ones(2, device=device)).backward()
+    assert model.module.bias.grad.item() == 2
+
+
 def objects_and_barriers(device):
     found = [None] * RANKS
     dist.all_gather_object(found, {"loss": 2})
@@ -159,6 +168,7 @@ CHECKS = [
     from_a_peer,
     coalesced,
     functional_and_compiled,
+    compiled_ddp,
     objects_and_barriers,
     a_hook_that_waits_for_its_own_call,
 ]

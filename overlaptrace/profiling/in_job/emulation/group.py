@@ -209,6 +209,7 @@ class StandInGroup(dist.ProcessGroup):
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
+    start_coalescing, end_coalescing = _start_coalescing, _end_coalescing
 
     def _reduced(self, target: Tensor, source: Tensor, opts: Any) -> Fill:
         if source.layout != torch.strided:

@@ -4,14 +4,22 @@ import sys
 from collections.abc import Callable
 from functools import wraps
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
+
+_COMPILER = "torch._dynamo"  # Importing it would take seconds.
 
 
 def wrap(module: ModuleType, name: str, wrapper: Callable[..., Any]) -> None:
     """Calls of a function of torch.distributed go to `wrapper(original, ...)`, by any name."""
     if (original := getattr(module, name, None)) is None:
         return
+
+    def hide(dynamo: ModuleType) -> None:
+        nonlocal wrapper
+        wrapper = dynamo.disable(wrapper)
+
+    after_import(_COMPILER, hide)
 
     @wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -22,12 +30,25 @@ def wrap(module: ModuleType, name: str, wrapper: Callable[..., Any]) -> None:
             setattr(other, name, wrapped)
 
 
+def hide_from_the_compiler(*classes: type) -> None:
+    """torch.compile would trace their methods, even those that torch's own C++ calls."""
+
+    def hide(dynamo: ModuleType) -> None:
+        for kind in classes:
+            for name, member in list(vars(kind).items()):
+                is_entry = not name.startswith("_") or hasattr(kind.__mro__[1], name)
+                if isinstance(member, FunctionType) and is_entry:
+                    setattr(kind, name, dynamo.disable(member))
+
+    after_import(_COMPILER, hide)
+
+
 def after_import(name: str, change: Callable[[ModuleType], None]) -> None:
     """Applies `change` to a module now, or once the job has imported it."""
     if (module := sys.modules.get(name)) is not None:
         change(module)
         return
-    _finder.changes[name] = change
+    _finder.changes.setdefault(name, []).append(change)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
 
@@ -36,7 +57,7 @@ class _Finder:
     """An import finder that finds nothing itself."""
 
     def __init__(self) -> None:
-        self.changes: dict[str, Callable[[ModuleType], None]] = {}
+        self.changes: dict[str, list[Callable[[ModuleType], None]]] = {}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in self.changes:
@@ -50,7 +71,8 @@ class _Finder:
         def execute_and_change(module: ModuleType) -> None:
             del loader.exec_module
             execute(module)
-            self.changes[name](module)
+            for change in self.changes[name]:
+                change(module)
 
         loader.exec_module = execute_and_change  # type: ignore[method-assign]
         return spec

@@ -13,10 +13,11 @@ from torch.distributed import distributed_c10d as c10d
 
 from .group import BACKEND, Setting, StandInGroup
 from .objects import stand_in_for_senders
-from .patches import wrap
+from .patches import hide_from_the_compiler, wrap
 from .plan import EmulationPlan
 from .refusals import not_emulated, refuse_other_transports
 from .store import LoneStore
+from .work import Work
 
 _KEY = "BackendSelect"
 
@@ -43,6 +44,7 @@ class Emulator:
         handlers = sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers
         handlers.update(dict.fromkeys(handlers, self._rendezvous))
         self._library = _forward_operators()
+        hide_from_the_compiler(StandInGroup, Work, *Work.__subclasses__())
         stand_in_for_senders(self._note)
         refuse_other_transports()
 
