@@ -86,4 +86,4 @@ def _as_one_step(entry: RankFigures) -> RankFigures:
         )
         for each in entry.operations
     ]
-    return replace(entry, steps=[step], operations=operations)
+    return replace(entry, steps=[step], operations=operations, call_orders=None)
