@@ -75,11 +75,9 @@ class Emulator:
     def _init(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         given, plan = inspect.signature(original).bind(*args, **kwargs).arguments, self._plan
         for name, own in (("world_size", plan.world_size), ("rank", plan.rank)):
-            asked = given.get(name, -1)
-            if (asked := os.environ.get(name.upper(), own) if asked == -1 else asked) not in (
-                own,
-                str(own),
-            ):
+            if (asked := given.get(name, -1)) == -1:
+                asked = os.environ.get(name.upper(), own)
+            if str(asked) != str(own):
                 raise not_emulated(
                     f"a process that joins with {name} {asked}, in place of {own}",
                     "Take both from WORLD_SIZE and RANK, and start one process.",

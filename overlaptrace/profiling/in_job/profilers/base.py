@@ -4,6 +4,7 @@ import gc
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -62,5 +63,8 @@ class Profiler(ABC):
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, hidden from torch.compile, which traces callbacks that run within its reach."""
-    dynamo = sys.modules.get("torch._dynamo")  # Importing it would take seconds.
-    return function if dynamo is None else dynamo.disable(function)
+    if sys.modules.get("torch._dynamo") is None:  # Importing it would take seconds.
+        return function
+    # This waits if the job is importing it on another thread, as when a time window opens.
+    hidden: Callable[..., Any] = import_module("torch._dynamo").disable(function)
+    return hidden
