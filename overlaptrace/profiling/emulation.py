@@ -21,8 +21,8 @@ _COLLECTIVES = (
     *("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce"),
     *("gather", "scatter", "barrier", "send_recv"),
 )
-# Four to a doubling, up to where every link is a straight line.
-_SIZES = [0.0, *(2 ** (quarter / 4) for quarter in range(4 * 10, 4 * 30 + 1)), 2.0**33, 2.0**36]
+# Eight to a doubling, up to where every link is a straight line.
+_SIZES = [0.0, *(2 ** (eighth / 8) for eighth in range(8 * 10, 8 * 32 + 1)), 2.0**34, 2.0**36]
 # NCCL's channels in public logs: with NVLink in one node and across nodes, and over PCIe.
 _CHANNELS_IN_A_NODE, _CHANNELS_ACROSS_NODES, _CHANNELS_OVER_PCIE = 24, 16, 2
 
@@ -117,7 +117,13 @@ def _tabulated(link: Link, world_size: int, rank: int, *, whole_job: bool) -> Li
     ]
     # A file's folder could tell more of the user than a published manifest should.
     name = f"file {link.path.name}" if isinstance(link, Measured) else link.name
-    return LinkTimes(name=name, gpus_per_node=per_node, groups=groups)
+    note = None
+    if isinstance(link, Measured) and not link.spans_nodes:
+        note = (
+            "The file of nccl-tests measured one node, so the network between nodes is taken to be "
+            f"that of {link.shape.name}. Run nccl-tests across nodes."
+        )
+    return LinkTimes(name=name, gpus_per_node=per_node, groups=groups, network_note=note)
 
 
 def _channels(layout: Layout, is_pcie: bool) -> int:

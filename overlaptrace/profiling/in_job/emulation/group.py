@@ -17,6 +17,7 @@ from . import values
 from .calls import Call
 from .cpu import CpuCommunicator
 from .gpu import GpuCommunicator, Options
+from .objects import KEPT_OWN
 from .plan import GroupTimes, LinkTimes
 from .refusals import not_emulated
 from .values import Fill
@@ -85,6 +86,8 @@ class StandInGroup(dist.ProcessGroup):
         fills = [
             Fill(each, each) if root == self._rank else values.received(each) for each in tensors
         ]
+        if root != self._rank and not tensors[0].is_floating_point():
+            self.setting.note(KEPT_OWN)
         return self._collective("broadcast", _bytes(tensors), fills, tensors, opts)
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
@@ -206,6 +209,7 @@ class StandInGroup(dist.ProcessGroup):
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
+    start_coalescing, end_coalescing = _start_coalescing, _end_coalescing
 
     def _reduced(self, target: Tensor, source: Tensor, opts: Any) -> Fill:
         if source.layout != torch.strided:
@@ -315,6 +319,8 @@ class StandInGroup(dist.ProcessGroup):
             link, members = self.setting.link, self.setting.members
             members = members if peer is None else [members[self._rank], members[peer]]
             times = self._times[peer] = link.nearest(members)
+            if times.nodes > 1 and link.network_note:
+                self.setting.note(link.network_note)
             if (layout := link.layout(members)) != (times.ranks, times.nodes):
                 self.setting.note(
                     f"A group of {layout[0]} ranks on {layout[1]} nodes is timed as one of "

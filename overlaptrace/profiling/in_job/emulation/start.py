@@ -13,10 +13,11 @@ from torch.distributed import distributed_c10d as c10d
 
 from .group import BACKEND, Setting, StandInGroup
 from .objects import stand_in_for_senders
-from .patches import wrap
+from .patches import hide_from_the_compiler, wrap
 from .plan import EmulationPlan
 from .refusals import not_emulated, refuse_other_transports
 from .store import LoneStore
+from .work import Work
 
 _KEY = "BackendSelect"
 
@@ -43,6 +44,7 @@ class Emulator:
         handlers = sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers
         handlers.update(dict.fromkeys(handlers, self._rendezvous))
         self._library = _forward_operators()
+        hide_from_the_compiler(StandInGroup, Work, *Work.__subclasses__())
         stand_in_for_senders(self._note)
         refuse_other_transports()
 
@@ -73,11 +75,9 @@ class Emulator:
     def _init(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         given, plan = inspect.signature(original).bind(*args, **kwargs).arguments, self._plan
         for name, own in (("world_size", plan.world_size), ("rank", plan.rank)):
-            asked = given.get(name, -1)
-            if (asked := os.environ.get(name.upper(), own) if asked == -1 else asked) not in (
-                own,
-                str(own),
-            ):
+            if (asked := given.get(name, -1)) == -1:
+                asked = os.environ.get(name.upper(), own)
+            if str(asked) != str(own):
                 raise not_emulated(
                     f"a process that joins with {name} {asked}, in place of {own}",
                     "Take both from WORLD_SIZE and RANK, and start one process.",
