@@ -137,9 +137,9 @@ def five_a_side(changes: list[dict[str, tuple[Job, Job]]], count: int, random: R
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--launches", type=int, default=10, help="of each job and change")
-    parser.add_argument("--bases", type=int, default=3, help="that each is judged against")
+    parser.add_argument("--bases", type=int, default=2, help="that each is judged against")
     parser.add_argument("--machine", action="append", choices=list(MACHINES))
-    parser.add_argument("--seed", type=int, default=1, help="the rules were tuned on 0")
+    parser.add_argument("--seed", type=int, default=2, help="the rules were tuned on 0 and 1")
     parser.add_argument("--five", type=int, metavar="N", help="N comparisons of 5 launches a side")
     options = parser.parse_args()
     changes = [changes_of(*each) for each in JOBS.values()]

@@ -20,18 +20,19 @@ _SMALLEST_MOVE = 0.02
 def change_blocks(result: GateResult) -> Iterator[Block]:
     if lines := traffic_lines(result):
         yield from (Heading("Calls and bytes that changed"), Bullets(lines))
+    levelled = ", at the base's speed" * (result.drift is not None)
     if shows_parts(result):
         rows = [[*part_names(part), *shift_cells(part)] for part in result.by_part]
-        yield Heading("Step budget, of the typical step")
+        yield Heading(f"Step budget, of the typical step{levelled}")
         yield Table(["Part", "Changed most", *_FIGURES], rows, text_columns=2, clip=True)
     moves = notable_moves(result)
     headers = ["Collective", "Label", *_FIGURES]
-    yield from _largest("Exposed time that moved", headers, list(map(move_cells, moves)))
+    yield from _largest(f"Exposed time that moved{levelled}", headers, list(map(move_cells, moves)))
     if lines := [move_line(move) for move in moves[:_ROWS_SHOWN] if _has_story(move)]:
         yield Bullets(lines)
     if result.verdict != "pass" and len(result.by_rank) > 1:
         ranks = [[_rank_name(each), *shift_cells(each)] for each in _risen(result)]
-        yield from _largest("Ranks with more exposed time", ["Rank", *_FIGURES], ranks)
+        yield from _largest(f"Ranks with more exposed time{levelled}", ["Rank", *_FIGURES], ranks)
 
 
 def _largest(title: str, headers: list[str], rows: Sequence[Sequence[str]]) -> Iterator[Block]:

@@ -78,8 +78,10 @@ def pace_of_kernels(
     if len(set(kinds[clocked])) < 2 or (~clocked).sum() < FEWEST_KERNELS:
         return pace_of(ratios, times)
     votes = np.divide(times, sum(times)).clip(max=_FULL_VOTE)
-    rest = _median(logs[~clocked], votes[~clocked])
-    apart = [_median(logs[kinds == k], votes[kinds == k]) - rest for k in set(kinds[clocked])]
+    usual, rest = (_median(logs[own], votes[own]) for own in (clocked, ~clocked))
+    # A kind speaks through its most usual kernel, as another of its few may be what changed.
+    of_kinds = (logs[kinds == kind] for kind in set(kinds[clocked]))
+    apart = [own[np.abs(own - usual).argmin()] - rest for own in of_kinds]
     clock = np.exp(clocked * np.clip(0, min(apart), max(apart)))
     pace = pace_of((ratios / clock).tolist(), times)
     return pace._replace(factor=pace.factor * sum(times) / float((times / clock).sum()))

@@ -76,7 +76,10 @@ def test_waiting_for_a_slower_gpu_is_drift_too(gate):
     result = gate(BASE, on_gpus(BASE, 0.88, 1.0))
     exposed = result.checks[1]
     assert exposed.candidate > 1.5 * exposed.base
-    assert result.verdict == "pass"
+    assert exposed.outcome == "pass"
+    # On the rank that waits, the little that is left can exceed the tolerance.
+    worst = result.checks[3]
+    assert (result.verdict != "regression", worst.change < 0.1 * worst.drift) == (True, True)
     assert result.drift.compute_range_pct == pytest.approx((-12, 0), abs=0.6)
 
 
@@ -227,3 +230,9 @@ def test_a_clock_that_slows_only_matrix_kernels_counts_by_their_time():
     kinds = ["gemm", "attention", "norm", "softmax", "elementwise"]
     pace = pace_of_kernels([1.1, 1.1, 1, 1, 1], [55, 33, 4, 4, 4], kinds)
     assert pace.factor == pytest.approx(100 / 92)
+
+
+def test_a_slower_kernel_does_not_hide_a_faster_clock():
+    kinds = [*["gemm"] * 3, "attention", "attention", "norm", "softmax", "elementwise"]
+    pace = pace_of_kernels([0.9] * 4 + [1.8, 1, 1, 1], [18] * 5 + [4, 3, 3], kinds)
+    assert pace.factor == pytest.approx(100 / 110)
