@@ -1,9 +1,10 @@
-"""Measures the gate with one real launch a side, on a CPU over gloo, in about four minutes.
+"""Measures the gate with one real launch a side, on a CPU, in about four minutes.
 
     python benchmarks/gate_real_one_launch.py DIR
 
 A first launch sizes four changes to 10 % of the step. Then all take turns, and each launch is
 judged against each launch of the unchanged job. If DIR has launches, they are only judged again.
+The peer is emulated. With --real-peer, the transfers are gloo's, and much shorter than planned.
 The machine must be quiet. Exits 1 if a row misses its target.
 """
 
@@ -19,6 +20,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import overlaptrace
 from benchmarks.gate_one_launch import Launch, verdict
+from benchmarks.gate_workload import LINK_RATE
 from overlaptrace.analysis.overlap.typical import typical_of
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -33,16 +35,17 @@ def run(folder: Path, *options: str) -> None:
     subprocess.run([*command, *options], check=True, cwd=ROOT, stdout=subprocess.DEVNULL)
 
 
-def collect(folder: Path, seconds: float) -> None:
+def collect(folder: Path, seconds: float, real_peer: bool) -> None:
+    peer = [] if real_peer else ["--emulate=2", f"--link={LINK_RATE / 1e6:g}MB/s"]
     began = time.monotonic()
-    run(folder / "first", "--variant=base")
+    run(folder / "first", "--variant=base", *peer)
     launch_s = time.monotonic() - began
     first = overlaptrace.analyze(folder / "first")
     cost_ms = SHARE * typical_of(first).step_ns / 1e6
     sine_ms = next(each.time_ns for each in first.kernels if each.name == "aten::sin") / 1e6
     rounds = max(int((seconds / launch_s - 1) / len(UNCHANGED + CHANGES)), 1)
     sizes = f"--set=cost_ms={cost_ms:.3f}", f"--set=sine_ms={sine_ms:.3f}"
-    run(folder / "launches", f"--repeats={rounds}", *sizes)
+    run(folder / "launches", f"--repeats={rounds}", *sizes, *peer)
 
 
 def launches_of(folder: Path, *variants: str) -> list[Launch]:
@@ -80,10 +83,11 @@ def main() -> int:
     )
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seconds", type=float, default=190, help="to spend on launches")
+    parser.add_argument("--real-peer", action="store_true", help="run two ranks over gloo")
     options = parser.parse_args()
     folder = options.folder.resolve()
     if not (folder / "launches").exists():
-        collect(folder, options.seconds)
+        collect(folder, options.seconds, options.real_peer)
     return evaluate(folder / "launches")
 
 

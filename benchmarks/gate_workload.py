@@ -15,7 +15,6 @@ _LAYERS, _TOKENS, _HIDDEN = 8, 512, 768
 
 class FourChanges:
     summary = "Layers of several operators, with an all-reduce hidden beside them."
-    link_rate = LINK_RATE
     variants = {
         "base": "Nothing is changed.",
         "unchanged": "The same again.",

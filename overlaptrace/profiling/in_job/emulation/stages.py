@@ -98,8 +98,9 @@ class StageShapes:
 
 
 def _is_called_by_a_stage() -> bool:
-    frame = sys._getframe()
-    while frame.f_back is not None and frame.f_globals.get("__package__") == __package__:
+    """Between it and us lie only our own wrappers, and those that keep the compiler out of them."""
+    frame, wrappers = sys._getframe(), (__package__, "torch._dynamo")
+    while frame.f_back is not None and frame.f_globals.get("__package__") in wrappers:
         frame = frame.f_back
     return frame.f_globals.get("__name__") == _STAGE
 
