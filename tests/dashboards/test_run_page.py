@@ -29,6 +29,8 @@ from tests.dashboards.pages import (
 from tests.dashboards.traces import ALL_REDUCE, COMM, COMPUTE, GEMM, Kernel, schedule, write_trace
 
 pytestmark = pytest.mark.slow
+# Its reductions are 40 µs shorter than rank 1's, so it is the last to arrive.
+RANK_0 = "rank 0 (straggler)"
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +133,7 @@ def test_the_timeline_draws_describes_and_moves(visit, page_file):
     expect(view.get_by_label("Rank", exact=True)).to_be_focused()
     view.page.keyboard.press("ArrowRight")
     assert shown_range(view)[0] == pytest.approx(first + 0.2 * (last - first))
-    assert [text.split()[1] for text in chosen(view, "Rank")] == ["0"]
+    assert chosen(view, "Rank") == [RANK_0]
     view.get_by_label("Step", exact=True).select_option("2")
     expect(view.locator(".pane header")).to_contain_text("320 µs exposed")
     expect(hover(view, 800, COMM_LANE)).to_contain_text("Duration120 µs")
@@ -163,7 +165,7 @@ def test_findings_rows_and_charts_lead_to_their_moment(visit, page_file, blockin
     expect(point_at(heatmap, 0, 0)).to_contain_text("rank 0, step 0Overlap25.00 %Exposed300 µs")
     view.page.mouse.down()
     view.page.mouse.up()
-    expect(view.locator(".pane option:checked")).to_contain_text(["rank 0 ("])
+    expect(view.locator(".pane option:checked")).to_have_text([RANK_0])
     assert chosen(view, "Step") == ["step 0"]
     view.get_by_label("Colour by").select_option("overlap")
     assert heatmap.evaluate("chart => chart.data[0].z[0][0]") == 25
