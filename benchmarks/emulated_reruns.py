@@ -2,8 +2,9 @@
 
     python benchmarks/emulated_reruns.py --work FOLDER
 
-A *blind* prediction uses the first run alone. A *controlled* one also takes one number from the
-rerun: how fast the machine then multiplied matrices, by which all compute and host time is scaled.
+A *blind* prediction uses the first run alone. The machine's drift is controlled in two ways. *By
+operator*, each compute operator takes its time in the rerun, as in `predict_reruns.py`. *By one
+factor*, all compute and host time is scaled by how fast the rerun multiplied matrices.
 Launches are kept in `--work` for reuse.
 """
 
@@ -15,6 +16,7 @@ from statistics import median
 
 import click
 import polars as pl
+from predict_reruns import ComputeOf
 
 import overlaptrace
 from overlaptrace.analysis.changes.options import Options, question_from
@@ -94,7 +96,13 @@ def figures(work: Path, rerun: Rerun, repeat: int) -> dict[str, float]:
     )
     changes, drift = question_from(rerun.change).changes, Drift(_gemm_ns(again) / _gemm_ns(base))
     overhead = base.replayed.step_ns - base.base.step_ns
-    cases = {"unchanged": [drift], "blind": changes, "controlled": [drift, *changes]}
+    operators = ComputeOf(again.base.program)
+    cases = {
+        "by operator": [*changes, operators],
+        "by one factor": [drift, *changes],
+        "blind": changes,
+        "unchanged": [operators],
+    }
     return {
         "before": base.measured.step_ns,
         "after": again.measured.step_ns,
@@ -108,13 +116,13 @@ def figures(work: Path, rerun: Rerun, repeat: int) -> dict[str, float]:
 def main(work: Path, repeats: int) -> None:
     # A whole round at a time, so that a pair's launches are close in time.
     rounds = [[figures(work, rerun, repeat) for rerun in RERUNS] for repeat in range(repeats)]
-    print("| Job | Change | Step, ms | Controlled | Blind | If nothing changed |")
-    print("|---|---|--:|--:|--:|--:|")
+    print("| Job | Change | Step, ms | By operator | By one factor | Blind | If nothing changed |")
+    print("|---|---|--:|--:|--:|--:|--:|")
     for rerun, own in zip(RERUNS, zip(*rounds, strict=True), strict=True):
         before, after = (median(each[key] for each in own) / 1e6 for key in ("before", "after"))
         errors = [
             [100 * abs(each[key] / each["after"] - 1) for each in own]
-            for key in ("controlled", "blind", "unchanged")
+            for key in ("by operator", "by one factor", "blind", "unchanged")
         ]
         job, flags = rerun.before, " ".join(question_from(rerun.change).changes[0].arguments)
         cells = [
