@@ -24,12 +24,6 @@ _SHARED = {
     "browser": ("dashboards/",),
     "ranks": ("workloads/", "emulation/", "recordings/test_freshness.py", "test_gpu_check.py"),
     "real traces": ("analysis/test_real_", "graph/test_real_traces.py"),
-    # nsys stores the environment of every process on the machine. So a job that is given a secret
-    # must not run beside a test that expects Nsight's report to stay in the run folder.
-    "secrets": tuple(
-        f"profiling/test_{name}.py"
-        for name in ("clusters", "experiments", "old_nsys", "record", "secrets")
-    ),
 }
 
 with suppress(ModuleNotFoundError):  # The GPU tests run without it.
@@ -80,7 +74,8 @@ def private_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("COLUMNS", raising=False)
         patch.setenv("OVERLAPTRACE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        # With a secret at hand, Nsight's reports would be moved to the user's own data folder.
+        # With a secret at hand, Nsight's reports are moved to the user's data folder.
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         for name, value in list(os.environ.items()):
             if seem_to_hold_a_secret([], {name: value}):
                 patch.delenv(name)

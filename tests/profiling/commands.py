@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
@@ -93,6 +95,17 @@ def manifest(run):
 
 def trace_names(run, launch=0):
     return sorted(path.name for path in (run / f"launch-{launch}").iterdir())
+
+
+def nsight_report(run, name, printed):
+    """Where `record` left this report of the first launch, beside whose export nothing else lies.
+
+    nsys stores the environment of every process on the machine. So the report is kept private
+    whenever any of them, such as another test's browser, has a variable named like a secret.
+    """
+    private = re.search(r"kept\s+out\s+of\s+the\s+run\s+folder,\s+in\s+(\S+)", printed)
+    assert trace_names(run) == [f"{name}.nsys-rep"] * (not private) + [f"{name}.sqlite"]
+    return Path(private[1]) if private else run / "launch-0" / f"{name}.nsys-rep"
 
 
 def events_in(trace):

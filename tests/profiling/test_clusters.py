@@ -146,5 +146,5 @@ def test_ranks_do_not_wait_for_nsys_to_write_its_report(tmp_path, nsys):
     variables = {"OVERLAPTRACE_NSYS": str(slow)}
     done = commands.overlaptrace("record", *options, "--", *job, env=variables)
     assert done.returncode == 0, done.stderr
-    assert trace_names(tmp_path / "run") == ["ranks-0-to-1.nsys-rep", "ranks-0-to-1.sqlite"]
+    assert commands.nsight_report(tmp_path / "run", "ranks-0-to-1", done.stderr).is_file()
     assert overlaptrace.analyze(tmp_path / "run").summary.steps == 3

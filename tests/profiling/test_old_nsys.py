@@ -6,6 +6,7 @@ import pytest
 
 import overlaptrace
 from tests.conftest import ROOT
+from tests.profiling.commands import nsight_report
 
 # It answers as 2024.3 does, and leaves the work to the installed release.
 OLD = """#!/bin/sh
@@ -26,4 +27,4 @@ def test_a_job_is_recorded_and_its_report_read(cli, tmp_path, monkeypatch, nsys)
     job = (sys.executable, ROOT / "tests/profiling/job.py", 10**9)
     code, _, err = cli("record", *options, "--stop", "--", *job)
     assert code == 0, err
-    assert overlaptrace.analyze(tmp_path / "run/launch-0/rank-0.nsys-rep").summary.steps == 3
+    assert overlaptrace.analyze(nsight_report(tmp_path / "run", "rank-0", err)).summary.steps == 3

@@ -217,7 +217,7 @@ def test_nsight_captures_every_rank_of_a_node_whole(tmp_path, nsys):
     done = commands.overlaptrace("record", *options, "--", *job)
     assert (done.returncode, done.stdout) == (0, "out out "), done.stderr
     assert "Without CUDA" in done.stderr
-    assert trace_names(tmp_path) == ["ranks-0-to-1.nsys-rep", "ranks-0-to-1.sqlite"]
+    assert commands.nsight_report(tmp_path, "ranks-0-to-1", done.stderr).is_file()
     ranks = overlaptrace.analyze(tmp_path).ranks
     assert [(each.rank, len(each.steps), each.comm_bytes) for each in ranks] == [
         (0, 3, 48),

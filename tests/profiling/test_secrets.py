@@ -1,14 +1,17 @@
 """A run folder can be published: it holds no value that could be a secret."""
 
 import shlex
+import sqlite3
 import string
 import sys
+from contextlib import closing
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import overlaptrace
+from overlaptrace.profiling.launch import nsight_reports
 from overlaptrace.profiling.redaction import seem_to_hold_a_secret, shown_command, shown_values
 from tests.conftest import ROOT
 from tests.profiling.commands import manifest, trace_names
@@ -154,3 +157,15 @@ def test_an_ordinary_job_does_not_seem_to_hold_a_secret():
     assert not seem_to_hold_a_secret(["python", "--tokenizer", "gpt2", "--max-tokens=9"], variables)
     assert seem_to_hold_a_secret(["-H", "Authorization: Bearer x"], {})
     assert seem_to_hold_a_secret([], {"DATABASE_URL": "postgres://me:pw@host"})
+
+
+def test_with_no_secret_nsights_report_stays_in_the_run(tmp_path, monkeypatch):
+    def export(nsys, report, path):
+        with closing(sqlite3.connect(path, isolation_level=None)) as database:
+            database.execute("CREATE TABLE StringIds (value TEXT)")
+            database.execute("INSERT INTO StringIds VALUES (?)", ["LANG=C\0HOME=/home/a\0"])
+
+    monkeypatch.setattr(nsight_reports, "export_sqlite", export)
+    (report := tmp_path / "rank-0.nsys-rep").touch()
+    nsight_reports.export_report("nsys", report, pytest.fail, has_secrets=False)
+    assert sorted(path.name for path in tmp_path.iterdir()) == [report.name, "rank-0.sqlite"]

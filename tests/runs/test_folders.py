@@ -191,7 +191,9 @@ def test_links_and_other_tools_files_are_passed_over(tmp_path):
 def test_paths_and_settings_as_a_notebook_has_them(tmp_path):
     simple().write(tmp_path / "t.json")
     found = overlaptrace.analyze(tmp_path.glob("*.json"), settings={"nsys": tmp_path})
-    result = overlaptrace.gate(found, found, overlap_tolerance=np.float32(2), skip_steps=np.int8(0))
-    assert result.checks[0].tolerance == 2
+    result = overlaptrace.gate(
+        found, found, overlap_tolerance=np.float32(20), skip_steps=np.int8(0)
+    )
+    assert result.checks[0].tolerance == 20
     with pytest.raises(InputError, match="path is empty"):
         overlaptrace.analyze("")
