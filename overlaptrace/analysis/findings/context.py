@@ -86,6 +86,11 @@ class Context:
         ]
         return pl.concat(parts, how="vertical_relaxed")
 
+    def most_on_a_device(self, times: pl.DataFrame) -> int:
+        """The sum of `time_ns` if all devices had as much as the one that the others wait for."""
+        sums = times.group_by(DEVICE).agg(pl.sum("time_ns"))["time_ns"].to_numpy()
+        return int(sums.max(initial=0)) * len(self.owners)
+
     def matters(self, time_ns: float) -> bool:
         """Whether removing this much time, summed over all steps and ranks, could be noticed."""
         return time_ns > self.least_gain_ns * self.rank_steps

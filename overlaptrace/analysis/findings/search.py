@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.analysis.assumptions import of_change
-from overlaptrace.analysis.findings.context import DEVICE, Context
+from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.frameworks import remedy_for
 from overlaptrace.analysis.findings.pattern import Pattern
 from overlaptrace.analysis.graph.critical_path import critical_path
@@ -100,9 +100,8 @@ class _Book:
         if pattern.bound_ns is not None:
             return pattern.bound_ns
         context = self.context
-        sums = context.ledger[pattern.lines.unique()].group_by(DEVICE).agg(pl.sum("time_ns"))
-        most = int(sums["time_ns"].to_numpy().max(initial=0))
-        return round(most * len(context.owners) / context.rank_steps)
+        lines = context.ledger[pattern.lines.unique()]
+        return round(context.most_on_a_device(lines) / context.rank_steps)
 
     @cached_property
     def _on_the_path(self) -> Floats:

@@ -32,5 +32,4 @@ def host_bound_ns(context: Context, idle: pl.DataFrame) -> int:
     """For one step. A late host also shows as communication that has nothing to run beside."""
     late = context.stretches.filter(cause=Cause.HOST_LATE.value).select(*DEVICE, time_ns=DURATION)
     both = pl.concat([idle.select(*DEVICE, "time_ns"), late], how="vertical_relaxed")
-    most = both.group_by(DEVICE).agg(pl.sum("time_ns"))["time_ns"].to_numpy().max(initial=0)
-    return round(int(most) * len(context.owners) / context.rank_steps)
+    return round(context.most_on_a_device(both) / context.rank_steps)

@@ -26,7 +26,6 @@ def find(context: Context) -> Iterator[Pattern]:
     if idle.is_empty() or not context.matters(int(dispatch[late].sum())):
         return
     count, time = (total / context.rank_steps for total in ((dispatch > 0).sum(), dispatch.sum()))
-    dispatched = round(int(dispatch.sum()) / context.rank_steps)
     yield Pattern(
         code="host_bound",
         message=f"the host takes {duration(time)} a step to launch {count:,.0f} kernels one by "
@@ -34,7 +33,7 @@ def find(context: Context) -> Iterator[Pattern]:
         lines=idle["line"],
         places=host_places(context, gaps_before(graph.moments[late]), "name"),
         change=CudaGraphs,
-        bound_ns=min(dispatched, host_bound_ns(context, context.hosts_idle)),
+        bound_ns=min(round(float(time)), host_bound_ns(context, context.hosts_idle)),
         proven=True,
         remedy=_remedy(graph),
     )

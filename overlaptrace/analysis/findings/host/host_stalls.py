@@ -39,7 +39,7 @@ _MOST_NAMES = 4
 def find(context: Context) -> Iterator[Pattern]:
     for activity in STALLS:
         idle = context.hosts_idle.filter(activity=activity.value)
-        if not context.matters(_most_on_a_device(context, idle)):
+        if not context.matters(context.most_on_a_device(idle)):
             continue
         if activity == Activity.ALLOCATION:
             yield from _of_the_allocator(context, idle)
@@ -53,12 +53,6 @@ def place_of(name: str) -> str:
     """Where the host is, given the name under which its idle time is listed."""
     unnamed = {NO_RANGE: "in no named range", BETWEEN_STEPS: "between steps"}
     return unnamed.get(name, f"in {shorten(name, 70)}")
-
-
-def _most_on_a_device(context: Context, idle: pl.DataFrame) -> int:
-    """As if every device had as much as the one with most, which the others wait for."""
-    sums = idle.group_by(DEVICE).agg(pl.sum("time_ns"))["time_ns"].to_numpy()
-    return int(sums.max(initial=0)) * len(context.owners)
 
 
 def _known(context: Context, activity: Activity, idle: pl.DataFrame, *also: Change) -> Pattern:
@@ -122,7 +116,7 @@ def _unknown(context: Context) -> Iterator[Pattern]:
         return
     name = most(idle, "range", "time_ns")
     idle = idle.filter(range=name)
-    if not context.is_tempting(_most_on_a_device(context, idle)):
+    if not context.is_tempting(context.most_on_a_device(idle)):
         return
     names = [own for own in range_names(graph) if shown_name(own) == name]
     pauses = _pauses(graph, names)

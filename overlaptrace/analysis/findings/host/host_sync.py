@@ -17,11 +17,13 @@ from overlaptrace.tables.kernel_names import without_version
 
 
 def find(context: Context) -> Iterator[Pattern]:
+    if context.graph.on_cpu:
+        return
     waits = _in_mid_step(context)
     idle = context.hosts_idle.filter(
         pl.col("call").is_in(waits["call"].implode()), activity=Activity.SYNCHRONIZATION.value
     )
-    if context.graph.on_cpu or idle.is_empty():
+    if idle.is_empty():
         return
     call = most(idle, "call", "time_ns")
     idle, waits = idle.filter(call=call), waits.filter(call=call)

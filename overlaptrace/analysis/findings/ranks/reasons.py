@@ -16,7 +16,7 @@ from overlaptrace.tables.kernel_names import short_name
 
 # A difference explains the waiting if it is at least this share of it.
 _EXPLAINS = 0.25
-_RANK_STEP = ("launch", "rank", "step")
+RANK_STEP = ("launch", "rank", "step")
 _PEERS = ("launch", "step", "stage")
 _NO_LINES = pl.Series("line", dtype=pl.Int64)
 
@@ -39,7 +39,7 @@ def reason_for(
     waiting_ns: float,
 ) -> Reason | None:
     """`late` are those of the ranks' `steps` that were late. With no `ranks`, they take turns."""
-    peers = steps.join(late, on=_RANK_STEP, how="anti").join(late, on=_PEERS, how="semi")
+    peers = steps.join(late, on=RANK_STEP, how="anti").join(late, on=_PEERS, how="semi")
     if peers.is_empty():
         return None
     rows = context.graph.rows.filter(IS_COMPUTE)
@@ -51,7 +51,7 @@ def reason_for(
     if max(in_kernels, on_host) <= _EXPLAINS * waiting_ns:
         return None
     if on_host >= in_kernels:
-        own = lines.join(late, on=_RANK_STEP, how="semi")
+        own = lines.join(late, on=RANK_STEP, how="semi")
         return _of_the_host(context, _its(ranks), idle, own, late, peers)
     is_ring = (pl.col("collective") == "send_recv") & ~pl.col("between_two")
     in_a_ring = bool(ranks) and (axis == "cp" or not context.calls.filter(is_ring).is_empty())
@@ -96,10 +96,10 @@ def _compared(
     times: pl.DataFrame, keys: list[str], late: pl.DataFrame, peers: pl.DataFrame
 ) -> pl.DataFrame:
     """For each key, its `own` mean time in a late step, the peers' `usual`, and the `excess`."""
-    sums = as_text(times.group_by(*_RANK_STEP, *keys).agg(pl.sum("time_ns")))
-    sums = sums.cast(dict.fromkeys(_RANK_STEP, pl.Int64))
+    sums = as_text(times.group_by(*RANK_STEP, *keys).agg(pl.sum("time_ns")))
+    sums = sums.cast(dict.fromkeys(RANK_STEP, pl.Int64))
     own, usual = (
-        sums.join(side, on=_RANK_STEP, how="semi")
+        sums.join(side, on=RANK_STEP, how="semi")
         .group_by(keys)
         .agg((pl.sum("time_ns") / side.height).alias(name))
         for name, side in (("own", late), ("usual", peers))

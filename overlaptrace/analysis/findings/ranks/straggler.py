@@ -11,6 +11,7 @@ from overlaptrace.analysis.changes.straggler import FixStraggler
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, main_axis, places
 from overlaptrace.analysis.findings.ranks.reasons import (
+    RANK_STEP,
     Reason,
     reason_by_call,
     reason_for,
@@ -20,7 +21,6 @@ from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import duration, number_ranges
 
 _ID = "collective_id"
-_RANK_STEP = ("launch", "rank", "step")
 _LATE = pl.col("late_ns")
 # Of what all the late ranks would gain. The fewest that reach it are named.
 _ENOUGH = 0.8
@@ -102,7 +102,7 @@ def _lateness(context: Context, calls: pl.DataFrame) -> pl.DataFrame:
 
     A rank that is late only for having waited itself has waited, and so does not stand out.
     """
-    steps = calls.group_by(_RANK_STEP).agg(pl.sum("wait_ns"), pl.len()).sort(_RANK_STEP)
+    steps = calls.group_by(RANK_STEP).agg(pl.sum("wait_ns")).sort(RANK_STEP)
     stage = context.pipeline.stage_of(steps["rank"]) if context.pipeline else pl.lit(0)
     usual = pl.col("wait_ns").quantile(_ON_TIME, "higher").over("launch", "step", "stage")
     return steps.with_columns(stage=stage).with_columns(late_ns=usual - pl.col("wait_ns"))
