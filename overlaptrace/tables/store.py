@@ -5,6 +5,7 @@ by a rename, so readers need no lock. One that is missing or damaged only costs 
 So does one that was written without the host's events, the first time that they are needed.
 """
 
+import errno
 import os
 import shutil
 import zlib
@@ -93,8 +94,8 @@ class Store:
             if entry is not None:
                 _write(entry, processes)
         except OSError as error:
-            # With an index there, another command was faster.
-            if entry is None or _read_index(entry, host=False) is None:
+            # A folder in the entry's place is that of another command, which was faster.
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 return processes, str(error)
         return processes, None
 

@@ -1,6 +1,8 @@
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -167,6 +169,21 @@ def test_no_cache_and_a_cache_that_cannot_be_written(tmp_path, folder):
     folder.write_text("a file in the way")
     analysis = overlaptrace.analyze(path)
     assert (analysis.summary.hidden_ns, codes(analysis)) == (40_000, {"cache_unavailable"})
+
+
+def test_losing_the_race_for_an_entry_is_no_trouble(tmp_path, folder, monkeypatch):
+    path = simple().write(tmp_path / "t.json")
+    rename = Path.replace
+
+    def meet_another_commands_entry(self, target):
+        (target / "theirs").mkdir(parents=True)
+        try:
+            return rename(self, target)
+        finally:  # A third command, which found no entry either, has just made room for its own.
+            shutil.rmtree(target)
+
+    monkeypatch.setattr(Path, "replace", meet_another_commands_entry)
+    assert overlaptrace.analyze(path).warnings == []
 
 
 @pytest.mark.slow
