@@ -22,8 +22,8 @@ from msgspec.structs import replace
 import overlaptrace
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import Analysis
-from overlaptrace.output.calibration import calibration_document
-from overlaptrace.output.terminal import print_document
+from overlaptrace.output.regression.calibration import calibration_document
+from overlaptrace.output.render.terminal import print_document
 from overlaptrace.regression.calibration import calibrate_result
 from overlaptrace.regression.gate import gate_results
 

@@ -17,7 +17,7 @@ import numpy as np
 from overlaptrace.analysis.overlap.typical import series_of, weighted_steps
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import Analysis, RankFigures, StepFigures, Summary, overlap_pct
-from overlaptrace.output.calibration import settings_text
+from overlaptrace.output.regression.calibration import settings_text
 from overlaptrace.regression.calibration import calibrate_result
 from overlaptrace.regression.gate import gate_results
 from overlaptrace.settings import parse_settings

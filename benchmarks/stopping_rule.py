@@ -15,8 +15,8 @@ import numpy as np
 from gate_simulated import Scenario, as_analysis, draw_launches
 
 from overlaptrace.model.gate_settings import GateSettings
+from overlaptrace.regression.experiments.stopping import FIRST_LOOK, verdict_is_clear
 from overlaptrace.regression.gate import gate_results
-from overlaptrace.regression.stopping import FIRST_LOOK, verdict_is_clear
 
 MAX_REPEATS = 10
 SETTINGS = GateSettings()

@@ -23,7 +23,7 @@ from overlaptrace.model.comparison import Comparison, Move
 from overlaptrace.model.results import RankFigures
 from overlaptrace.model.spans import Spans
 from overlaptrace.model.trace import DURATION
-from overlaptrace.regression.moves import NEXT_TO_NONE
+from overlaptrace.regression.differences.moves import NEXT_TO_NONE
 from overlaptrace.support.grouping import grouped
 from overlaptrace.support.text import count_of, duration, percent, shorten
 

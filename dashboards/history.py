@@ -17,13 +17,13 @@ from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import Analysis, Source
 from overlaptrace.model.settings import Settings
 from overlaptrace.model.warnings import Code, TraceWarning
-from overlaptrace.output.verdict import drift_lines, verdict_text
-from overlaptrace.regression.checks import SEVERITY
+from overlaptrace.output.regression.verdict import drift_lines, verdict_text
+from overlaptrace.regression.checks.metrics import SEVERITY
+from overlaptrace.regression.checks.refusals import side_faults
 from overlaptrace.regression.compare import compare_results
-from overlaptrace.regression.drift import GraphSource
-from overlaptrace.regression.lasting import Level, find_levels
-from overlaptrace.regression.refusals import side_faults
-from overlaptrace.regression.samples import SampledRun, launches_of
+from overlaptrace.regression.drift.removal import GraphSource
+from overlaptrace.regression.statistics.lasting import Level, find_levels
+from overlaptrace.regression.statistics.samples import SampledRun, launches_of
 from overlaptrace.regression.verdict import PAIR_CODES
 from overlaptrace.support.grouping import grouped
 from overlaptrace.support.text import count_of, duration, percent

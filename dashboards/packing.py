@@ -9,7 +9,7 @@ from isal import isal_zlib
 
 from overlaptrace.support.grouping import grouped
 from overlaptrace.support.text import printable, shorten
-from overlaptrace.tables.kernel_names import short_name
+from overlaptrace.tables.rows.kernel_names import short_name
 
 _LONGEST_NAME = 1500
 _WORD = re.compile(r"[^\W_]+")

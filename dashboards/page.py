@@ -14,22 +14,15 @@ from overlaptrace.model.explanation import CAUSE_MEANINGS
 from overlaptrace.model.prediction import describe_range
 from overlaptrace.model.results import Source
 from overlaptrace.model.warnings import one_of_each_kind
-from overlaptrace.output import (
-    analysis,
-    changes,
-    explanation,
-    prediction,
-    ranking,
-    user_code,
-    verdict,
-)
-from overlaptrace.output.document import as_text
+from overlaptrace.output.analysis import explanation, figures, prediction, user_code
 from overlaptrace.output.files import write_text
-from overlaptrace.output.next_step import next_steps
-from overlaptrace.regression.moves import collectives_text, overlap_text
+from overlaptrace.output.regression import changes, ranking, verdict
+from overlaptrace.output.regression.next_step import next_steps
+from overlaptrace.output.render.document import as_text
+from overlaptrace.regression.differences.moves import collectives_text, overlap_text
 from overlaptrace.support import text
 from overlaptrace.support.errors import InputError
-from overlaptrace.tables.kernel_names import short_name
+from overlaptrace.tables.rows.kernel_names import short_name
 
 _HERE = Path(__file__).parent
 _STATIC = _HERE / "static"
@@ -72,7 +65,7 @@ def _environment() -> Environment:
         finalize=lambda value: shown(value) if type(value) is str else value,
     )
     # The terminal's own formatting, so that a number reads the same in both.
-    environment.globals |= {"verdict": verdict, "analysis": analysis, "changes": changes}
+    environment.globals |= {"verdict": verdict, "analysis": figures, "changes": changes}
     environment.globals |= {
         "code_text": user_code.code_text,
         "gain_text": explanation.gain_text,
@@ -95,7 +88,7 @@ def _environment() -> Environment:
         text.number_ranges,
         told_apart,
         as_text,
-        analysis.kind_name,
+        figures.kind_name,
         collectives_text,
         overlap_text,
         one_of_each_kind,
@@ -110,7 +103,7 @@ def _environment() -> Environment:
 
 def _emulation_mark(source: Source) -> str | None:
     if source.emulation:
-        return analysis.emulation_text(source.emulation).removeprefix("emulated ")
+        return figures.emulation_text(source.emulation).removeprefix("emulated ")
     return f"link of {text.rate(source.link.bytes_per_s)}" if source.link else None
 
 

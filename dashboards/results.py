@@ -8,8 +8,8 @@ from typing import NamedTuple
 from overlaptrace.api import analyze
 from overlaptrace.model.results import Source, TypicalStep
 from overlaptrace.model.settings import Settings
-from overlaptrace.regression.refusals import side_faults
-from overlaptrace.regression.samples import SampledRun, launches_of
+from overlaptrace.regression.checks.refusals import side_faults
+from overlaptrace.regression.statistics.samples import SampledRun, launches_of
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.grouping import grouped
 

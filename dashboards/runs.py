@@ -16,7 +16,7 @@ from overlaptrace.model.explanation import Explanation, Location
 from overlaptrace.model.job import Job
 from overlaptrace.model.results import Analysis, RankFigures
 from overlaptrace.model.settings import Settings
-from overlaptrace.regression.drift import GraphSource
+from overlaptrace.regression.drift.removal import GraphSource
 from overlaptrace.runs.discovery import is_saved_result
 from overlaptrace.runs.folder import MANIFEST_NAME, Manifest
 from overlaptrace.tables.job import StoredJob, open_job

@@ -12,8 +12,12 @@ from dashboards.runs import Run, read_runs
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.ranking import RankedVariant, Ranking
 from overlaptrace.model.settings import Settings
-from overlaptrace.regression.pairing import unique_names
-from overlaptrace.regression.ranking import MeasuredVariant, rank_variants, unreadable_variant
+from overlaptrace.regression.experiments.ranking import (
+    MeasuredVariant,
+    rank_variants,
+    unreadable_variant,
+)
+from overlaptrace.regression.statistics.pairing import unique_names
 from overlaptrace.runs.discovery import natural_order
 from overlaptrace.runs.failures import read_failures
 from overlaptrace.runs.folder import Manifest, read_manifest

@@ -17,7 +17,7 @@ from overlaptrace.analysis.ranks.calls import call_numbers
 from overlaptrace.model.spans import Ints, Spans, one_after_another
 from overlaptrace.model.trace import DURATION, IS_COMM
 from overlaptrace.support.text import duration, percent, shorten, size
-from overlaptrace.tables.kernel_names import short_name
+from overlaptrace.tables.rows.kernel_names import short_name
 
 USUAL_ROW_BYTES = 10
 

@@ -24,8 +24,8 @@ from overlaptrace.model.results import (
     working_steps,
 )
 from overlaptrace.model.warnings import TraceWarning
-from overlaptrace.output.explanation import when_text
-from overlaptrace.output.prediction import first_rows, path_rows
+from overlaptrace.output.analysis.explanation import when_text
+from overlaptrace.output.analysis.prediction import first_rows, path_rows
 from overlaptrace.support.grouping import grouped
 from overlaptrace.support.text import count_of, number_ranges
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from overlaptrace.api import gate
 from overlaptrace.model.comparison import GateResult
-from overlaptrace.output.changes import rise_lines
-from overlaptrace.output.verdict import check_line, context_lines
+from overlaptrace.output.regression.changes import rise_lines
+from overlaptrace.output.regression.verdict import check_line, context_lines
 from overlaptrace.support.text import printable
 
 __all__ = ["assert_no_regression"]

@@ -26,7 +26,7 @@ def command(
     from overlaptrace.api import analyze
 
     analysis = analyze(paths, settings=settings)
-    from overlaptrace.output.analysis import analysis_csv, analysis_document
+    from overlaptrace.output.analysis.figures import analysis_csv, analysis_document
 
     print_result(
         output_format,

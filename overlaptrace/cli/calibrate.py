@@ -45,7 +45,7 @@ def command(
     of several variants, the baseline is measured.
     """
     from overlaptrace.api import analyze
-    from overlaptrace.output.calibration import calibration_csv, calibration_document
+    from overlaptrace.output.regression.calibration import calibration_csv, calibration_document
     from overlaptrace.regression.calibration import calibrate_result
     from overlaptrace.runs.discovery import split_variants
     from overlaptrace.settings import override

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from msgspec import Struct
 
     from overlaptrace.model.warnings import TraceWarning
-    from overlaptrace.output.document import Document
+    from overlaptrace.output.render.document import Document
 
 Command = Callable[..., Any]
 
@@ -66,7 +66,7 @@ def reading_options(command: Command) -> Command:
         **others: Any,
     ) -> Any:
         _trim_start_up()
-        from overlaptrace.output.progress import show_reading_progress
+        from overlaptrace.output.render.progress import show_reading_progress
         from overlaptrace.settings import load_settings, override
 
         settings = override(
@@ -103,9 +103,9 @@ def print_result(
     csv: Callable[[], str],
 ) -> None:
     """The result on standard output, in the chosen format; its warnings on standard error."""
-    from overlaptrace.output.data import to_json
-    from overlaptrace.output.markdown import to_markdown
-    from overlaptrace.output.terminal import print_document, print_warnings
+    from overlaptrace.output.render.data import to_json
+    from overlaptrace.output.render.markdown import to_markdown
+    from overlaptrace.output.render.terminal import print_document, print_warnings
 
     print_warnings(warnings)
     if output_format == "table":

@@ -138,7 +138,7 @@ def command(
 
 
 def print_comparison(comparison: "Comparison", output_format: str) -> None:
-    from overlaptrace.output.comparison import comparison_csv, comparison_document
+    from overlaptrace.output.regression.comparison import comparison_csv, comparison_document
 
     print_result(
         output_format,

@@ -6,10 +6,14 @@ from pathlib import Path
 from overlaptrace.api import analyze, compare, graph_sources
 from overlaptrace.cli.common import print_result
 from overlaptrace.model.settings import Settings
-from overlaptrace.output.ranking import ranking_csv, ranking_document
+from overlaptrace.output.regression.ranking import ranking_csv, ranking_document
 from overlaptrace.profiling.experiments.recording import Recorded
-from overlaptrace.regression.ranking import MeasuredVariant, rank_variants, unreadable_variant
-from overlaptrace.regression.stopping import ranking_is_clear, verdict_is_clear
+from overlaptrace.regression.experiments.ranking import (
+    MeasuredVariant,
+    rank_variants,
+    unreadable_variant,
+)
+from overlaptrace.regression.experiments.stopping import ranking_is_clear, verdict_is_clear
 from overlaptrace.runs.folder import Manifest, read_manifest
 from overlaptrace.support.errors import InputError
 

@@ -47,9 +47,9 @@ def command(
     from transfer.
     """
     from overlaptrace.api import explain
-    from overlaptrace.output.explanation import explanation_csv, explanation_document
-    from overlaptrace.output.terminal import console
-    from overlaptrace.output.user_code import why_no_code
+    from overlaptrace.output.analysis.explanation import explanation_csv, explanation_document
+    from overlaptrace.output.analysis.user_code import why_no_code
+    from overlaptrace.output.render.terminal import console
 
     explanation = explain(paths, settings=settings, link=link, unprofiled_step=unprofiled_step)
     if output_format in ("json", "csv") and (reason := why_no_code(explanation, by)):

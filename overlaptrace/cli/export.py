@@ -27,19 +27,19 @@ def command(paths: tuple[Path, ...], out: Path, output_format: str, settings: "S
     Perfetto gives one slim trace of all ranks, with a track for exposed communication.
     """
     from overlaptrace.analysis.overlap.summary import analyze_job
-    from overlaptrace.output import export, perfetto
+    from overlaptrace.output.export import perfetto, tables
     from overlaptrace.output.files import refuse_to_overwrite
-    from overlaptrace.output.terminal import print_warnings
+    from overlaptrace.output.render.terminal import print_warnings
     from overlaptrace.support.text import printable
     from overlaptrace.tables.job import open_job
 
     if output_format == "perfetto":
         written = [out / perfetto.FILE_NAME]
     else:
-        written = list(export.table_paths(out, output_format).values())
+        written = list(tables.table_paths(out, output_format).values())
     for path in written:
         refuse_to_overwrite(path, paths)
-        export.refuse_foreign(path)
+        tables.refuse_foreign(path)
     with open_job(paths, settings) as job:
         for path in written:
             refuse_to_overwrite(path, job.files)
@@ -48,7 +48,7 @@ def command(paths: tuple[Path, ...], out: Path, output_format: str, settings: "S
             ranks = job.ranks(host=analysis.source.stacks)
             perfetto.write_perfetto(ranks, analysis, job.launch_starts, written[0])
         else:
-            write = export.write_parquet if output_format == "parquet" else export.write_csv
+            write = tables.write_parquet if output_format == "parquet" else tables.write_csv
             write(job.ranks(host=True), analysis.source, out)
     print_warnings(analysis.warnings)
     for path in written:

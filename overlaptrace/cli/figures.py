@@ -10,7 +10,7 @@ from overlaptrace.api import analyze, compare
 from overlaptrace.cli.common import print_result
 from overlaptrace.cli.compare import print_comparison
 from overlaptrace.model.settings import Settings
-from overlaptrace.output.analysis import analysis_csv, analysis_document
+from overlaptrace.output.analysis.figures import analysis_csv, analysis_document
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import printable
 

@@ -69,11 +69,11 @@ def command(
 
 def _write_refusal(outputs: Mapping[str, Path], reason: str) -> None:
     from overlaptrace.model.comparison import Refusal
-    from overlaptrace.output.data import to_json
     from overlaptrace.output.files import write_text
-    from overlaptrace.output.junit import refusal_junit
-    from overlaptrace.output.markdown import to_markdown
-    from overlaptrace.output.verdict import refusal_document
+    from overlaptrace.output.regression.junit import refusal_junit
+    from overlaptrace.output.regression.verdict import refusal_document
+    from overlaptrace.output.render.data import to_json
+    from overlaptrace.output.render.markdown import to_markdown
 
     if path := outputs.get("--markdown"):
         write_text(path, to_markdown(refusal_document(reason)))
@@ -88,11 +88,11 @@ def _write_refusal(outputs: Mapping[str, Path], reason: str) -> None:
 
 
 def _write_verdict(outputs: Mapping[str, Path], result: "GateResult") -> None:
-    from overlaptrace.output.data import to_json
     from overlaptrace.output.files import write_text
-    from overlaptrace.output.junit import to_junit
-    from overlaptrace.output.markdown import to_markdown
-    from overlaptrace.output.verdict import verdict_document
+    from overlaptrace.output.regression.junit import to_junit
+    from overlaptrace.output.regression.verdict import verdict_document
+    from overlaptrace.output.render.data import to_json
+    from overlaptrace.output.render.markdown import to_markdown
 
     if path := outputs.get("--markdown"):
         write_text(path, to_markdown(verdict_document(result), result.warnings))
@@ -103,9 +103,9 @@ def _write_verdict(outputs: Mapping[str, Path], result: "GateResult") -> None:
 
 
 def _print(result: "GateResult", output_format: str) -> None:
-    from overlaptrace.output.junit import to_junit
-    from overlaptrace.output.terminal import print_warnings
-    from overlaptrace.output.verdict import verdict_csv, verdict_document
+    from overlaptrace.output.regression.junit import to_junit
+    from overlaptrace.output.regression.verdict import verdict_csv, verdict_document
+    from overlaptrace.output.render.terminal import print_warnings
 
     if output_format == "junit":
         print_warnings(result.warnings)

@@ -92,7 +92,7 @@ def command(
     in one replay. Exits 2 if the trace cannot be replayed.
     """
     from overlaptrace.api import predict
-    from overlaptrace.output.prediction import prediction_csv, prediction_document
+    from overlaptrace.output.analysis.prediction import prediction_csv, prediction_document
 
     given["fix_straggler"] = _ranks(given["fix_straggler"])
     given["move"] = _moves(given["move"], {side: list(given.pop(side)) for side in _SIDES})

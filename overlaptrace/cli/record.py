@@ -172,7 +172,7 @@ def _repeats(
     if least is not None and least > most:
         raise InputError(f"--repeats {least} is more than --max-repeats {most}.")
     from overlaptrace.cli.experiment import is_clear
-    from overlaptrace.regression.stopping import FIRST_LOOK
+    from overlaptrace.regression.experiments.stopping import FIRST_LOOK
 
     first = min(max(least or 0, FIRST_LOOK), most)
 

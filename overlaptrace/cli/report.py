@@ -27,7 +27,7 @@ def command(paths: tuple[Path, ...], output: Path, history: bool, settings: "Set
     """
     from dashboards import write_report
     from overlaptrace.output.files import refuse_to_overwrite
-    from overlaptrace.output.terminal import print_warnings
+    from overlaptrace.output.render.terminal import print_warnings
     from overlaptrace.support.text import printable
 
     refuse_to_overwrite(output, paths)

@@ -156,7 +156,7 @@ def _show(runs: list[Path], settings: "Settings", output_format: str, no_report:
 
 def _write_report(runs: list[Path], settings: "Settings") -> Path | None:
     from overlaptrace.model.warnings import Code, TraceWarning
-    from overlaptrace.output.terminal import print_warnings
+    from overlaptrace.output.render.terminal import print_warnings
 
     names = ("report.html" if number == 1 else f"report-{number}.html" for number in count(1))
     report = next(path for name in names if not (path := runs[0].parent / name).exists())

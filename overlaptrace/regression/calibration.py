@@ -9,10 +9,10 @@ from overlaptrace.model.comparison import Calibration, Metric, Noise
 from overlaptrace.model.gate_settings import DRIFT_SETTINGS, GateSettings, time_ns
 from overlaptrace.model.results import Analysis
 from overlaptrace.model.warnings import Code, TraceWarning
-from overlaptrace.regression.checks import check_level, rank_levels
-from overlaptrace.regression.inference import launches_to_detect, planned, t_above
-from overlaptrace.regression.refusals import side_faults
-from overlaptrace.regression.samples import SampledRun, launches_of
+from overlaptrace.regression.checks.metrics import check_level, rank_levels
+from overlaptrace.regression.checks.refusals import side_faults
+from overlaptrace.regression.statistics.inference import launches_to_detect, planned, t_above
+from overlaptrace.regression.statistics.samples import SampledRun, launches_of
 from overlaptrace.regression.verdict import side_warnings
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import count_of

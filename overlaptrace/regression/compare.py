@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from overlaptrace.model.comparison import Comparison
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import Analysis
-from overlaptrace.regression.drift import GraphSource
+from overlaptrace.regression.drift.removal import GraphSource
 from overlaptrace.regression.kinds import judge_sides
-from overlaptrace.regression.pairing import sampled_pair, unique_names
+from overlaptrace.regression.statistics.pairing import sampled_pair, unique_names
 from overlaptrace.regression.verdict import PAIR_CODES, side_warnings
 
 

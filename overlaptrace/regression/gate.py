@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from overlaptrace.model.comparison import GateResult
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import Analysis
-from overlaptrace.regression.drift import GraphSource
+from overlaptrace.regression.drift.removal import GraphSource
 from overlaptrace.regression.kinds import deciding_kind_first, judge_sides
-from overlaptrace.regression.pairing import unique_names
+from overlaptrace.regression.statistics.pairing import unique_names
 from overlaptrace.support.errors import InputError
 
 

@@ -10,10 +10,10 @@ from overlaptrace.analysis.overlap.typical import typical_of
 from overlaptrace.model.comparison import Check, CheckStatus, GateResult
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import Analysis
-from overlaptrace.regression.checks import STEP_TIME
-from overlaptrace.regression.drift import GraphSource
-from overlaptrace.regression.pairing import has_steps, sampled_pair
-from overlaptrace.regression.samples import SampledRun
+from overlaptrace.regression.checks.metrics import STEP_TIME
+from overlaptrace.regression.drift.removal import GraphSource
+from overlaptrace.regression.statistics.pairing import has_steps, sampled_pair
+from overlaptrace.regression.statistics.samples import SampledRun
 from overlaptrace.regression.verdict import exit_code_of, judge, verdict_of
 from overlaptrace.support.errors import ExitCode
 from overlaptrace.support.text import percent

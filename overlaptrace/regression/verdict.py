@@ -16,23 +16,27 @@ from overlaptrace.model.comparison import (
 )
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.warnings import Code, TraceWarning
-from overlaptrace.regression import wording
-from overlaptrace.regression.budgets import budget_checks, unchecked_budgets, unmatched_budgets
-from overlaptrace.regression.checks import change_checks, excess, excuse_exposure, is_faster
-from overlaptrace.regression.doubts import doubted_passes, doubts_about, in_doubt
-from overlaptrace.regression.drift import GraphSource, Levelled, without_drift
-from overlaptrace.regression.inference import MIN_LAUNCHES, estimate
-from overlaptrace.regression.moves import find_moves
-from overlaptrace.regression.parts import part_changes
-from overlaptrace.regression.refusals import (
+from overlaptrace.regression.checks import wording
+from overlaptrace.regression.checks.budgets import (
+    budget_checks,
+    unchecked_budgets,
+    unmatched_budgets,
+)
+from overlaptrace.regression.checks.doubts import doubted_passes, doubts_about, in_doubt
+from overlaptrace.regression.checks.metrics import change_checks, excess, excuse_exposure, is_faster
+from overlaptrace.regression.checks.refusals import (
     lost_collectives,
     mismatches,
     missing_communication,
     side_faults,
     unknown_kernels,
 )
-from overlaptrace.regression.samples import OperationFigures, SampledRun
-from overlaptrace.regression.traffic import traffic_changes
+from overlaptrace.regression.differences.moves import find_moves
+from overlaptrace.regression.differences.parts import part_changes
+from overlaptrace.regression.differences.traffic import traffic_changes
+from overlaptrace.regression.drift.removal import GraphSource, Levelled, without_drift
+from overlaptrace.regression.statistics.inference import MIN_LAUNCHES, estimate
+from overlaptrace.regression.statistics.samples import OperationFigures, SampledRun
 from overlaptrace.support.errors import ExitCode
 from overlaptrace.support.text import count_of
 

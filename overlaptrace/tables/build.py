@@ -13,13 +13,14 @@ from overlaptrace.parsers.identity import Identity
 from overlaptrace.parsers.raw import RawProcess
 from overlaptrace.runs.source import CaptureFacts
 from overlaptrace.support.lookup import take
-from overlaptrace.tables import cpu_rows, device_rows, host_tables
-from overlaptrace.tables.classifier import classify_work, likely_communication
+from overlaptrace.tables import host_tables
 from overlaptrace.tables.code.columns import UserCode
-from overlaptrace.tables.dropped import dropped_warnings
-from overlaptrace.tables.emulated import with_emulated_calls
-from overlaptrace.tables.steps import Steps, assign_steps, find_steps
-from overlaptrace.tables.streams import one_row_at_a_time
+from overlaptrace.tables.rows import cpu_rows, device_rows
+from overlaptrace.tables.rows.classifier import classify_work, likely_communication
+from overlaptrace.tables.rows.dropped import dropped_warnings
+from overlaptrace.tables.rows.emulated import with_emulated_calls
+from overlaptrace.tables.rows.streams import one_row_at_a_time
+from overlaptrace.tables.steps.marks import Steps, assign_steps, find_steps
 from overlaptrace.tables.training.columns import with_phases_and_axes
 
 

@@ -23,14 +23,15 @@ from overlaptrace.runs.likeness import pairs_to_compare, refuse_unlike
 from overlaptrace.runs.placement import Capture, Launch, every_capture, place_files
 from overlaptrace.runs.source import CaptureFacts, describe
 from overlaptrace.support.progress import listener
-from overlaptrace.tables import cache, dask_map
-from overlaptrace.tables.parallel import ProcessPool, map_in_threads, usable_cores
+from overlaptrace.tables.storage import cache
+from overlaptrace.tables.workers import dask_map
+from overlaptrace.tables.workers.parallel import ProcessPool, map_in_threads, usable_cores
 
 if TYPE_CHECKING:
     from distributed import Client
 
     from overlaptrace.model.trace import Trace
-    from overlaptrace.tables.store import Store
+    from overlaptrace.tables.storage.store import Store
     from overlaptrace.tables.tasks import StoredFile
 
 _T = TypeVar("_T")
@@ -99,7 +100,7 @@ class StoredJob:
         return replace(trace, source=reduced.source, warnings=reduced.warnings)
 
     def refuse_unlike_launches(self) -> None:
-        from overlaptrace.tables.step_work import step_work
+        from overlaptrace.tables.steps.work import step_work
 
         pairs = list(pairs_to_compare(self.inputs, self.launches))
         captures = list(dict.fromkeys(capture for pair in pairs for capture in pair))
@@ -180,7 +181,7 @@ def open_job(
 
 def _choose_store(settings: Settings, temporary: Path | None) -> tuple[Store, str | None]:
     """The cache, or else a temporary store and, if the cache was wanted, what is wrong with it."""
-    from overlaptrace.tables.store import Store
+    from overlaptrace.tables.storage.store import Store
 
     if not settings.cache:
         return Store(temporary), None

@@ -17,9 +17,9 @@ from overlaptrace.parsers.reader import ReadOptions
 from overlaptrace.runs.placement import Capture
 from overlaptrace.runs.source import CaptureFacts
 from overlaptrace.tables.build import build_tables, communicates, tables_needed
-from overlaptrace.tables.serving import ranges_from_functions
-from overlaptrace.tables.steps import marked_steps
-from overlaptrace.tables.store import Store
+from overlaptrace.tables.steps.marks import marked_steps
+from overlaptrace.tables.steps.serving import ranges_from_functions
+from overlaptrace.tables.storage.store import Store
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from click.testing import CliRunner
 
 import overlaptrace
 from overlaptrace.cli.main import cli
-from overlaptrace.output.analysis import analysis_document
-from overlaptrace.output.data import to_json
+from overlaptrace.output.analysis.figures import analysis_document
+from overlaptrace.output.render.data import to_json
 from overlaptrace.support.errors import InputError
-from overlaptrace.tables.classifier import category_of
+from overlaptrace.tables.rows.classifier import category_of
 from tests.parsers.test_nsight import Export
 from tests.simulator import DDP, Machine, run_programs, simulate
 from tests.simulator.jobs.serving import Batch, Server, decodes

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 import overlaptrace
-from overlaptrace.output.explanation import explanation_csv
+from overlaptrace.output.analysis.explanation import explanation_csv
 from tests.traces import ALL_REDUCE, GEMM, Builder, message, simple
 
 MS = 1_000_000

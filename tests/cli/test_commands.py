@@ -157,7 +157,7 @@ def test_a_closed_pipe_is_not_a_regression(job):
 
 def test_progress_shows_on_a_terminal_only(job):
     script = (
-        "import sys, overlaptrace.output.progress as p, overlaptrace.cli.main as m\n"
+        "import sys, overlaptrace.output.render.progress as p, overlaptrace.cli.main as m\n"
         "p._QUIET_SECONDS = -1; m.main(['analyze', sys.argv[1]])"
     )
     command = [sys.executable, "-c", script, job]

@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 from dashboards.results import read_results
 from overlaptrace.model.settings import Settings
 from overlaptrace.model.warnings import Code, TraceWarning
-from overlaptrace.output.data import to_json
+from overlaptrace.output.render.data import to_json
 from tests.dashboards.pages import point_at, report, result_of, rows, run, save_result, text_of
 from tests.regression.results import Step, steady
 

@@ -13,7 +13,7 @@ from dashboards.ranks import Ranks
 from dashboards.runs import Owner, read_run
 from dashboards.steps import step_grid
 from overlaptrace.model.settings import Settings
-from overlaptrace.output.data import to_json
+from overlaptrace.output.render.data import to_json
 from tests.dashboards.pages import COMM_LANE, chosen, hover, point_at, report, shown_range
 from tests.dashboards.traces import (
     ALL_REDUCE,

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from overlaptrace.cli.experiment import print_experiment
 from overlaptrace.model.settings import Settings
-from overlaptrace.output.data import to_json
+from overlaptrace.output.render.data import to_json
 from overlaptrace.profiling.experiments.recording import Recorded
 from overlaptrace.profiling.launch.supervisor import Variant
 from overlaptrace.runs.failures import FailedVariant, write_failures

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from overlaptrace.model.results import Emulation
-from overlaptrace.output.data import to_json
+from overlaptrace.output.render.data import to_json
 from overlaptrace.runs.folder import Manifest
 from overlaptrace.support.text import duration, percent
 from tests.analysis.test_user_code import layers

@@ -1,7 +1,7 @@
 import pytest
 
 from overlaptrace.model.results import Link
-from overlaptrace.output.data import to_json
+from overlaptrace.output.render.data import to_json
 from tests.regression.results import overlaps
 from tests.traces import cli
 

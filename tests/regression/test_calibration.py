@@ -1,7 +1,7 @@
 import pytest
 
 from overlaptrace.model.gate_settings import GateSettings
-from overlaptrace.output.calibration import settings_text
+from overlaptrace.output.regression.calibration import settings_text
 from overlaptrace.regression.calibration import calibrate_result
 from overlaptrace.settings import load_settings
 from overlaptrace.support.errors import InputError

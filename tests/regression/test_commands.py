@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from overlaptrace.output.data import to_json
+from overlaptrace.output.render.data import to_json
 from overlaptrace.support.errors import InputError
 from overlaptrace.testing import assert_no_regression
 from tests.regression.results import Step, steady

@@ -12,11 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import overlaptrace
-from overlaptrace.output.data import to_json
-from overlaptrace.output.markdown import to_markdown
-from overlaptrace.output.terminal import print_document
-from overlaptrace.output.verdict import verdict_csv, verdict_document
-from overlaptrace.regression.control import pace_of, pace_of_kernels
+from overlaptrace.output.regression.verdict import verdict_csv, verdict_document
+from overlaptrace.output.render.data import to_json
+from overlaptrace.output.render.markdown import to_markdown
+from overlaptrace.output.render.terminal import print_document
+from overlaptrace.regression.drift.control import pace_of, pace_of_kernels
 from tests.regression import jobs
 from tests.regression.results import outcomes
 from tests.simulator import DDP, Pipeline, Serving, simulate

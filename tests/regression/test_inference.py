@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from benchmarks.gate_simulated import SCENARIOS, verdicts
-from overlaptrace.regression.inference import estimate, launches_to_detect, planned
+from overlaptrace.regression.statistics.inference import estimate, launches_to_detect, planned
 
 
 def launches(values):

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from overlaptrace.model.gate_settings import GateSettings
-from overlaptrace.regression.lasting import find_levels
+from overlaptrace.regression.statistics.lasting import find_levels
 from tests.regression.results import MS
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from overlaptrace.model.gate_settings import Budget
-from overlaptrace.output.next_step import next_steps
+from overlaptrace.output.regression.next_step import next_steps
 from tests.regression.results import Step, gate, steady
 
 

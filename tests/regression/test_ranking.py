@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import Overhead
 from overlaptrace.model.warnings import Code, TraceWarning
-from overlaptrace.output.markdown import to_markdown
-from overlaptrace.output.ranking import ranking_csv, ranking_document
+from overlaptrace.output.regression.ranking import ranking_csv, ranking_document
+from overlaptrace.output.render.markdown import to_markdown
 from overlaptrace.profiling.experiments import loop
 from overlaptrace.profiling.launch.supervisor import Variant
-from overlaptrace.regression.ranking import MeasuredVariant, rank_variants
-from overlaptrace.regression.stopping import ranking_is_clear, verdict_is_clear
+from overlaptrace.regression.experiments.ranking import MeasuredVariant, rank_variants
+from overlaptrace.regression.experiments.stopping import ranking_is_clear, verdict_is_clear
 from overlaptrace.runs.failures import stored_reason
 from overlaptrace.runs.folder import LaunchRecord, Manifest, RunFolder
 from overlaptrace.support.errors import InputError, JobError

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from overlaptrace.analysis.overlap.typical import typical_of_ranks
 from overlaptrace.model.gate_settings import GateSettings
-from overlaptrace.output.comparison import comparison_document
-from overlaptrace.output.markdown import to_markdown
+from overlaptrace.output.regression.comparison import comparison_document
+from overlaptrace.output.render.markdown import to_markdown
 from overlaptrace.regression.compare import compare_results
 from tests.regression.results import MS, Step, analysis, gate, outcomes, steady, varying
 

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from overlaptrace.model.gate_settings import Budget, GateSettings
 from overlaptrace.model.results import Emulation, Link
 from overlaptrace.model.warnings import TraceWarning
-from overlaptrace.output.comparison import comparison_csv, comparison_document
-from overlaptrace.output.markdown import to_markdown
+from overlaptrace.output.regression.comparison import comparison_csv, comparison_document
+from overlaptrace.output.render.markdown import to_markdown
 from overlaptrace.regression.compare import compare_results
 from overlaptrace.support.errors import InputError
 from tests.regression.results import Step, analysis, gate, steady

@@ -9,7 +9,7 @@ import pytest
 import overlaptrace
 from overlaptrace.model.settings import Rule, Settings
 from overlaptrace.model.trace import tables_of
-from overlaptrace.tables import cache, store
+from overlaptrace.tables.storage import cache, store
 from tests.traces import cli, codes, simple
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from overlaptrace.model.settings import Rule
-from overlaptrace.tables.classifier import classify_names
-from overlaptrace.tables.kernel_names import short_name
+from overlaptrace.tables.rows.classifier import classify_names
+from overlaptrace.tables.rows.kernel_names import short_name
 
 UB = "userbuffers_fp16_sum_inplace_gpu_"
 COMMUNICATION = {

@@ -16,7 +16,7 @@ import overlaptrace
 from overlaptrace.model.settings import Settings
 from overlaptrace.parsers.chrome import file, segments
 from overlaptrace.tables import job as route
-from overlaptrace.tables.parallel import ProcessPool, usable_cores
+from overlaptrace.tables.workers.parallel import ProcessPool, usable_cores
 from tests.traces import GEMM, cli, cli_process, codes, simple
 
 pytestmark = pytest.mark.slow

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import overlaptrace
-from overlaptrace.tables.classifier import category_of
+from overlaptrace.tables.rows.classifier import category_of
 from tests.traces import (
     ADAM,
     ADD,

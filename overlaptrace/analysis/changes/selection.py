@@ -20,7 +20,7 @@ from overlaptrace.analysis.graph.program import Program
 from overlaptrace.model.spans import Ints, Spans
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import shorten
-from overlaptrace.tables.kernel_names import function_name, short_name
+from overlaptrace.tables.rows.kernel_names import function_name, short_name
 
 _COLUMNS = {"label": "label", "collective": "collective", "group": "group", "kernel": "name"}
 _FIELDS = (*_COLUMNS, "range", "category", "axis", "phase", "rank")

@@ -15,7 +15,7 @@ from overlaptrace.analysis.findings.pattern import each_of
 from overlaptrace.analysis.graph.graph import Graph
 from overlaptrace.analysis.overlap.exposure import label_family
 from overlaptrace.model.trace import DURATION, IS_COMM
-from overlaptrace.tables.kernel_names import short_name
+from overlaptrace.tables.rows.kernel_names import short_name
 
 _MOST_ALTERNATIVES = 3
 # Some calls of a kind miss a finding's test by chance, and the remedy would change them too.

@@ -13,7 +13,7 @@ from overlaptrace.model.prediction import Fit
 from overlaptrace.model.warnings import Code
 from overlaptrace.support.lookup import numbers_of
 from overlaptrace.support.text import duration, percent, shorten
-from overlaptrace.tables.kernel_names import short_name
+from overlaptrace.tables.rows.kernel_names import short_name
 
 _GPU_ERROR_PCT = 2
 _UNEXPLAINED_PCT = 15

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from overlaptrace.model.spans import Ints, Spans, one_after_another
 from overlaptrace.model.trace import BUS_FACTOR, Trace
 from overlaptrace.support.lookup import rows_where, values_at
-from overlaptrace.tables.kernel_names import short_name
+from overlaptrace.tables.rows.kernel_names import short_name
 
 _short_name = lru_cache(maxsize=8192)(short_name)
 _FEW_ROWS = 2000

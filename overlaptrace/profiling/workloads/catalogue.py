@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from overlaptrace.model.results import SCHEMA_VERSION, Link
 from overlaptrace.model.warnings import Code, TraceWarning
-from overlaptrace.output.data import Record, to_csv
-from overlaptrace.output.document import Block, Document, Heading, Table, Text
+from overlaptrace.output.render.data import Record, to_csv
+from overlaptrace.output.render.document import Block, Document, Heading, Table, Text
 from overlaptrace.profiling.workloads.plan import choose_settings
 from overlaptrace.profiling.workloads.workload import Workload, installed_workloads
 from overlaptrace.support.errors import InputError

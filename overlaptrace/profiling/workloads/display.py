@@ -6,7 +6,7 @@ from typing import Self
 from rich.progress import BarColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bar
 
-from overlaptrace.output.terminal import console
+from overlaptrace.output.render.terminal import console
 from overlaptrace.profiling.experiments.loop import Progress
 from overlaptrace.profiling.in_job.plan import CapturePlan
 from overlaptrace.profiling.workloads.plan import Setup

@@ -23,7 +23,7 @@ from overlaptrace.model.results import BETWEEN_STEPS, NO_RANGE
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import DURATION
 from overlaptrace.support.text import duration, shorten
-from overlaptrace.tables.kernel_names import without_version
+from overlaptrace.tables.rows.kernel_names import without_version
 
 STALLS = {
     Activity.DATA_LOADING: ("slow_data_loading", "loads data"),

@@ -13,7 +13,7 @@ from overlaptrace.analysis.graph.devices import IS_GEMM, IS_UPDATE
 from overlaptrace.model.explanation import Activity
 from overlaptrace.model.results import NO_RANGE
 from overlaptrace.support.text import shorten
-from overlaptrace.tables.kernel_names import without_version
+from overlaptrace.tables.rows.kernel_names import without_version
 
 
 def find(context: Context) -> Iterator[Pattern]:

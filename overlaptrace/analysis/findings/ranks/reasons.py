@@ -12,7 +12,7 @@ from overlaptrace.model.explanation import Activity
 from overlaptrace.model.trace import DURATION, IS_COMPUTE
 from overlaptrace.support.lookup import as_text
 from overlaptrace.support.text import duration, percent, shorten
-from overlaptrace.tables.kernel_names import short_name
+from overlaptrace.tables.rows.kernel_names import short_name
 
 # A difference explains the waiting if it is at least this share of it.
 _EXPLAINS = 0.25

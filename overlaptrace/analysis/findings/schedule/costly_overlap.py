@@ -14,7 +14,7 @@ from overlaptrace.analysis.findings.selectors import selector_for_calls
 from overlaptrace.model.trace import DURATION
 from overlaptrace.support.lookup import as_text
 from overlaptrace.support.text import duration, shorten
-from overlaptrace.tables.kernel_names import short_name
+from overlaptrace.tables.rows.kernel_names import short_name
 
 _FAMILY = ("collective", "axis")
 

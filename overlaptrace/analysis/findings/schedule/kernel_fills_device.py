@@ -10,7 +10,7 @@ from overlaptrace.analysis.findings.context import DEVICE, Context
 from overlaptrace.analysis.findings.pattern import Pattern, largest, of_calls
 from overlaptrace.analysis.findings.selectors import kernel_selector
 from overlaptrace.support.text import shorten
-from overlaptrace.tables.kernel_names import short_name
+from overlaptrace.tables.rows.kernel_names import short_name
 
 
 def held_by_full_device(context: Context) -> pl.DataFrame:

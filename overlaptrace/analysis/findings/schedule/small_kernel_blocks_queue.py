@@ -16,7 +16,7 @@ from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import DURATION
 from overlaptrace.support.lookup import take
 from overlaptrace.support.text import duration, shorten
-from overlaptrace.tables.kernel_names import short_name
+from overlaptrace.tables.rows.kernel_names import short_name
 
 _SMALL_SHARE = 0.25
 _MOST_SMALL_KERNELS = 6

@@ -1,0 +1,1 @@
+"""The results of `analyze`, `explain` and `predict`, laid out for reading."""

@@ -1,0 +1,1 @@
+"""A trace written for other tools."""

@@ -1,0 +1,1 @@
+"""Comparisons, verdicts, rankings and calibrations, laid out for reading."""

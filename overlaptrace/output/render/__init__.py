@@ -1,0 +1,1 @@
+"""Documents and data as text: for the terminal, and as Markdown, JSON and CSV."""

@@ -1,0 +1,1 @@
+"""Measures the drift between launches' machines, and takes it out."""

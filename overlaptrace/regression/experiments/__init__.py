@@ -1,0 +1,1 @@
+"""Decisions over an experiment's variants: their ranking, and when to stop."""

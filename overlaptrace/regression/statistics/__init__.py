@@ -1,0 +1,1 @@
+"""Results as samples, and the tests on them."""

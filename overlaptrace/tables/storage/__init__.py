@@ -1,0 +1,1 @@
+"""Raw events kept as Parquet, and the cache that holds them."""

@@ -1,0 +1,1 @@
+"""Ways to map work over processes and machines."""
