@@ -168,7 +168,7 @@ class Fix:
             f"{duration(length + gain)} → {duration(length)}. It {_change_text(gain)}.",
         }
         edges = self._placed(owner, pl.col("start_ns", "end_ns"))
-        lengths = (pl.col("wait_ns", "comm_ns") * self._shrinkage).round().cast(pl.Int64)
+        lengths = (pl.col("peer_wait_ns", "comm_ns") * self._shrinkage).round().cast(pl.Int64)
         return Drawing(
             replace(measured.timeline, rows=rows.with_columns(edges)),
             measured.stream_names,
@@ -207,7 +207,7 @@ class Fix:
             .sort(_ID, "rank")
             .with_columns(comm_ns=DURATION)
             .with_columns(
-                wait_ns=pl.min_horizontal(arrival.max().over(_ID) - arrival, stay),
+                peer_wait_ns=pl.min_horizontal(arrival.max().over(_ID) - arrival, stay),
                 last_rank=pl.col("rank").get(arrival.arg_max()).over(_ID),
             )
             .filter(pl.col("device").eq_missing(owner.device), rank=owner.rank)

@@ -126,7 +126,7 @@ class Ranks:
         """A median step of a pipeline's stages, or of the late rank and one that waits for it."""
         launch = median_exposed(list(self.entries.values())).launch
         step = self.notable_steps[launch][0]
-        calls = self._calls.filter(pl.col("wait_ns") > 0, launch=launch, step=step)
+        calls = self._calls.filter(pl.col("peer_wait_ns") > 0, launch=launch, step=step)
         if stages := self._stages(launch):
             shown = [owner.rank for owner in stages]
             calls = calls.filter(pl.col("rank").is_in(shown), pl.col("last_rank").is_in(shown))
@@ -139,7 +139,7 @@ class Ranks:
             own = (owner for owner in self.entries if owner.launch == launch)
             worst = max(own, key=lambda owner: self.entries[owner].exposed_ns)
             return Scene(stages or (worst,), step)
-        call = calls.sort(pl.min_horizontal("wait_ns", "exposed_ns"), _ID, "rank").row(
+        call = calls.sort(pl.min_horizontal("peer_wait_ns", "exposed_ns"), _ID, "rank").row(
             -1, named=True
         )
         place = Place(_owner(call), call["start_ns"], call["end_ns"])
@@ -182,7 +182,9 @@ class Ranks:
         if call is None:
             return (owner,)
         first, past = np.searchsorted(self._calls[_ID].to_numpy(), [call, call + 1]).tolist()
-        members = self._calls[first:past].sort(pl.col("rank") != pl.col("last_rank"), "wait_ns")
+        members = self._calls[first:past].sort(
+            pl.col("rank") != pl.col("last_rank"), "peer_wait_ns"
+        )
         last, longest = (_owner(members.row(at, named=True)) for at in (0, -1))
         return tuple(dict.fromkeys([last, longest if owner == last else owner]))
 

@@ -202,8 +202,8 @@ def _calls(calls: pl.DataFrame, shift: int) -> dict[str, Any]:
     return {
         **_stretches(*_edges(calls), shift),
         "ids": calls["collective_id"].to_list(),
-        "waits": calls["wait_ns"].to_list(),
-        "transfers": (calls["comm_ns"] - calls["wait_ns"]).to_list(),
+        "waits": calls["peer_wait_ns"].to_list(),
+        "transfers": (calls["comm_ns"] - calls["peer_wait_ns"]).to_list(),
         "last": calls["last_rank"].to_list(),
     }
 

@@ -19,7 +19,7 @@ STALL_NS = 30_000_000
 LATE_CLOSE_SHARE = 0.05
 """Of a wait. The woken host can take the core of gloo's worker, whose range then closes later."""
 
-LONGEST_LAUNCH_NS = 1_000_000
+LONGEST_ENQUEUE_NS = 1_000_000
 """A gap this short between operators is launch overhead, as it may hold a thread's waking."""
 
 SAME_END_NS = 2_000_000

@@ -29,7 +29,7 @@ from overlaptrace.analysis.ranks.collective_stats import collective_stats
 from overlaptrace.analysis.ranks.pipelines import find_pipeline
 from overlaptrace.analysis.user_code import Stacks, exposed_in, rank_stacks, with_code
 from overlaptrace.model.explanation import Cause, ComputeTime, Explanation
-from overlaptrace.model.job import Job
+from overlaptrace.model.job import Job, rank_by_rank
 from overlaptrace.model.results import Analysis, RankFigures
 from overlaptrace.model.settings import Settings
 from overlaptrace.model.trace import Trace
@@ -122,7 +122,7 @@ def explain_job(
         ranks.append(result[1])
         breakdowns.extend(result[2])
 
-    reduced = job.reduce(_reduce_rank, host=True, keep=keep)
+    reduced = job.reduce(rank_by_rank(_reduce_rank), host=True, keep=keep)
     each = [device for rank in ranks for device in rank.devices]
     figures = [own.figures for own in each]
     analysis = analysis_of(figures, reduced.source, reduced.warnings, breakdowns)

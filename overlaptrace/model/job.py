@@ -1,9 +1,10 @@
-"""A job as the analyzers see it: placed ranks, each reduced to a small result where it is read."""
+"""A job as the analyzers see it: placed ranks, reduced to small results where they are read."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from overlaptrace.model.results import Source
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     from overlaptrace.model.trace import Trace
 
 R = TypeVar("R")
+Reducer = Callable[["Trace"], Iterable[R]]
+"""Takes a batch, which is a trace of several whole ranks in order, and gives a result for each."""
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,12 @@ class Job(Protocol):
 
     def reduce(
         self,
-        function: Callable[[Trace], R],
+        function: Reducer[R],
         *,
         host: bool = False,
         keep: Callable[[R], None] | None = None,
     ) -> Reduced[R]:
-        """Applies `function` to each rank's trace, perhaps in other processes.
+        """Applies `function` to each batch of ranks, perhaps in other processes.
 
         `keep` takes each result as it arrives, in order, and `results` then stays empty.
         """
@@ -46,6 +49,17 @@ class Job(Protocol):
         self, chosen: Collection[tuple[int, int]] | None = None, *, host: bool = False
     ) -> Iterator[Trace]:
         """The trace of each chosen (launch, rank), or of all, a few in memory at a time."""
+
+
+def rank_by_rank(function: Callable[[Trace], R]) -> Reducer[R]:
+    """The reducer that applies `function` to the trace of each rank of a batch."""
+    return partial(_rank_by_rank, function)
+
+
+def _rank_by_rank(function: Callable[[Trace], R], batch: Trace) -> list[R]:
+    from overlaptrace.model.trace import split_ranks
+
+    return list(map(function, split_ranks(batch)))
 
 
 @dataclass(frozen=True)
@@ -60,14 +74,14 @@ class LoadedJob:
 
     def reduce(
         self,
-        function: Callable[[Trace], R],
+        function: Reducer[R],
         *,
         host: bool = False,
         keep: Callable[[R], None] | None = None,
     ) -> Reduced[R]:
         results: list[R] = []
-        for trace in self.ranks():
-            (keep or results.append)(function(trace))
+        for result in function(self.trace):
+            (keep or results.append)(result)
         return Reduced(self.trace.source, list(self.trace.warnings), results)
 
     def ranks(

@@ -85,8 +85,8 @@ def build_tables(
             _main_thread(process, steps),
             settings.axes,
         )
-        code, launched = UserCode(process, _main_thread(process, steps)), tables["intervals"]
-        tables["intervals"] = launched.with_columns(code.at(*launched["thread", "launch_ns"]))
+        code, enqueued = UserCode(process, _main_thread(process, steps)), tables["intervals"]
+        tables["intervals"] = enqueued.with_columns(code.at(*enqueued["thread", "launch_ns"]))
         tables["stacks"] = code.stacks()
     owner = {key: owner[key] for key in ("launch", "rank")}
     trace = from_tables(

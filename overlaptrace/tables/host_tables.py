@@ -22,15 +22,15 @@ def runtime_calls(process: RawProcess) -> pl.DataFrame:
     names = calls["name"].unique()
     kinds = pl.Series(list(map(call_kind, names)), dtype=pl.String)
     noted = look_up(syncs.drop("start_ns", "end_ns"), calls["correlation"])
-    launched = look_up(process.work.select("correlation", "device", "stream"), calls["correlation"])
+    enqueued = look_up(process.work.select("correlation", "device", "stream"), calls["correlation"])
     described = calls.with_columns(
         noted["on_stream"],
         noted["on_correlation"],
-        kind=pl.when(launched["stream"].is_not_null())
+        kind=pl.when(enqueued["stream"].is_not_null())
         .then(pl.lit("launch"))
         .otherwise(pl.coalesce(noted["kind"], NAME.replace_strict(names, kinds))),
-        device=pl.coalesce(noted["device"], launched["device"]),
-        stream=pl.coalesce(noted["stream"], launched["stream"]),
+        device=pl.coalesce(noted["device"], enqueued["device"]),
+        stream=pl.coalesce(noted["stream"], enqueued["stream"]),
     )
     # A record whose call was not kept still says who waited, and when.
     alone = syncs.filter(positions(calls["correlation"], syncs["correlation"]) < 0)

@@ -14,7 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from overlaptrace.model.job import R, Reduced
+from overlaptrace.model.job import R, Reduced, Reducer, rank_by_rank
 from overlaptrace.model.settings import Settings
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.parsers.formats import TraceFile
@@ -74,28 +74,33 @@ class StoredJob:
 
     def reduce(
         self,
-        function: Callable[[Trace], R],
+        function: Reducer[R],
         *,
         host: bool = False,
         keep: Callable[[R], None] | None = None,
     ) -> Reduced[R]:
-        ranks, facts, results = self._chosen(None), [], list[R]()
-        for own, result in _with_progress(self._each(ranks, function, host), [1] * len(ranks)):
-            facts.append(own)
-            (keep or results.append)(result)
+        batches, facts, results = _batches(self._chosen(None)), [], list[R]()
+        reduced = self._each(batches, function, host)
+        for own, found in _with_progress(reduced, list(map(len, batches))):
+            facts += own
+            for result in found:
+                (keep or results.append)(result)
         source, warnings = describe(self.inputs, self.launches, facts)
         return Reduced(source, warnings + self._warnings, results)
 
     def ranks(
         self, chosen: Collection[tuple[int, int]] | None = None, *, host: bool = False
     ) -> Iterator[Trace]:
-        return (trace for _, trace in self._each(self._chosen(chosen), _whole_trace, host))
+        from overlaptrace.model.trace import split_ranks
+
+        for _, batch in self._each(_batches(self._chosen(chosen)), _whole_batch, host):
+            yield from split_ranks(*batch)
 
     def load(self) -> Trace:
         """All ranks' tables in one trace."""
         from overlaptrace.model.trace import concat_traces
 
-        reduced = self.reduce(_whole_trace, host=True)
+        reduced = self.reduce(_whole_batch, host=True)
         trace = concat_traces(reduced.results)
         return replace(trace, source=reduced.source, warnings=reduced.warnings)
 
@@ -104,17 +109,23 @@ class StoredJob:
 
         pairs = list(pairs_to_compare(self.inputs, self.launches))
         captures = list(dict.fromkeys(capture for pair in pairs for capture in pair))
-        counted = self._each([[each] for each in captures], step_work, False) if pairs else []
-        work = {capture: own for capture, (_, own) in zip(captures, counted, strict=True)}
+        counted = (
+            self._each([[[each]] for each in captures], rank_by_rank(step_work), False)
+            if pairs
+            else []
+        )
+        work = {capture: own[0] for capture, (_, own) in zip(captures, counted, strict=True)}
         for pair in pairs:
             refuse_unlike(pair, [work[capture] for capture in pair])
 
     def _each(
-        self, ranks: list[list[Capture]], function: Callable[[Trace], R], host: bool
-    ) -> Iterable[tuple[list[CaptureFacts], R]]:
-        from overlaptrace.tables.tasks import reduce_rank
+        self, batches: list[list[list[Capture]]], function: Reducer[R], host: bool
+    ) -> Iterable[tuple[list[list[CaptureFacts]], list[R]]]:
+        from overlaptrace.tables.tasks import reduce_batch
 
-        return self._map(partial(reduce_rank, self._store, self._settings, function, host), ranks)
+        return self._map(
+            partial(reduce_batch, self._store, self._settings, function, host), batches
+        )
 
     def _chosen(self, chosen: Collection[tuple[int, int]] | None) -> list[list[Capture]]:
         return [
@@ -125,8 +136,21 @@ class StoredJob:
         ]
 
 
-def _whole_trace(trace: Trace) -> Trace:
-    return trace
+def _whole_batch(batch: Trace) -> list[Trace]:
+    return [batch]
+
+
+def _batches(ranks: list[list[Capture]]) -> list[list[list[Capture]]]:
+    batches: list[list[list[Capture]]] = []
+    room = 0
+    for rank in ranks:
+        cost = _cost([capture.file for capture in rank])
+        if cost > room:
+            batches.append([])
+            room = 32 * (8 << 20)
+        batches[-1].append(rank)
+        room -= cost
+    return batches
 
 
 @contextmanager

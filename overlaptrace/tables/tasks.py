@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import polars as pl
 from msgspec.structs import replace
 
-from overlaptrace.model.job import R
+from overlaptrace.model.job import R, Reducer
 from overlaptrace.model.settings import Settings
 from overlaptrace.model.trace import Trace, concat_traces
 from overlaptrace.parsers.chrome.segments import SegmentMap
@@ -59,14 +59,17 @@ def store_file(
     return StoredFile([capture(*each) for each in enumerate(identities)], trouble)
 
 
-def reduce_rank(
-    store: Store,
-    settings: Settings,
-    function: Callable[[Trace], R],
-    host: bool,
-    captures: list[Capture],
-) -> tuple[list[CaptureFacts], R]:
-    """Builds the tables of one rank from its consecutive captures, and applies `function`."""
+def reduce_batch(
+    store: Store, settings: Settings, function: Reducer[R], host: bool, ranks: list[list[Capture]]
+) -> tuple[list[list[CaptureFacts]], list[R]]:
+    """Builds the tables of some ranks from their consecutive captures, and applies `function`."""
+    facts, traces = zip(*(_rank(store, settings, host, each) for each in ranks), strict=True)
+    return list(facts), list(function(concat_traces(traces)))
+
+
+def _rank(
+    store: Store, settings: Settings, host: bool, captures: list[Capture]
+) -> tuple[list[CaptureFacts], Trace]:
     traces: list[Trace] = []
     facts = []
     for capture in captures:
@@ -81,7 +84,7 @@ def reduce_rank(
         )
         traces.append(trace)
         facts.append(found)
-    return facts, function(traces[0] if len(traces) == 1 else concat_traces(traces))
+    return facts, concat_traces(traces)
 
 
 def _read(store: Store, settings: Settings, capture: Capture, host: bool) -> RawProcess:

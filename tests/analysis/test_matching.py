@@ -5,7 +5,7 @@ import pytest
 import overlaptrace
 from overlaptrace.analysis.ranks.calls import rank_calls
 from overlaptrace.analysis.ranks.matching import match_ranks
-from overlaptrace.model.job import LoadedJob
+from overlaptrace.model.job import LoadedJob, rank_by_rank
 from tests.traces import ALL_GATHER, ALL_REDUCE, GEMM, SEND_RECV, Builder, codes, message, nccl
 
 
@@ -118,7 +118,7 @@ def test_a_root_that_leaves_a_broadcast_early_is_no_straggler(tmp_path):
 
 
 def matching(folder):
-    reduced = LoadedJob(overlaptrace.load(folder)).reduce(rank_calls)
+    reduced = LoadedJob(overlaptrace.load(folder)).reduce(rank_by_rank(rank_calls))
     return match_ranks(reduced.results, reduced.source.world_size)
 
 
@@ -207,7 +207,7 @@ def test_a_call_is_not_named_after_the_barrier_that_an_early_rank_waits_in(tmp_p
         builder.kernel(barrier, arrival, 910, launch=-40, stream=20)
         builder.kernel(ALL_GATHER, 910, 1000, launch=-30).write(tmp_path / f"{rank}.json")
     calls = matching(tmp_path).calls
-    assert calls.select("role", "wait_ns", "last_rank").rows() == [
+    assert calls.select("role", "peer_wait_ns", "last_rank").rows() == [
         ("transfer", 900_000, 1),
         ("transfer", 0, 1),
     ]
@@ -239,7 +239,9 @@ def pipeline(folder, name_of):
 )
 def test_sends_meet_their_receives(tmp_path, name_of):
     calls = pipeline(tmp_path, name_of).sort("collective_id", "rank")
-    assert calls.select("collective_id", "rank", "partner", "wait_ns", "transfer_ns").rows() == [
+    assert calls.select(
+        "collective_id", "rank", "partner", "peer_wait_ns", "transfer_ns"
+    ).rows() == [
         (2 * batch + stage, stage + side, stage + 1 - side, 250_000 * side, 20_000)
         for batch in range(4)
         for stage in range(2)
@@ -253,7 +255,7 @@ def test_a_gloo_receive_that_ops_cut_into_pieces_is_one_call(tmp_path):
     receiver.range("gloo:recv", 100, 1000).op("aten::mm", 200, 300).op("aten::mm", 400, 500)
     receiver.write(tmp_path / "1.json")
     calls = matching(tmp_path).calls
-    assert calls.select("collective", "collective_id", "comm_ns", "wait_ns").rows() == [
+    assert calls.select("collective", "collective_id", "comm_ns", "peer_wait_ns").rows() == [
         ("send", 0, 100_000, 0),
         ("recv", 0, 600_000, 500_000),
     ]

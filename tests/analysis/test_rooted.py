@@ -36,7 +36,7 @@ def split(folder):
     """Each rank's waiting in µs, and the ranks that came last."""
     calls = matching(folder).calls
     assert calls["unmatched"].null_count() == calls.height
-    waits = calls.select("rank", "wait_ns").group_by("rank").sum().sort("rank")["wait_ns"]
+    waits = calls.select("rank", "peer_wait_ns").group_by("rank").sum().sort("rank")["peer_wait_ns"]
     return [time / US for time in waits], set(calls["last_rank"])
 
 

@@ -48,8 +48,8 @@ def dispatch_times(graph: Graph) -> Ints:
         moments[key].to_numpy() for key in ("owner", "time_ns", "gap_ns", "before")
     )
     # The kernels of a graph share one launch.
-    launched = np.bincount(graph.numbers("moment") + 1, minlength=moments.height + 1)[1:]
-    is_eager = (launched == 1) & ~moments["is_sync"].to_numpy() & ~moments["fixed"].to_numpy()
+    enqueued = np.bincount(graph.numbers("moment") + 1, minlength=moments.height + 1)[1:]
+    is_eager = (enqueued == 1) & ~moments["is_sync"].to_numpy() & ~moments["fixed"].to_numpy()
     in_a_run = is_eager & is_eager[before] & (before != NONE)
     in_a_run &= moments["step"].eq_missing(moments["step"].gather(before.clip(0))).to_numpy()
     stalls = graph.ranges.filter(pl.col("activity").is_not_null())["name"].unique().to_list()

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.analysis.changes.selection import (
-    launched_in_ranges,
+    enqueued_in_ranges,
     matching_names,
     narrowest_first,
     nothing_matches,
@@ -97,7 +97,7 @@ class ScaleHost:
         for names, factor in sorted(chosen, key=lambda each: inside(each[0]).sum()):
             factors += (inside(done + names) - inside(done)) / gaps.clip(1) * (factor - 1)
             if draft.on_cpu:
-                ops = launched_in_ranges(draft, names) & ~launched_in_ranges(draft, done)
+                ops = enqueued_in_ranges(draft, names) & ~enqueued_in_ranges(draft, done)
                 draft.scale_cost(ops & draft.where(pl.col("inline") & IS_COMPUTE), factor)
             done += names
         draft.scale_gaps(factors)
@@ -190,6 +190,6 @@ def charge_host(draft: Draft, at: Ints, calls: Ints | int) -> None:
     # The kernels of a CUDA graph share one launch.
     own = (moments[at] != NONE) & (np.bincount(moments + 1)[moments[at] + 1] == 1)
     if own.any():
-        launches = moments[at[own]]
-        call_ns = min(float(np.median(gaps[launches])), _LONGEST_CALL_NS)
-        draft.set_gaps(launches, gaps[launches] + call_ns * np.full(len(at), calls)[own])
+        enqueues = moments[at[own]]
+        call_ns = min(float(np.median(gaps[enqueues])), _LONGEST_CALL_NS)
+        draft.set_gaps(enqueues, gaps[enqueues] + call_ns * np.full(len(at), calls)[own])

@@ -121,10 +121,10 @@ def time_in_ranges(
     return spans.covered(np.clip(starts, low, high) + offset, np.clip(ends, low, high) + offset)
 
 
-def launched_in_ranges(program: Program, names: list[str]) -> Mask:
-    launches = program.rows["launch_ns"].fill_null(0).to_numpy()
+def enqueued_in_ranges(program: Program, names: list[str]) -> Mask:
+    enqueues = program.rows["launch_ns"].fill_null(0).to_numpy()
     return (
-        time_in_ranges(program, names, program.rows["owner"].to_numpy(), launches, launches + 1) > 0
+        time_in_ranges(program, names, program.rows["owner"].to_numpy(), enqueues, enqueues + 1) > 0
     )
 
 
@@ -193,7 +193,7 @@ def _in_field(program: Program, field: str, pattern: str) -> Mask:
     names = _names(program, field)
     found = matching_names(pattern, names)
     if field == "range":
-        return launched_in_ranges(program, found)
+        return enqueued_in_ranges(program, found)
     if field == "kernel":
         found += [name for name in names if pattern in (short_name(name), function_name(name))]
     return program.where(_column(field).is_in(pl.Series(found, dtype=pl.String).implode()))

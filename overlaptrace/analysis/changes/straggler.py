@@ -78,9 +78,12 @@ def _chosen(graph: Graph, ranks: pl.DataFrame, named: tuple[int, ...]) -> pl.Ser
         return ranks["rank"].is_in(named)
     waiting = graph.matching.calls.filter(~pl.col("between_two")).group_by("launch", "rank")
     ranks = ranks.join(
-        waiting.agg(pl.sum("wait_ns")), on=["launch", "rank"], how="left", maintain_order="left"
+        waiting.agg(pl.sum("peer_wait_ns")),
+        on=["launch", "rank"],
+        how="left",
+        maintain_order="left",
     )
-    waits_less = pl.col("wait_ns").fill_null(0).rank("ordinal") == 1
+    waits_less = pl.col("peer_wait_ns").fill_null(0).rank("ordinal") == 1
     return ranks.select(((pl.len() > 2) | waits_less).over("stage")).to_series()
 
 

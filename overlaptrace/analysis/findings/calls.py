@@ -57,7 +57,7 @@ def calls_of(devices: Devices, stretches: pl.DataFrame) -> pl.DataFrame:
     calls = calls.sort("start", "row")
     start, end = calls["start"].to_numpy(), calls["end"].to_numpy()
     ending, marks = np.maximum(end - devices.latency_ns, start), devices.gemms_and_updates
-    own_time = pl.col("comm_ns") - pl.col("wait_ns").fill_null(0)
+    own_time = pl.col("comm_ns") - pl.col("peer_wait_ns").fill_null(0)
     held = graph.start_causes.select(held_by="kind", held_row="source_row")[calls["row"]]
     ahead, line = numbers_of(held["held_row"]), pl.int_range(pl.len())
     computed_until = devices.end[devices.gemms.preceding(start)]

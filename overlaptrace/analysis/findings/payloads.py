@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.analysis.changes.buckets import SMALLEST_BUCKET_BYTES
-from overlaptrace.analysis.changes.selection import launched_in_ranges
+from overlaptrace.analysis.changes.selection import enqueued_in_ranges
 from overlaptrace.analysis.findings.calls import FEWEST_CALLS, STEP
 from overlaptrace.analysis.graph.building.ranges import SYNC_BATCH_NORM
 from overlaptrace.analysis.graph.devices import Devices
@@ -100,4 +100,4 @@ def _follows_batch_norm(calls: pl.DataFrame, devices: Devices) -> pl.Series:
     is_kernel = np.append(graph.where(makes_statistics), False)
     last = compute.preceding(calls["start"].to_numpy())
     follows = is_kernel[last] | is_kernel[compute.preceding(devices.start[last])]
-    return pl.Series(follows | launched_in_ranges(graph, list(SYNC_BATCH_NORM))[calls["row"]])
+    return pl.Series(follows | enqueued_in_ranges(graph, list(SYNC_BATCH_NORM))[calls["row"]])

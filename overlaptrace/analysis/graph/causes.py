@@ -33,7 +33,7 @@ def with_causes(devices: Devices, stretches: pl.DataFrame) -> pl.DataFrame:
     )
     following = devices.main_compute.following(end)
     waiter, awaited = _awaited(devices, following, start)
-    launched = np.append(graph.rows["launch_ns"].fill_null(0).to_numpy(), 0) + devices.offset
+    enqueued = np.append(graph.rows["launch_ns"].fill_null(0).to_numpy(), 0) + devices.offset
     pieces = pl.DataFrame(
         {
             "row": rows,
@@ -44,11 +44,11 @@ def with_causes(devices: Devices, stretches: pl.DataFrame) -> pl.DataFrame:
             "awaited": awaited,
             "awaited_start": devices.start[awaited],
             "awaited_end": devices.end[awaited],
-            "launched": launched[following],
+            "enqueued": enqueued[following],
         }
     )
     pieces = _cut(_cut(pieces, "awaited_start"), "awaited_end")
-    pieces = _cut(pieces, "launched", margin_ns=latency).sort("start")
+    pieces = _cut(pieces, "enqueued", margin_ns=latency).sort("start")
     is_awaited = (pl.col("start") >= pl.col("awaited_start")) & (
         pl.col("end") <= pl.col("awaited_end")
     )
@@ -96,7 +96,7 @@ def _with_cause(devices: Devices, pieces: pl.DataFrame, latency_ns: int) -> pl.D
         on_compute_stream=devices.on_compute_stream[rows],
         # Only a CPU task can have a gap inside: its thread is running Python between two ops.
         in_a_task=2 * devices.compute.spans.covered(start, end) > end - start,
-        next_launch_ns=following["launch_ns"],
+        next_enqueue_ns=following["launch_ns"],
         # With no launch and so no step, the next kernel may well be this step's.
         next_is_unplaced=(pieces["next_row"] != NONE)
         & following["step"].is_null()
@@ -110,7 +110,7 @@ def _with_cause(devices: Devices, pieces: pl.DataFrame, latency_ns: int) -> pl.D
         maintain_order="left",
     )
     compute_left = (pl.col("last_start_ns") >= pl.col("end_ns")).fill_null(False)
-    was_queued = pl.col("next_launch_ns") <= pl.col("start_ns")
+    was_queued = pl.col("next_enqueue_ns") <= pl.col("start_ns")
     ordered = (
         (Cause.SAME_STREAM, pl.col("on_compute_stream")),
         (Cause.HOST_LATE, pl.col("in_a_task")),

@@ -19,7 +19,7 @@ def edges_of(program: Program) -> Edges:
     steps, and the points at which a collective can begin or a blocked host can go on.
     """
     count, at = program.row_count, np.arange(program.row_count)
-    after_stream, after_launch, after_wait, after_sms = map(program.numbers, DELAYS)
+    after_stream, after_enqueue, after_wait, after_sms = map(program.numbers, DELAYS)
     free = program.first_bound + int(program.ranks["bounds"].sum())
     begins, arrivals, free = _collectives(program, free)
     work = Edges.of(Kind.WORK, begins, count + at, program.numbers("cost_ns"))
@@ -38,7 +38,7 @@ def edges_of(program: Program) -> Edges:
     parts = [
         *(work, host, waits, host_waits, entries, arrivals, stream, _steps(program, previous)),
         in_turn[(ahead != NONE) & (lane[ahead] != lane)],
-        Edges.of(Kind.LAUNCH, 2 * count + moment, at, after_launch)[moment != NONE],
+        Edges.of(Kind.LAUNCH, 2 * count + moment, at, after_enqueue)[moment != NONE],
         Edges.of(Kind.ORIGIN, NONE, at, pinned)[pinned != NONE],
     ]
     return Edges.concat(parts)

@@ -127,5 +127,5 @@ CPU = Tolerances(
     cpu_noise.FOLLOWS_NS,
     cpu_noise.SKEW_NS,
     cpu_noise.STALL_NS,
-    cpu_noise.LONGEST_LAUNCH_NS,
+    cpu_noise.LONGEST_ENQUEUE_NS,
 )

@@ -93,7 +93,7 @@ def refusal(graph: Graph, replay: Timing, measured: Timing, fit: Fit) -> str | N
             f"{duration(measured.step_ns)}, which is "
             f"{percent(abs(fit.step_error_pct), decimals=1)} apart (the limit is {limit} %)"
         )
-    if _has_no_launches(graph):
+    if _has_no_enqueues(graph):
         faults.append("no kernel has a launch, so the replay could only copy recorded start times")
     if fit.unexplained_pct > _UNEXPLAINED_PCT:
         faults.append(
@@ -104,12 +104,12 @@ def refusal(graph: Graph, replay: Timing, measured: Timing, fit: Fit) -> str | N
     return f"{'; and '.join(faults)}. {' '.join(_what_is_missing(graph))}" if faults else None
 
 
-def _has_no_launches(graph: Graph) -> bool:
+def _has_no_enqueues(graph: Graph) -> bool:
     return not graph.on_cpu and graph.rows["launch_ns"].null_count() == graph.row_count
 
 
 def _what_is_missing(graph: Graph) -> list[str]:
-    if graph.moments.is_empty() or _has_no_launches(graph):
+    if graph.moments.is_empty() or _has_no_enqueues(graph):
         return [
             "The trace has no host calls. Give the .nsys-rep or its SQLite export instead of a "
             "CSV, or record with torch.profiler's CPU and CUDA activities."

@@ -11,7 +11,7 @@ from overlaptrace.support.lookup import as_text, numbers_of
 
 IS_QUEUED = ~pl.col("inline") & ~pl.col("posted")
 """On a CPU the host runs some ops itself, and posts sends. Neither stands in a stream's queue."""
-DELAYS = ("after_stream_ns", "after_launch_ns", "after_wait_ns", "after_sms_ns")
+DELAYS = ("after_stream_ns", "after_enqueue_ns", "after_wait_ns", "after_sms_ns")
 
 
 @dataclass(eq=False, repr=False)

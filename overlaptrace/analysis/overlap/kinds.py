@@ -4,7 +4,7 @@ A rank's trace stays whole, since a step can wait for the work of one of another
 marked, and `timelines` and the graph then leave the other kinds' steps out of every figure.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,9 +12,9 @@ import msgspec
 import polars as pl
 
 from overlaptrace.analysis.overlap.timeline import timelines
-from overlaptrace.model.job import Job, R, Reduced
+from overlaptrace.model.job import Job, R, Reduced, Reducer, rank_by_rank
 from overlaptrace.model.results import STEP_KINDS
-from overlaptrace.model.trace import DURATION, STEPS, Trace
+from overlaptrace.model.trace import DURATION, STEPS, Trace, from_tables, tables_of
 
 _KIND, _STEP = pl.col("kind"), ("launch", "step")
 _OTHER = "other"
@@ -30,49 +30,42 @@ class KindOfStep:
 
     job: Job
     kind: str
-    steps: Mapping[tuple[int, ...], pl.DataFrame]
-    """By launch and rank: the `kind` and `batch` of each `step`, as the whole job ran it."""
+    steps: pl.DataFrame
+    """The `kind` and `batch` of each rank's steps, as the whole job ran it."""
     is_only_kind: bool
     may_serve: bool = False
 
     def reduce(
         self,
-        function: Callable[[Trace], R],
+        function: Reducer[R],
         *,
         host: bool = False,
         keep: Callable[[R], None] | None = None,
     ) -> Reduced[R]:
-        results: list[R] = []
-
-        def keep_any(found: list[R]) -> None:
-            for result in found:
-                (keep or results.append)(result)
-
         apply = partial(_apply, function, self.kind, self.steps)
-        reduced = self.job.reduce(apply, host=host, keep=keep_any)
+        reduced = self.job.reduce(apply, host=host, keep=keep)
         # A step that was timed without the profiler was a blend of all kinds.
         overhead = reduced.source.overhead if self.is_only_kind else None
         source = msgspec.structs.replace(reduced.source, step_kind=self.kind, overhead=overhead)
-        return Reduced(source, reduced.warnings, results)
+        return Reduced(source, reduced.warnings, reduced.results)
 
     def ranks(
         self, chosen: Collection[tuple[int, int]] | None = None, *, host: bool = False
     ) -> Iterator[Trace]:
         for trace in self.job.ranks(chosen, host=host):
-            yield from _apply(lambda own: own, self.kind, self.steps, trace)
+            yield from _apply(lambda own: [own], self.kind, self.steps, trace)
 
 
 def kinds_of(job: Job) -> list[KindOfStep]:
     """The job for each kind of step that it has, in a fixed order; none for training."""
     if not job.may_serve:
         return []
-    steps = pl.concat(job.reduce(_timed_steps).results)
+    steps = pl.concat(job.reduce(rank_by_rank(_timed_steps)).results)
     if steps["kind"].null_count() == steps.height:
         return []
     steps = _as_the_job_ran_them(steps).with_columns(_KIND.fill_null(_OTHER))
     kinds = sorted(steps["kind"].unique(), key=_ORDER.index)
-    by_rank = steps.drop("time_ns").partition_by("launch", "rank", as_dict=True, include_key=False)
-    return [KindOfStep(job, kind, by_rank, len(kinds) == 1) for kind in kinds]
+    return [KindOfStep(job, kind, steps.drop("time_ns"), len(kinds) == 1) for kind in kinds]
 
 
 def _timed_steps(trace: Trace) -> pl.DataFrame:
@@ -101,14 +94,15 @@ def _as_the_job_ran_them(steps: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _apply(
-    function: Callable[[Trace], R],
-    kind: str,
-    steps: Mapping[tuple[int, ...], pl.DataFrame],
-    trace: Trace,
-) -> list[R]:
-    own = steps[trace.steps.select("launch", "rank").row(0)]
-    if kind not in own["kind"]:
-        return []
-    named = trace.steps.drop("kind", "batch").join(own, on="step", maintain_order="left")
-    return [function(replace(trace, steps=named.select(*STEPS), step_kind=kind))]
+def _apply(function: Reducer[R], kind: str, steps: pl.DataFrame, batch: Trace) -> list[R]:
+    owner = ["launch", "rank"]
+    having = steps.filter(kind == _KIND).select(owner).unique()
+    named = batch.steps.drop("kind", "batch").join(
+        steps, on=[*owner, "step"], maintain_order="left"
+    )
+    tables = {
+        name: table.join(having, on=owner, how="semi", maintain_order="left")
+        for name, table in (tables_of(batch) | {"steps": named.select(*STEPS)}).items()
+    }
+    marked = replace(from_tables(tables), source=batch.source, step_kind=kind)
+    return list(function(marked)) if marked.steps.height else []

@@ -10,7 +10,7 @@ from overlaptrace.analysis.overlap.figures import timeline_figures
 from overlaptrace.analysis.overlap.kinds import kinds_of
 from overlaptrace.analysis.overlap.timeline import timelines
 from overlaptrace.analysis.overlap.typical import typical_of_ranks, with_typical
-from overlaptrace.model.job import Job
+from overlaptrace.model.job import Job, rank_by_rank
 from overlaptrace.model.results import Analysis, Figures, RankFigures, Source, Summary, add_figures
 from overlaptrace.model.trace import Trace
 from overlaptrace.model.warnings import Code, TraceWarning
@@ -37,7 +37,7 @@ def with_kinds(whole: Analysis, kinds: list[Analysis]) -> Analysis:
 
 
 def _analyze(job: Job) -> Analysis:
-    reduced = job.reduce(_analyze_rank)
+    reduced = job.reduce(rank_by_rank(_analyze_rank))
     ranks, breakdowns = zip(*(pair for own in reduced.results for pair in own), strict=True)
     return analysis_of(list(ranks), reduced.source, reduced.warnings, breakdowns)
 

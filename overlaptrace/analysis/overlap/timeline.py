@@ -202,14 +202,14 @@ class Timeline:
         outside = np.flatnonzero(self.step_positions < 0)
         if not len(outside):
             return first_start
-        launches, ids = (
+        enqueues, ids = (
             values_at(self.rows[name], outside) for name in ("launch_ns", "correlation")
         )
         is_theirs = (self.step_positions >= first) & (self.step_positions < last)
         first_id = self.rows["correlation"].filter(is_theirs).min()
         # Work launched before the capture has no launch time, but its id still shows its order.
         earlier = self.starts[outside] < first_start
-        for values, limit in ((ids, first_id), (launches, first_start)):
+        for values, limit in ((ids, first_id), (enqueues, first_start)):
             if limit is not None:
                 is_before = (values < limit).fill_null(False).to_numpy()
                 earlier = np.where(values.is_null().to_numpy(), earlier, is_before)
@@ -250,8 +250,8 @@ def held_first_row(rows: pl.DataFrame, steps: pl.DataFrame) -> int | None:
     """
     if steps["kind"][0] is None or (first := rows["start_ns"].arg_min()) is None:
         return None
-    start, launch = rows["start_ns"][first], rows["launch_ns"][first]
-    return first if launch is not None and start - launch > _QUEUED_NS else None
+    start, enqueued = rows["start_ns"][first], rows["launch_ns"][first]
+    return first if enqueued is not None and start - enqueued > _QUEUED_NS else None
 
 
 def _in_steps(table: pl.DataFrame, steps: pl.DataFrame) -> pl.Series:

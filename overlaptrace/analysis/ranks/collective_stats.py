@@ -23,12 +23,12 @@ def collective_stats(calls: pl.DataFrame, owners: Owners) -> list[CollectiveStat
     # Only matched calls give a transfer time; without any, whole durations give a lower bound.
     timed = moves & pl.col("bytes").is_not_null() & (matched | ~matched.any())
     waiting = (
-        calls.filter((pl.col("wait_ns") > 0) & ~pl.col("between_two"))
+        calls.filter((pl.col("peer_wait_ns") > 0) & ~pl.col("between_two"))
         .group_by(*_KEY, "last_rank")
-        .agg(pl.col("wait_ns").sum())
+        .agg(pl.col("peer_wait_ns").sum())
     )
     stragglers = (
-        waiting.sort(-pl.col("wait_ns"), "last_rank")
+        waiting.sort(-pl.col("peer_wait_ns"), "last_rank")
         .unique(_KEY, keep="first")
         .select(*_KEY, straggler="last_rank")
     )
@@ -44,8 +44,8 @@ def collective_stats(calls: pl.DataFrame, owners: Owners) -> list[CollectiveStat
         exposed_ns=pl.col("exposed_ns").sum(),
         bytes_per_call=pl.col("bytes").filter(moves).mean(),
         matched_calls=matched.sum(),
-        transfer_ns=pl.when(matched.any()).then((pl.col("comm_ns") - pl.col("wait_ns")).sum()),
-        wait_ns=pl.when(matched.any()).then(pl.col("wait_ns").sum()),
+        transfer_ns=pl.when(matched.any()).then((pl.col("comm_ns") - pl.col("peer_wait_ns")).sum()),
+        wait_ns=pl.when(matched.any()).then(pl.col("peer_wait_ns").sum()),
         timed_bytes=pl.col("bytes").filter(timed).cast(pl.Int128).sum(),
         timed_ns=pl.coalesce("transfer_ns", "comm_ns").filter(timed).sum(),
     )

@@ -71,13 +71,13 @@ def _with_borrowed_arguments(ranks: Sequence[RankCalls], world_size: int) -> lis
 def _borrow(
     bare: RankCalls, donors: dict[str, list[RankCalls]], world_groups: set[str]
 ) -> pl.DataFrame:
-    calls = _in_launch_order(bare)
+    calls = _in_enqueue_order(bare)
     lowest = {name: first for name, _, first in bare.groups}
     for name in sorted(world_groups | lowest.keys()):
         fellows = (own for own in donors.get(name, ()) if _is_in(own, name, lowest.get(name)))
         if (donor := next(fellows, None)) is None:
             continue
-        theirs = _in_launch_order(donor)
+        theirs = _in_enqueue_order(donor)
         if theirs["collective"].equals(calls["collective"]):
             taken = pl.lit(theirs["group"] == name) & ~IS_POINT_TO_POINT
             calls = calls.with_columns(
@@ -86,7 +86,7 @@ def _borrow(
     return calls
 
 
-def _in_launch_order(own: RankCalls) -> pl.DataFrame:
+def _in_enqueue_order(own: RankCalls) -> pl.DataFrame:
     return own.calls.sort("device", pl.coalesce("launch_ns", "start_ns"), "call")
 
 

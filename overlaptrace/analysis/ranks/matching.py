@@ -55,7 +55,7 @@ class Matching:
     partner         the other rank of such a call
     size            the number of members, if known
     offset_ns       what puts this rank's times on the job's clock
-    transfer_ns, wait_ns, last_rank
+    transfer_ns, peer_wait_ns, last_rank
     """
     clocks: Mapping[tuple[int, int], Clock]
     """By launch and rank."""
@@ -222,7 +222,7 @@ def _numbered(calls: pl.DataFrame) -> pl.DataFrame:
 
 
 def _split(calls: pl.DataFrame) -> pl.DataFrame:
-    """Adds `transfer_ns`, `last_rank` and `wait_ns`.
+    """Adds `transfer_ns`, `last_rank` and `peer_wait_ns`.
 
     A rank can leave a broadcast early, so there the shortest stay need not be the last one.
     """
@@ -237,7 +237,7 @@ def _split(calls: pl.DataFrame) -> pl.DataFrame:
             transfer_ns=pl.when(_IS_MATCHED).then(pl.col("comm_ns").get(last).over(_ID)),
             last_rank=pl.when(_IS_MATCHED).then(pl.col("rank").get(last).over(_ID)),
         )
-        .with_columns(wait_ns=pl.when(_IS_MATCHED).then(pl.min_horizontal(surplus, lead)))
+        .with_columns(peer_wait_ns=pl.when(_IS_MATCHED).then(pl.min_horizontal(surplus, lead)))
         .drop("may_be_awaited")
     )
 

@@ -126,9 +126,9 @@ def _join_hosts(
         return
     free = list(members)
     for number in sorted(hosts, key=lambda each: id_number(origins[each].pid)):
-        launches = frames["calls"].filter(origin=number).select("correlation", launch_ns="start_ns")
-        launched = frames["kernel"].join(launches, on="correlation")
-        counts = launched.filter(pl.col("launch_ns") <= pl.col("start_ns"))["origin"].value_counts()
+        enqueues = frames["calls"].filter(origin=number).select("correlation", launch_ns="start_ns")
+        enqueued = frames["kernel"].join(enqueues, on="correlation")
+        counts = enqueued.filter(pl.col("launch_ns") <= pl.col("start_ns"))["origin"].value_counts()
         by_origin = dict(counts.iter_rows())
         scores = [sum(by_origin.get(each, 0) for each in own) for own in free]
         if any(scores):

@@ -58,14 +58,14 @@ def with_messages(
     if operations.is_empty():
         return work
     kernels = work["correlation"].filter(work["name"].str.starts_with("nccl"))
-    launches = calls.select("thread", "correlation", launch_ns="start_ns").filter(
+    enqueues = calls.select("thread", "correlation", launch_ns="start_ns").filter(
         pl.col("correlation").is_in(kernels.implode())
     )
     served = (
         _operations(operations, communicators)
         .sort("start_ns")
         .join_asof(
-            launches.sort("launch_ns"),
+            enqueues.sort("launch_ns"),
             left_on="start_ns",
             right_on="launch_ns",
             by="thread",

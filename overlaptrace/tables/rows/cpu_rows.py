@@ -42,7 +42,7 @@ def cpu_rows(process: RawProcess) -> pl.DataFrame:
         every_span = library_collectives(ranges, "gloo:", process.identity.only_group_size)
         described = _described_calls(ranges)
         copying = every_span.filter(~_IS_POINT_TO_POINT)
-        collectives = _outside(_with_gloo_launches(copying, process.ops, described), marked)
+        collectives = _outside(_with_gloo_enqueues(copying, process.ops, described), marked)
         transfers = _outside(every_span.filter(_IS_POINT_TO_POINT), marked)
         around = surrounding(described, transfers["thread"], transfers["start_ns"])
         transfers = _with_groups(transfers, take(described, around))
@@ -63,7 +63,7 @@ def cpu_rows(process: RawProcess) -> pl.DataFrame:
         _as_rows(_with_task_fields(marked), "comm"),
         *(_as_rows(part.with_columns(role=role), "comm") for part in gloo),
     ]
-    rows = _with_launches(pl.concat(parts), ranges).sort("stream", "start_ns", "end_ns", "name")
+    rows = _with_enqueues(pl.concat(parts), ranges).sort("stream", "start_ns", "end_ns", "name")
     rows = without_ids_of_futures(rows, ranges)
     return rows.with_columns(category=pl.when(IS_COMPUTE).then(categories_of(rows["name"])))
 
@@ -72,7 +72,7 @@ def cpu_waits(ranges: pl.DataFrame) -> pl.DataFrame:
     waits = ranges.filter(NAME.str.starts_with("stream:wait ")).select(
         stream="thread", correlation=number_field("id"), on_correlation=number_field("on")
     )
-    marks = _launch_marks(ranges).select("correlation", launch_ns="mark_ns")
+    marks = _enqueue_marks(ranges).select("correlation", launch_ns="mark_ns")
     return (
         waits.drop_nulls("correlation")
         .join(_entry_streams(ranges), on="on_correlation", how="left", maintain_order="left")
@@ -140,7 +140,7 @@ def _entry_streams(ranges: pl.DataFrame) -> pl.DataFrame:
     return entries.unique("on_correlation")
 
 
-def _launch_marks(ranges: pl.DataFrame) -> pl.DataFrame:
+def _enqueue_marks(ranges: pl.DataFrame) -> pl.DataFrame:
     marks = ranges.filter(NAME.str.starts_with("stream:launch ")).select(
         correlation=number_field("id"), mark_ns="start_ns", mark_thread="thread"
     )
@@ -160,9 +160,9 @@ def _as_rows(frame: pl.DataFrame, kind: str) -> pl.DataFrame:
     return rows.with_columns(pl.col("role").fill_null("transfer")) if kind == "comm" else rows
 
 
-def _with_launches(rows: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
+def _with_enqueues(rows: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
     """An enqueued task was launched at its mark. Other work is launched by running it."""
-    marks = _launch_marks(ranges)
+    marks = _enqueue_marks(ranges)
     unmarked = pl.when(pl.col("correlation").is_null() | marks.is_empty()).then("start_ns")
     return rows.join(marks, on="correlation", how="left").with_columns(
         launch_ns=pl.coalesce("mark_ns", "launch_ns", unmarked),
@@ -195,7 +195,7 @@ def _with_groups(spans: pl.DataFrame, described: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _with_gloo_launches(
+def _with_gloo_enqueues(
     spans: pl.DataFrame, ops: pl.DataFrame, described: pl.DataFrame
 ) -> pl.DataFrame:
     """Ties each collective to the op that posted it, and so to its step, label and group."""

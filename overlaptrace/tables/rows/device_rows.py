@@ -216,7 +216,7 @@ def _untimed_transfer_warnings(rows: pl.DataFrame) -> list[TraceWarning]:
     return [TraceWarning(Code.DROPPED_COMMUNICATION, message)] if count else []
 
 
-def _kernel_launches(calls: pl.DataFrame) -> pl.DataFrame:
+def _kernel_enqueues(calls: pl.DataFrame) -> pl.DataFrame:
     names = [name for name in calls["name"].unique() if _KERNEL_LAUNCH.search(name)]
     return calls.filter(NAME.is_in(names)) if names else calls.clear()
 
@@ -224,10 +224,10 @@ def _kernel_launches(calls: pl.DataFrame) -> pl.DataFrame:
 def _lost_kernel_warnings(process: RawProcess, rows: pl.DataFrame) -> list[TraceWarning]:
     calls = process.calls
     has_no_work = positions(process.work["correlation"], calls["correlation"]) < 0
-    lost = _kernel_launches(rows_where(calls, pl.Series(has_no_work)))
+    lost = _kernel_enqueues(rows_where(calls, pl.Series(has_no_work)))
     if lost.is_empty():
         return []
-    launches = _kernel_launches(calls)
+    enqueues = _kernel_enqueues(calls)
     # A launch after the last recorded kernel began was merely outrun by the end of the capture.
     graphs = lost.filter(
         NAME.str.contains("GraphLaunch") & (pl.col("start_ns") < process.work["start_ns"].max())
@@ -242,17 +242,17 @@ def _lost_kernel_warnings(process: RawProcess, rows: pl.DataFrame) -> list[Trace
         )
         return [TraceWarning(Code.OPAQUE_GRAPHS, message)]
     warnings = _lost_collective_warnings(process, rows, lost)
-    if lost.height <= _LOST_SHARE_WORTH_A_WARNING * launches.height:
+    if lost.height <= _LOST_SHARE_WORTH_A_WARNING * enqueues.height:
         return warnings
     message = (
-        f"{lost.height:,} of {launches.height:,} kernel launches have no kernel in the trace, so "
+        f"{lost.height:,} of {enqueues.height:,} kernel launches have no kernel in the trace, so "
         "the figures miss that work. The capture ended before they ran, the profiler's buffer "
         "overflowed, or they were captured into a graph. Synchronise before the capture ends, "
         "or record fewer steps."
     )
     warnings.append(TraceWarning(Code.LAUNCHES_WITHOUT_KERNELS, message))
-    if lost.height > _LOST_SHARE_THAT_SPOILS_FIGURES * launches.height:
-        share = percent(100 * lost.height / launches.height, decimals=0)
+    if lost.height > _LOST_SHARE_THAT_SPOILS_FIGURES * enqueues.height:
+        share = percent(100 * lost.height / enqueues.height, decimals=0)
         message = f"with {share} of the kernels missing, the figures cannot be compared."
         warnings.append(TraceWarning(Code.KERNELS_MISSING, message))
     return warnings
@@ -266,16 +266,16 @@ def _lost_collective_warnings(
     found = [surrounding(each, lost["thread"], lost["start_ns"]) >= 0 for each in places]
     times = lost["start_ns"].to_numpy()[found[0] | found[1]]
     recorded = rows.filter(IS_COMM)["launch_ns"]
-    launched = len(times) + len(recorded)
+    enqueued = len(times) + len(recorded)
     # Those after the last recorded one may only have been outrun by the end of the capture.
     earlier = np.sum(times < np.max(recorded.drop_nulls().to_numpy(), initial=0))
     if (
-        earlier <= _LOST_SHARE_WORTH_A_WARNING * launched
-        and len(times) <= _LOST_SHARE_THAT_SPOILS_FIGURES * launched
+        earlier <= _LOST_SHARE_WORTH_A_WARNING * enqueued
+        and len(times) <= _LOST_SHARE_THAT_SPOILS_FIGURES * enqueued
     ):
         return []
     message = (
-        f"{len(times):,} of {launched:,} collectives were launched and have no kernel in the "
+        f"{len(times):,} of {enqueued:,} collectives were launched and have no kernel in the "
         "trace, so communication is understated. Synchronise before the capture ends, or record "
         "fewer steps."
     )

@@ -148,18 +148,18 @@ def _around(ranges: pl.DataFrame, served: pl.DataFrame) -> Ints:
 
 def _search(process: RawProcess, rows: pl.DataFrame) -> Steps | None:
     # Each stream's launches are in order already, and a stable sort only merges them.
-    launches = np.sort(rows["launch_ns"].drop_nulls().to_numpy(), kind="stable")
-    if not len(launches):
+    enqueues = np.sort(rows["launch_ns"].drop_nulls().to_numpy(), kind="stable")
+    if not len(enqueues):
         return None
     ranges = _in_capture(process.ranges)
     threads = search.working_threads(rows, process.identity.pid)
-    repeating = search.repeating_ranges(ranges, launches, threads)
+    repeating = search.repeating_ranges(ranges, enqueues, threads)
     if repeating is not None and repeating[0].height > 1:
         found, pattern = repeating
         return _steps(found, _distinct_numbers(found, pattern), "ranges", pattern)
-    if (stretches := search.optimizer_steps(ranges, rows, launches)) is not None:
+    if (stretches := search.optimizer_steps(ranges, rows, enqueues)) is not None:
         return _steps(stretches, None, "optimizer", search.OPTIMIZER_STEP)
-    if (stretches := search.graph_launches(process.calls, rows, launches)) is not None:
+    if (stretches := search.graph_launches(process.calls, rows, enqueues)) is not None:
         return _steps(stretches, None, "graphs", search.GRAPH_LAUNCH)
     return None
 
@@ -202,8 +202,8 @@ def assign_steps(
     """The rows with their `step`."""
     if not steps["marked"][0]:
         return rows.with_columns(step=steps["step"][0])
-    has_launches = rows["launch_ns"].null_count() < rows.height
-    times = rows["launch_ns" if has_launches else "start_ns"].fill_null(np.iinfo(np.int64).min)
+    has_enqueues = rows["launch_ns"].null_count() < rows.height
+    times = rows["launch_ns" if has_enqueues else "start_ns"].fill_null(np.iinfo(np.int64).min)
     found = innermost(steps["start_ns"].to_numpy(), steps["end_ns"].to_numpy(), times.to_numpy())
     rows = rows.with_columns(take(steps["step"].to_frame(), found))
     warnings += _coverage_warnings(rows, steps)

@@ -27,7 +27,7 @@ _LONGEST_GRAPH_CYCLE = 512
 
 
 def repeating_ranges(
-    ranges: pl.DataFrame, launches: Ints, threads: list[int]
+    ranges: pl.DataFrame, enqueues: Ints, threads: list[int]
 ) -> tuple[pl.DataFrame, str] | None:
     """The outermost ranges of one name, but for its numbers, that hold nearly all launches.
 
@@ -41,9 +41,9 @@ def repeating_ranges(
     starts, ends = labels["start_ns"].to_numpy(), labels["end_ns"].to_numpy()
     labels = labels.with_columns(
         family=NAME.str.replace_all(r"[0-9]+", "0"),
-        held=np.searchsorted(launches, ends) - np.searchsorted(launches, starts),
+        held=np.searchsorted(enqueues, ends) - np.searchsorted(enqueues, starts),
     )
-    needed = _NEARLY_ALL * len(launches)
+    needed = _NEARLY_ALL * len(enqueues)
     likely = labels.filter(pl.col("held").sum().over("family") >= needed)
     found = []
     for (family,), own in likely.partition_by("family", as_dict=True).items():
@@ -75,7 +75,7 @@ def across_threads(ranges: pl.DataFrame) -> pl.DataFrame:
 
 
 def optimizer_steps(
-    ranges: pl.DataFrame, rows: pl.DataFrame, launches: Ints
+    ranges: pl.DataFrame, rows: pl.DataFrame, enqueues: Ints
 ) -> pl.DataFrame | None:
     """From the end of one iteration's update to the end of the next one's.
 
@@ -87,13 +87,13 @@ def optimizer_steps(
         updates = Spans.union_of(times, times + 1)
     if len(updates) < 2:
         return None
-    before = np.searchsorted(launches, updates.starts)
-    between = before - np.append(0, np.searchsorted(launches, updates.ends[:-1]))
+    before = np.searchsorted(enqueues, updates.starts)
+    between = before - np.append(0, np.searchsorted(enqueues, updates.ends[:-1]))
     if between[1:].max() < _SAME_ITERATION_SHARE * between[0]:
         return None
     ends = updates.ends[np.append(between[1:] > _SAME_ITERATION_SHARE * between[1:].max(), True)]
-    starts = np.append(min(launches[0], ends[0]), ends[:-1])
-    held = np.searchsorted(launches, ends) - np.searchsorted(launches, starts)
+    starts = np.append(min(enqueues[0], ends[0]), ends[:-1])
+    held = np.searchsorted(enqueues, ends) - np.searchsorted(enqueues, starts)
     if len(ends) < 2:
         return None
     alike = abs(held - np.median(held[1:])) <= _ALIKE_WITHIN * np.median(held[1:])
@@ -104,7 +104,7 @@ def optimizer_steps(
     return pl.DataFrame({"start_ns": starts[first:], "end_ns": ends[first:]})
 
 
-def graph_launches(calls: pl.DataFrame, rows: pl.DataFrame, launches: Ints) -> pl.DataFrame | None:
+def graph_launches(calls: pl.DataFrame, rows: pl.DataFrame, enqueues: Ints) -> pl.DataFrame | None:
     """From one launch of a CUDA graph to the next; of a cycle of graphs, if they take turns."""
     names = calls["name"].unique()
     names = names.filter(names.str.contains(GRAPH_LAUNCH))
@@ -121,5 +121,5 @@ def graph_launches(calls: pl.DataFrame, rows: pl.DataFrame, launches: Ints) -> p
     cycle = next((each for each in cycles if np.array_equal(counts[each:], counts[:-each])), None)
     if cycle is None:
         return None
-    bounds = np.append(starts.to_numpy(), launches[-1] + 1)[::cycle]
+    bounds = np.append(starts.to_numpy(), enqueues[-1] + 1)[::cycle]
     return pl.DataFrame({"start_ns": bounds[:-1], "end_ns": bounds[1:]})

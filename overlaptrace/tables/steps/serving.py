@@ -82,7 +82,7 @@ def engine_steps(ranges: pl.DataFrame, rows: pl.DataFrame) -> pl.DataFrame | Non
     forwards = [(each.start + each.end) // 2 for each in every if each.is_step]
     if not forwards:
         return None
-    _widen(every, _Launches(rows), picks.tolist())
+    _widen(every, _Enqueues(rows), picks.tolist())
     steps = [(e.start, e.end, e.kind, e.batch, e.waited) for e in every if e.is_step]
     columns = {"start_ns": int, "end_ns": int, "kind": str, "batch": int, "waited": bool}
     return pl.DataFrame(steps, columns, orient="row").with_columns(forward_ns=pl.Series(forwards))
@@ -197,7 +197,7 @@ def _with_drafts(forwards: list[_Iteration]) -> list[_Iteration]:
     return steps + [_Iteration(each.start, each.end, is_step=False) for each in drafts]
 
 
-class _Launches:
+class _Enqueues:
     """A process's launches in order."""
 
     def __init__(self, rows: pl.DataFrame) -> None:
@@ -219,7 +219,7 @@ class _Launches:
         return max(time, int(self._done[np.searchsorted(self.times, time)]))
 
 
-def _widen(every: list[_Iteration], launches: _Launches, picks: list[int]) -> None:
+def _widen(every: list[_Iteration], enqueues: _Enqueues, picks: list[int]) -> None:
     """Gives each iteration its launches outside the ranges, and says which followed a wait."""
     unknown = []
     for before, after in pairwise(every):
@@ -227,46 +227,46 @@ def _widen(every: list[_Iteration], launches: _Launches, picks: list[int]) -> No
         if own and after.is_scheduled:
             closes, after.start, after.waited = own[0], own[-1], len(own) > 1
         else:
-            after.start = _opening(before, after, launches)
+            after.start = _opening(before, after, enqueues)
             closes = min([after.start, *own])
             unknown.append((before, after))
         # A data-parallel rank without requests runs dummy batches, which vLLM gives no range.
-        calls = launches.calls(before.end, closes)
-        if calls > _CALLS_OF_SAMPLING and calls >= launches.calls(before.start, before.end) > 0:
+        calls = enqueues.calls(before.end, closes)
+        if calls > _CALLS_OF_SAMPLING and calls >= enqueues.calls(before.start, before.end) > 0:
             after.waited = True
         else:
-            _close(before, closes, launches)
+            _close(before, closes, enqueues)
         after.waited |= not before.is_step
-        after.waited &= launches.drained(before.end) < after.start
-    _close_last(every[-1], launches, picks)
-    pauses = [(after, after.start - launches.drained(before.end)) for before, after in unknown]
+        after.waited &= enqueues.drained(before.end) < after.start
+    _close_last(every[-1], enqueues, picks)
+    pauses = [(after, after.start - enqueues.drained(before.end)) for before, after in unknown]
     usual = median([pause for step, pause in pauses if step.kind != "prefill"] or [0])
     for step, pause in pauses:
         is_long = pause > max(_WAIT_BEFORE_PREFILL_NS, _WAIT_FACTOR * usual)
         step.waited |= pause > _WAIT_NS or (is_long and step.kind == "prefill")
 
 
-def _opening(before: _Iteration, after: _Iteration, launches: _Launches) -> int:
+def _opening(before: _Iteration, after: _Iteration, enqueues: _Enqueues) -> int:
     """The launches between two ranges are parted at the longest pause.
 
     Only a pipeline's receive comes ahead of a range that holds its own preparation.
     """
-    within = launches.between(before.end, after.start)
-    times = np.concatenate([[before.end], launches.times[within], [after.start]])
+    within = enqueues.between(before.end, after.start)
+    times = np.concatenate([[before.end], enqueues.times[within], [after.start]])
     pauses = np.diff(times)
     if after.prepares_inside:
-        pauses[:-1] *= launches.is_transfer[within]
+        pauses[:-1] *= enqueues.is_transfer[within]
     return int(times[len(pauses) - pauses[::-1].argmax()])
 
 
-def _close(step: _Iteration, limit: int, launches: _Launches) -> None:
-    if len(own := launches.times[launches.between(step.end, limit)]):
+def _close(step: _Iteration, limit: int, enqueues: _Enqueues) -> None:
+    if len(own := enqueues.times[enqueues.between(step.end, limit)]):
         step.end = int(own[-1]) + 1
 
 
-def _close_last(step: _Iteration, launches: _Launches, picks: list[int]) -> None:
+def _close_last(step: _Iteration, enqueues: _Enqueues, picks: list[int]) -> None:
     """No range follows it, so it takes the launches up to the next pick or the first long pause."""
     later, end = [pick for pick in picks if pick >= step.end][:1], None
     while end != step.end:
         end = step.end
-        _close(step, min([launches.drained(end) + _WAIT_BEFORE_PREFILL_NS, *later]), launches)
+        _close(step, min([enqueues.drained(end) + _WAIT_BEFORE_PREFILL_NS, *later]), enqueues)

@@ -90,8 +90,8 @@ def _autograd_threads(
     if main_thread is None or main_thread not in rows["thread"]:
         return []
     others = rows.filter(pl.col("thread") != main_thread).drop_nulls("launch_ns")
-    launches = others["launch_ns"].to_numpy()
-    during = Spans.of_rows(main_backward).covered(launches, launches + 1)
+    enqueues = others["launch_ns"].to_numpy()
+    during = Spans.of_rows(main_backward).covered(enqueues, enqueues + 1)
     threads = (
         others.with_columns(during=pl.Series(during))
         .group_by("thread")

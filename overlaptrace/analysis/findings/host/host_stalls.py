@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.analysis.changes.durations import RemoveSync, ScaleHost
-from overlaptrace.analysis.changes.selection import launched_in_ranges, range_names, time_in_ranges
+from overlaptrace.analysis.changes.selection import enqueued_in_ranges, range_names, time_in_ranges
 from overlaptrace.analysis.findings.context import DEVICE, Context
 from overlaptrace.analysis.findings.host.gaps import gaps_before, host_bound_ns, host_places
 from overlaptrace.analysis.findings.host.host_bound import uses_cuda_graphs
@@ -123,7 +123,7 @@ def _unknown(context: Context) -> Iterator[Pattern]:
     if not pauses.any():
         return
     # A range that runs the model holds launches too, which stay.
-    is_apart = bool(names) and not (launched_in_ranges(graph, names) & graph.where(IS_GEMM)).any()
+    is_apart = bool(names) and not (enqueued_in_ranges(graph, names) & graph.where(IS_GEMM)).any()
     change = ScaleHost(((label_family(names[0]) or "", 0),)) if is_apart else _WithoutPauses(pauses)
     is_graphed = uses_cuda_graphs(graph)
     time = duration(int(idle["time_ns"].sum()) / context.rank_steps)

@@ -41,7 +41,7 @@ def find(context: Context) -> Iterator[Pattern]:
         context.least_gain_ns
     )
     late = steps.filter(pl.col("rank").is_in(ranks) if ranks else is_latest)
-    waiting = calls.filter(pl.col("wait_ns") > 0)
+    waiting = calls.filter(pl.col("peer_wait_ns") > 0)
     theirs = waiting.filter(pl.col("last_rank").is_in(late["rank"].unique().implode()))
     axis = main_axis(theirs if theirs.height else waiting)
     waiting_ns = float(waiting["waiting_ns"].sum()) / context.rank_steps
@@ -58,7 +58,7 @@ def find(context: Context) -> Iterator[Pattern]:
         message=f"{message} {reason.text}",
         lines=pl.concat([waiting["wait_line"], reason.lines]),
         places=places(
-            waiting, "name", by="waiting_ns", end_ns=pl.col("start_ns") + pl.col("wait_ns")
+            waiting, "name", by="waiting_ns", end_ns=pl.col("start_ns") + pl.col("peer_wait_ns")
         ),
         change=lambda: FixStraggler(tuple(ranks)),
         bound_ns=bound_ns,
@@ -91,10 +91,10 @@ def _described(
 
 def _within_stages(context: Context) -> pl.DataFrame:
     """The matched calls within one stage. Between a pipeline's stages, waiting is the bubble."""
-    calls = context.calls.filter(pl.col("wait_ns").is_not_null())
+    calls = context.calls.filter(pl.col("peer_wait_ns").is_not_null())
     if context.pipeline is not None:
         calls = calls.filter(~pl.col(_ID).is_in(context.pipeline.spanning.implode()))
-    return calls.with_columns(waiting_ns=pl.min_horizontal("wait_ns", "exposed_ns"))
+    return calls.with_columns(waiting_ns=pl.min_horizontal("peer_wait_ns", "exposed_ns"))
 
 
 def _lateness(context: Context, calls: pl.DataFrame) -> pl.DataFrame:
@@ -102,10 +102,10 @@ def _lateness(context: Context, calls: pl.DataFrame) -> pl.DataFrame:
 
     A rank that is late only for having waited itself has waited, and so does not stand out.
     """
-    steps = calls.group_by(RANK_STEP).agg(pl.sum("wait_ns")).sort(RANK_STEP)
+    steps = calls.group_by(RANK_STEP).agg(pl.sum("peer_wait_ns")).sort(RANK_STEP)
     stage = context.pipeline.stage_of(steps["rank"]) if context.pipeline else pl.lit(0)
-    usual = pl.col("wait_ns").quantile(_ON_TIME, "higher").over("launch", "step", "stage")
-    return steps.with_columns(stage=stage).with_columns(late_ns=usual - pl.col("wait_ns"))
+    usual = pl.col("peer_wait_ns").quantile(_ON_TIME, "higher").over("launch", "step", "stage")
+    return steps.with_columns(stage=stage).with_columns(late_ns=usual - pl.col("peer_wait_ns"))
 
 
 def _usually_late(context: Context, steps: pl.DataFrame) -> pl.DataFrame:
@@ -143,10 +143,10 @@ def _fewest(context: Context, late: pl.DataFrame) -> list[int]:
 
 def _bound_ns(context: Context, waiting: pl.DataFrame) -> int:
     """For one step. Waiting that is hidden can still delay the calls that queue behind it."""
-    waits = waiting.group_by("launch", "rank").agg(pl.sum("wait_ns"))
+    waits = waiting.group_by("launch", "rank").agg(pl.sum("peer_wait_ns"))
     exposed = context.calls.group_by("launch", "rank").agg(pl.sum("exposed_ns"))
     most = waits.join(exposed, on=["launch", "rank"]).select(
-        pl.min_horizontal("wait_ns", "exposed_ns").max()
+        pl.min_horizontal("peer_wait_ns", "exposed_ns").max()
     )
     per_step = (most.item() or 0) * context.graph.ranks.height / context.rank_steps
     return min(int(per_step), context.step_ns)

@@ -29,7 +29,7 @@ def find(context: Context) -> Iterator[Pattern]:
     # A kernel's loss goes to the last call that began before it ended.
     at = np.searchsorted(context.calls["start"], devices.end[slowed["row"]]) - 1
     slowed = slowed.hstack(context.calls.select(*_FAMILY, "line")[at.clip(0)]).filter(at >= 0)
-    hidden = pl.col("comm_ns") - pl.col("wait_ns").fill_null(0) - pl.col("stall_ns")
+    hidden = pl.col("comm_ns") - pl.col("peer_wait_ns").fill_null(0) - pl.col("stall_ns")
     for _, kernels in slowed.sort(_FAMILY).group_by(_FAMILY, maintain_order=True):
         calls = context.calls.join(kernels, on=_FAMILY, how="semi", nulls_equal=True)
         lost_ns, hidden_ns = float(kernels["lost_ns"].sum()), calls.select(hidden.sum()).item()

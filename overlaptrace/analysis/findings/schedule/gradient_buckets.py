@@ -8,7 +8,7 @@ import polars as pl
 from overlaptrace.analysis.changes.buckets import Rebucket
 from overlaptrace.analysis.changes.order import Hide
 from overlaptrace.analysis.changes.overlap import IssueEarly
-from overlaptrace.analysis.changes.selection import launched_in_ranges
+from overlaptrace.analysis.changes.selection import enqueued_in_ranges
 from overlaptrace.analysis.findings.calls import STEP
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, largest, of_calls
@@ -92,7 +92,7 @@ def _one_for_each_parameter(context: Context) -> Iterator[Pattern]:
 
 def _is_compiled(graph: Graph) -> bool:
     """Whether the backward pass of `torch.compile` launches GEMMs."""
-    return bool((graph.where(IS_GEMM) & launched_in_ranges(graph, [COMPILED_BACKWARD])).any())
+    return bool((graph.where(IS_GEMM) & enqueued_in_ranges(graph, [COMPILED_BACKWARD])).any())
 
 
 def _best_size(context: Context, gradients: pl.DataFrame) -> int | None:

@@ -21,7 +21,7 @@ def _needlessly_serial(context: Context) -> pl.DataFrame:
     timing is read as a wait.
     """
     graph, causes = context.graph, context.graph.start_causes
-    kernels = graph.rows.select("kind", waiter="row", next_launch_ns="launch_ns")
+    kernels = graph.rows.select("kind", waiter="row", next_enqueue_ns="launch_ns")
     held = (
         causes.filter(kind="sms")
         .select(waiter="row", row="source_row")
@@ -37,7 +37,7 @@ def _needlessly_serial(context: Context) -> pl.DataFrame:
     )
     return calls.with_columns(
         holds_compute=(
-            pl.col("next_launch_ns") < pl.col("end_ns") - context.devices.latency_ns
+            pl.col("next_enqueue_ns") < pl.col("end_ns") - context.devices.latency_ns
         ).fill_null(False),
         was_held=is_held,
     ).filter(pl.col("holds_compute") | pl.col("was_held"))

@@ -28,7 +28,7 @@ def find(context: Context) -> Iterator[Pattern]:
         found = context.calls.filter(carries(payload), ~_DESCRIBES_A_LARGER_CALL)
         count = round(found.height / max(found.select(STEP).n_unique(), 1))
         # Beyond the shortest, the time of an unmatched call may be waiting for a late rank.
-        shortest = pl.when(pl.col("wait_ns").is_null()).then(pl.min("comm_ns"))
+        shortest = pl.when(pl.col("peer_wait_ns").is_null()).then(pl.min("comm_ns"))
         latency_ns = found.select(pl.min_horizontal("stall_ns", shortest).sum()).item()
         if count < FEWEST_CALLS or not context.matters(latency_ns):
             continue

@@ -79,13 +79,13 @@ def _with_unrelated_work(context: Context, stalls: pl.DataFrame) -> pl.DataFrame
     first, began = stalls["next_row"].to_numpy(), stalls["start_ns"].to_numpy()
     lane = np.append(graph.runs("lane"), NONE)
     phase = np.append((rows["phase"].to_physical() + 1).fill_null(0).to_numpy(), 0)
-    launch = np.append(rows["launch_ns"].fill_null(np.iinfo(np.int64).max).to_numpy(), 0)
+    enqueued = np.append(rows["launch_ns"].fill_null(np.iinfo(np.int64).max).to_numpy(), 0)
     ready = _recorded_ready_times(context)
     elapsed = np.append(0, np.cumsum(devices.end - devices.start))
     resumed = devices.start[first] - devices.offset[first]
 
     def is_queued(at: Ints) -> Mask:
-        return np.asarray((lane[at] == lane[first]) & (launch[at] < resumed))
+        return np.asarray((lane[at] == lane[first]) & (enqueued[at] < resumed))
 
     large = np.full(len(first), NONE)
     for count in range(_MOST_SMALL_KERNELS, 0, -1):

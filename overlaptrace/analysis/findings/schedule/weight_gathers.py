@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import polars as pl
 
 from overlaptrace.analysis.changes.order import Prefetch
-from overlaptrace.analysis.changes.selection import launched_in_ranges, range_names
+from overlaptrace.analysis.changes.selection import enqueued_in_ranges, range_names
 from overlaptrace.analysis.findings.calls import STEP
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, of_calls
@@ -88,4 +88,4 @@ def _layer_by_layer(context: Context) -> Iterator[Pattern]:
 def _is_prefetched(context: Context) -> pl.Series:
     """For each row, whether a range says so. A slow link or a busy core can still expose it."""
     names = [name for name in range_names(context.graph) if "prefetch" in name.lower()]
-    return pl.Series(launched_in_ranges(context.graph, names))
+    return pl.Series(enqueued_in_ranges(context.graph, names))

@@ -22,7 +22,7 @@ SYNC_KINDS = ("event_sync", "stream_sync", "device_sync")
 _PARALLEL_SHARE = 0.1
 _SHORTEST_BLOCKING_COPY_NS = 20_000
 # The profiler also prepares the record of the work on the device, which costs as much as two.
-_EVENTS_OF_A_LAUNCH = 3
+_EVENTS_OF_AN_ENQUEUE = 3
 
 
 class Phase(IntEnum):
@@ -56,7 +56,7 @@ class Host:
     """The moment that each one follows."""
     on_chain: Mask
     """False on a thread beside the main ones, which keeps their pace and never holds them."""
-    launch_of: Ints
+    enqueue_of: Ints
     """For each row, the moment of its launch."""
     syncs: pl.DataFrame
 
@@ -73,16 +73,16 @@ class Host:
 
 def host_of(rows: Rows, steps: pl.DataFrame) -> Host:
     syncs = rows.calls.filter(pl.col("kind").is_in(SYNC_KINDS))
-    launches, leaders = _launches(rows)
+    enqueues, leaders = _enqueues(rows)
     marked = steps.with_row_index("step_at").filter("marked").with_columns(name=pl.lit("step"))
-    if launches.is_empty():
+    if enqueues.is_empty():
         marked, syncs = marked.clear(), syncs.clear()
     calls = syncs.with_row_index("sync").with_columns(call_ns="start_ns")
     parts = [
         (marked.with_columns(call_ns="start_ns"), "start_ns", Phase.STEP_START),
         (marked.with_columns(call_ns="end_ns"), "end_ns", Phase.STEP_END),
-        (launches, "time_ns", Phase.CALL),
-        (launches.filter("blocks"), "return_ns", Phase.RETURN),
+        (enqueues, "time_ns", Phase.CALL),
+        (enqueues.filter("blocks"), "return_ns", Phase.RETURN),
         (calls, "start_ns", Phase.CALL),
         (calls, "end_ns", Phase.RETURN),
     ]
@@ -91,12 +91,12 @@ def host_of(rows: Rows, steps: pl.DataFrame) -> Host:
     )
     on_chain = _takes_turns(moments)
     host = Host(moments, _before(moments, on_chain), on_chain, np.full(len(rows), NONE), syncs)
-    at, launched = host.find(Phase.CALL, "row")
-    host.launch_of[launched] = at
-    host.launch_of[:] = host.launch_of[leaders]
+    at, enqueued = host.find(Phase.CALL, "row")
+    host.enqueue_of[enqueued] = at
+    host.enqueue_of[:] = host.enqueue_of[leaders]
     # A row whose launch is missing follows the last moment before the call that its id points to.
-    lost = np.flatnonzero((host.launch_of == NONE) & (rows.issued != BEFORE_THE_CAPTURE))
-    host.launch_of[lost] = np.searchsorted(host.times, rows.issued[lost], side="right") - 1
+    lost = np.flatnonzero((host.enqueue_of == NONE) & (rows.issued != BEFORE_THE_CAPTURE))
+    host.enqueue_of[lost] = np.searchsorted(host.times, rows.issued[lost], side="right") - 1
     return host
 
 
@@ -105,7 +105,7 @@ def event_counts(rows: Rows, host: Host) -> NDArray[np.float32]:
     calls = rows.calls.sort("start_ns")
     if rows.on_cpu or calls.is_empty():  # There each op is a moment.
         return np.ones(len(host.before), np.float32)
-    own = np.where(calls["kind"] == "launch", _EVENTS_OF_A_LAUNCH, 1)
+    own = np.where(calls["kind"] == "launch", _EVENTS_OF_AN_ENQUEUE, 1)
     zero, ended = calls["start_ns"][0], np.cumsum(calls["events"].fill_null(1).to_numpy() - 1 + own)
     times = np.maximum.accumulate(calls.select("start_ns", "end_ns").to_numpy().ravel() - zero)
     so_far = np.interp(host.times - zero, times, np.stack([ended - own, ended], axis=1).ravel())
@@ -116,7 +116,7 @@ def _moments(frame: pl.DataFrame, time: str, phase: Phase) -> pl.DataFrame:
     return conform(frame.with_columns(time_ns=time), _SCHEMA, phase=phase.value)
 
 
-def _launches(rows: Rows) -> tuple[pl.DataFrame, Ints]:
+def _enqueues(rows: Rows) -> tuple[pl.DataFrame, Ints]:
     """One line for each launch, and for each row the first row of its launch."""
     ids, by_start = rows.frame["correlation"], np.argsort(rows.start, kind="stable")
     first = positions(ids.gather(by_start), ids)
@@ -126,9 +126,9 @@ def _launches(rows: Rows) -> tuple[pl.DataFrame, Ints]:
     call = calls.select(call_end="end_ns", call_name="name", op="op")
     call = call.select(pl.all().gather(found)) if calls.height else call.clear(len(rows))
     start, end, call_end = pl.col("start_ns"), pl.col("end_ns"), pl.col("call_end")
-    name, launch = pl.col("name"), pl.col("launch_ns")
+    name, enqueue = pl.col("name"), pl.col("launch_ns")
     # A copy to or from pageable memory blocks even if its call is named Async.
-    outlasts = (call_end >= start) & (call_end - launch >= _SHORTEST_BLOCKING_COPY_NS)
+    outlasts = (call_end >= start) & (call_end - enqueue >= _SHORTEST_BLOCKING_COPY_NS)
     always = name.str.contains("-> Pageable", literal=True) | ~pl.col("call_name").str.contains(
         "Async|Graph"
     )
@@ -141,28 +141,28 @@ def _launches(rows: Rows) -> tuple[pl.DataFrame, Ints]:
     blocks = pl.col("inline") | blocks_copy.fill_null(False)
     # With nothing to wait for, the time until such a copy starts is the host's own staging.
     is_staged = pl.col("idle") & ~pl.col("inline")
-    launches = (
+    enqueues = (
         rows.frame.select(
             *("start_ns", "end_ns", "launch_ns", "thread", "name", "kind", "inline", "posted")
         )
         .hstack(call)
         .with_columns(row=np.arange(len(rows)), idle=_device_was_idle(rows))
-        .filter(pl.Series(leaders == np.arange(len(rows))) & launch.is_not_null())
+        .filter(pl.Series(leaders == np.arange(len(rows))) & enqueue.is_not_null())
         .select(
             "row",
             "thread",
             "name",
             "op",
-            call_ns=launch,
+            call_ns=enqueue,
             blocks=blocks | pl.col("posted"),
             # The kernels of a graph begin while its launch call is still running.
             time_ns=pl.when((blocks & ~is_staged) | call_end.is_null())
-            .then(launch)
-            .otherwise(pl.max_horizontal(launch, pl.min_horizontal(call_end, start))),
+            .then(enqueue)
+            .otherwise(pl.max_horizontal(enqueue, pl.min_horizontal(call_end, start))),
             return_ns=pl.when(pl.col("inline") | pl.col("posted")).then(end).otherwise(call_end),
         )
     )
-    return launches, leaders
+    return enqueues, leaders
 
 
 def _device_was_idle(rows: Rows) -> Mask:

@@ -28,8 +28,8 @@ def host_waits(rows: Rows, host: Host, recorded: RecordedWaits) -> tuple[pl.Data
 
     The replay keeps those as the host's own, so it fits, but no change could shorten them.
     """
-    at, launched = host.find(Phase.RETURN, "row")
-    found = [(launched, at, Basis.RECORDED), *_synchronisations(rows, host, recorded)]
+    at, enqueued = host.find(Phase.RETURN, "row")
+    found = [(enqueued, at, Basis.RECORDED), *_synchronisations(rows, host, recorded)]
     blocking, syncs = host.find(Phase.RETURN, "sync")
     # Once the device has drained, the rest of a cudaFree is the driver's own work.
     blocking = blocking[
@@ -81,7 +81,7 @@ def _synchronisations(rows: Rows, host: Host, recorded: RecordedWaits) -> Iterat
     for lane in rows.streams:
         yield done(rows.last_issued(lane, began[whole_device]), whole_device, Basis.RECORDED)
     unnamed = np.flatnonzero(~is_named & (kinds == "stream_sync"))
-    yield done(_last_launched(rows, began[unnamed]), unnamed, Basis.LOOSE)
+    yield done(_last_enqueued(rows, began[unnamed]), unnamed, Basis.LOOSE)
 
     # A call that stayed long after all that it is known to need waited for what ended as it left.
     open_calls = np.flatnonzero(~is_named | (not recorded.exist) | recorded.unsourced.any())
@@ -122,21 +122,21 @@ def _recorded_targets(
     return (awaited, calls), np.isin(np.arange(syncs.height), named["call"].to_numpy())
 
 
-def _last_launched(rows: Rows, times: Ints) -> Ints:
-    order = rows.launch_order
+def _last_enqueued(rows: Rows, times: Ints) -> Ints:
+    order = rows.enqueue_order
     return np.append(NONE, order)[np.searchsorted(rows.issued[order], times, side="right")]
 
 
 def _polls(rows: Rows, host: Host) -> Found:
     """Polling leaves no call. It shows as a long gap after some kernel's launch, late in which
     that kernel runs, and as a host that never gets ahead of a kernel of that name."""
-    at, launched = host.find(Phase.CALL, "row")
+    at, enqueued = host.find(Phase.CALL, "row")
     kept = host.on_chain[at] & (at + 1 < len(host.before))
-    at, launched = at[kept] + 1, launched[kept]
+    at, enqueued = at[kept] + 1, enqueued[kept]
     kept = (host.before[at] == at - 1) & (host.moments["phase"].to_numpy()[at] != Phase.RETURN)
-    at, launched = at[kept], launched[kept]
+    at, enqueued = at[kept], enqueued[kept]
     began, resumed = host.times[at - 1], host.times[at]
-    start, end = rows.start[launched], rows.end[launched]
+    start, end = rows.start[enqueued], rows.end[enqueued]
     released = np.minimum(end, resumed)
     is_behind = resumed >= start
     is_poll = (
@@ -144,12 +144,12 @@ def _polls(rows: Rows, host: Host) -> Found:
         & (released - began >= _SHORTEST_POLL_NS)
         & (resumed - released <= np.minimum(_AFTER_A_POLL_NS, (resumed - began) // 2))
         & (end - resumed <= rows.tolerances.skew_ns + (start - began))
-        & ((2 * (start - began) >= released - began) | rows.is_comm[launched] & (end <= resumed))
+        & ((2 * (start - began) >= released - began) | rows.is_comm[enqueued] & (end <= resumed))
     )
-    seen = pl.DataFrame({"name": rows.frame["name"].gather(launched), "a": is_behind, "b": is_poll})
+    seen = pl.DataFrame({"name": rows.frame["name"].gather(enqueued), "a": is_behind, "b": is_poll})
     polled = (pl.col("a").mean() >= 0.9) & (pl.col("b").mean() >= 0.3) & (pl.col("b").sum() >= 2)
     chosen = seen.select(polled.over("name")).to_series().to_numpy() & is_behind
-    return launched[chosen], at[chosen], Basis.LOOSE
+    return enqueued[chosen], at[chosen], Basis.LOOSE
 
 
 def _drains(rows: Rows, host: Host) -> tuple[Found, Ints]:
@@ -184,7 +184,7 @@ def _drains(rows: Rows, host: Host) -> tuple[Found, Ints]:
         waited=runs_dry & recurs.over("after", "name").fill_null(False), at_once=is_prompt
     )
     reads_back = rows.where(pl.col("name").str.contains("DtoH|Device-to-Host"))[last]
-    is_next = host.launch_of[last] == host.before[at]
+    is_next = host.enqueue_of[last] == host.before[at]
     waited = found["waited"].to_numpy() | ((last != NONE) & reads_back & is_next)
     return (last[waited], at[waited], Basis.LOOSE), at[found["at_once"].to_numpy() & ~waited]
 
@@ -210,10 +210,10 @@ def _gloo_waits(rows: Rows, host: Host) -> list[Found]:
         inside = times[idle[holds]] - gaps[idle[holds]] < ends
         gap = idle[np.where(inside, holds, np.minimum(after, len(idle) - 1))]
         blocked, left = ends - (times[gap] - gaps[gap]), times[gap] - ends
-        just_launched = host.launch_of[awaited] == chain[gap - 1]
+        just_enqueued = host.enqueue_of[awaited] == chain[gap - 1]
         waited = (blocked >= limits.skew_ns // 2) & (left >= -limits.skew_ns)
-        waited &= (just_launched | (left <= np.maximum(blocked, limits.late_ns))) & (
-            host.launch_of[awaited] < chain[gap]
+        waited &= (just_enqueued | (left <= np.maximum(blocked, limits.late_ns))) & (
+            host.enqueue_of[awaited] < chain[gap]
         )
         found.append((awaited[waited], chain[gap[waited]], Basis.LOOSE))
     waiting = np.concatenate([at[:0] if basis > Basis.LOOSE else at for _, at, basis in found])
@@ -252,8 +252,8 @@ def _closed_late(rows: Rows, host: Host, collectives: Ints, moments: Ints) -> Fo
 
 
 def _returns_of_posted(rows: Rows, host: Host) -> Ints:
-    at, launched = host.find(Phase.RETURN, "row")
-    return at[rows.where(pl.col("posted"))[launched]]
+    at, enqueued = host.find(Phase.RETURN, "row")
+    return at[rows.where(pl.col("posted"))[enqueued]]
 
 
 def queue_waits(rows: Rows, host: Host) -> tuple[pl.DataFrame, Ints]:
@@ -261,8 +261,8 @@ def queue_waits(rows: Rows, host: Host) -> tuple[pl.DataFrame, Ints]:
 
     Returns the waits, and how long each moment was held in the trace.
     """
-    at, launched = host.find(Phase.CALL, "row")
-    times, by_end = host.times[at], launched[np.argsort(rows.end[launched], kind="stable")]
+    at, enqueued = host.find(Phase.CALL, "row")
+    times, by_end = host.times[at], enqueued[np.argsort(rows.end[enqueued], kind="stable")]
     depth = np.arange(1, len(at) + 1) - np.searchsorted(rows.end[by_end], times, side="right")
     deepest = int(depth.max(initial=0))
     took = times - host.moments["call_ns"].to_numpy()[at]
@@ -270,7 +270,7 @@ def queue_waits(rows: Rows, host: Host) -> tuple[pl.DataFrame, Ints]:
     is_held = (depth >= 0.98 * deepest) & (took > 2 * usual + rows.tolerances.late_ns)
     is_full = deepest >= _SHALLOWEST_QUEUE and is_held.sum() >= 10
     capacity = deepest if is_full else max(deepest, _QUEUE_DEPTH)
-    freed, launches = by_end[: 0 if rows.on_cpu else -capacity], at[capacity:]
+    freed, enqueues = by_end[: 0 if rows.on_cpu else -capacity], at[capacity:]
     held = np.zeros(len(host.before), np.int64)
-    held[launches] = np.where(is_held & is_full & (not rows.on_cpu), took - usual, 0)[capacity:]
-    return _waits(freed, launches[: len(freed)], Kind.QUEUE, Basis.RECORDED), held
+    held[enqueues] = np.where(is_held & is_full & (not rows.on_cpu), took - usual, 0)[capacity:]
+    return _waits(freed, enqueues[: len(freed)], Kind.QUEUE, Basis.RECORDED), held

@@ -142,7 +142,7 @@ class Inference:
     def _calls_left_for_main(self, calls_so_far: Ints) -> Ints:
         """Shares out wait calls that name no stream: one for a side stream's launch just after it,
         as torch makes before each collective, and the rest for the main stream's next row."""
-        order, main = self._rows.launch_order, self._main
+        order, main = self._rows.enqueue_order, self._main
         on_main = (order >= main.start) & (order < main.stop)
         new = np.diff(calls_so_far[order], prepend=0)
         left = np.cumsum(np.where(on_main, new, np.maximum(new - 1, 0)))
@@ -152,7 +152,7 @@ class Inference:
 
     def _likely_waiters(self) -> Ints:
         """A host asks for waits where it turns to another stream, or begins another range."""
-        rows, order = self._rows, self._rows.launch_order
+        rows, order = self._rows, self._rows.enqueue_order
         turns = np.zeros(len(rows), bool)
         turns[order] = np.diff(rows.lane[order], prepend=NONE) != 0
         label = pl.col("label")
@@ -294,6 +294,6 @@ class Inference:
     def _handed_over(self, lane: slice, collectives: Ints) -> Ints:
         """Each collective, or the last of the kernels that were launched straight behind it."""
         rows = self._rows
-        in_turn = np.diff(np.argsort(rows.launch_order)[lane]) == 1
+        in_turn = np.diff(np.argsort(rows.enqueue_order)[lane]) == 1
         lasts = lane.start + np.flatnonzero(np.append(~in_turn | rows.is_comm[lane][1:], True))
         return np.asarray(lasts[np.searchsorted(lasts, collectives)], np.int64)

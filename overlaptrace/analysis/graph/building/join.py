@@ -18,7 +18,7 @@ from overlaptrace.analysis.overlap.sampling import batch_sizes
 from overlaptrace.analysis.overlap.typical import weighted_steps
 from overlaptrace.analysis.ranks.calls import SYNCHRONISES
 from overlaptrace.analysis.ranks.matching import Matching, match_ranks
-from overlaptrace.model.job import Job
+from overlaptrace.model.job import Job, rank_by_rank
 from overlaptrace.model.results import RankFigures, Source
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import DURATION
@@ -28,7 +28,7 @@ from overlaptrace.support.lookup import as_text, take
 
 def build_graph(job: Job) -> Graph:
     parts = Parts()
-    reduced = job.reduce(rank_graph, host=True, keep=parts.add)
+    reduced = job.reduce(rank_by_rank(rank_graph), host=True, keep=parts.add)
     return join_ranks(parts, reduced.source, reduced.warnings)
 
 

@@ -61,16 +61,16 @@ def _without_background(ranges: pl.DataFrame, rows: Rows) -> pl.DataFrame:
 
     The host may have waited for the end of a gloo call. Other such stalls ran in the background.
     """
-    launches = rows.calls.filter(kind="launch")
-    times = np.append(0, np.sort(launches["end_ns"].to_numpy()))
-    last_launch = pl.Series(times[np.searchsorted(times, ranges["end_ns"]).clip(1) - 1])
+    enqueues = rows.calls.filter(kind="launch")
+    times = np.append(0, np.sort(enqueues["end_ns"].to_numpy()))
+    last_enqueue = pl.Series(times[np.searchsorted(times, ranges["end_ns"]).clip(1) - 1])
     is_beside = (
         pl.col("activity").is_not_null()
-        & ~pl.col("thread").is_in(launches["thread"].unique().implode())
-        & (pl.col("start_ns") < last_launch)
+        & ~pl.col("thread").is_in(enqueues["thread"].unique().implode())
+        & (pl.col("start_ns") < last_enqueue)
     )
     return (
         ranges.with_columns(is_beside=is_beside.fill_null(False))
-        .with_columns(start_ns=pl.when("is_beside").then(last_launch).otherwise("start_ns"))
+        .with_columns(start_ns=pl.when("is_beside").then(last_enqueue).otherwise("start_ns"))
         .filter(~pl.col("is_beside") | (pl.col("activity") == Activity.HOST_COLLECTIVE.value))
     )

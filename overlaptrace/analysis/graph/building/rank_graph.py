@@ -76,7 +76,7 @@ def rank_graph(trace: Trace, devices: Sequence[Timeline] = ()) -> RankGraph:
             fixed=of_rows == 0,
             stride=pl.col("group").replace_strict(strides, default=None, return_dtype=pl.Int32),
             sized=is_sized_by_grid(devices[0].sm_count) & (not rows.on_cpu),
-            accumulates=rows.launched_in(trace.ranges, _ACCUMULATES),
+            accumulates=rows.enqueued_in(trace.ranges, _ACCUMULATES),
         ).drop("thread", "part_of", "group", "group_size"),
         waits=waits,
         moments=host.moments.select(
@@ -118,16 +118,16 @@ def _starts(
 ) -> tuple[dict[str, pl.Series], pl.DataFrame, Spans]:
     """The columns and the waits that say when each row can start, and the stalls they leave."""
     count, never = len(rows), BEFORE_THE_CAPTURE
-    has_previous, has_launch = rows.previous != NONE, host.launch_of != NONE
+    has_previous, has_enqueue = rows.previous != NONE, host.enqueue_of != NONE
     # Work that was queued before the capture has no cause in the trace, so it keeps its time.
-    pinned = ~has_launch & (~has_previous | (rows.issued == never))
+    pinned = ~has_enqueue & (~has_previous | (rows.issued == never))
     free = np.where(has_previous, rows.end[rows.previous], never)
-    launched = np.append(host.times, never)[host.launch_of]
+    enqueued = np.append(host.times, never)[host.enqueue_of]
     # If the very first row started long after its launch, such work held it without being recorded.
     if count and not rows.on_cpu:
         earliest = rows.start.argmin()
-        pinned[earliest] |= rows.start[earliest] - launched[earliest] > rows.tolerances.stall_ns
-    launched = np.where(pinned, rows.start, launched)
+        pinned[earliest] |= rows.start[earliest] - enqueued[earliest] > rows.tolerances.stall_ns
+    enqueued = np.where(pinned, rows.start, enqueued)
 
     def latest_end(sources: Ints, targets: Ints) -> Ints:
         ends = np.full(count, never)
@@ -137,7 +137,7 @@ def _starts(
     found = [(*recorded.pairs(), Basis.RECORDED)]
     communicators, ahead = rows.communicators()
     in_turn = np.where(ahead == NONE, never, rows.end[ahead])
-    ready = np.maximum.reduce([free, launched, in_turn, latest_end(*found[0][:2])])
+    ready = np.maximum.reduce([free, enqueued, in_turn, latest_end(*found[0][:2])])
     inference = Inference(rows, recorded, ready)
     found += inference.waits()
     sources, targets = (np.concatenate([each[side] for each in found]) for side in (0, 1))
@@ -149,11 +149,11 @@ def _starts(
     shown = basis <= Basis.LOOSE
     kernels, held = inference.held_off_the_device()
     waited = np.maximum(latest_end(sources[shown], targets[shown]), in_turn)
-    causes = np.stack([free, launched, waited, latest_end(kernels, held)])
+    causes = np.stack([free, enqueued, waited, latest_end(kernels, held)])
     delays, stalls = _latencies(rows, causes, rows.queued & ~pinned)
     columns = {
         "order": pl.Series(rows.order.astype(np.int32)),
-        "moment": or_null(np.where(pinned, NONE, host.launch_of)),
+        "moment": or_null(np.where(pinned, NONE, host.enqueue_of)),
         "pinned_ns": pl.Series(rows.start).scatter(np.flatnonzero(~pinned), None),
         "communicator": or_null(communicators),
     }

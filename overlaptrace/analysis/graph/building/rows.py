@@ -114,13 +114,13 @@ class Rows:
         return times
 
     @cached_property
-    def launch_order(self) -> Ints:
+    def enqueue_order(self) -> Ints:
         return np.lexsort((self.start, self.numbers("correlation"), self.issued))
 
     @cached_property
     def order(self) -> Ints:
         """Each row's place among the rank's launches. It rises along every stream."""
-        places = np.argsort(self.launch_order)
+        places = np.argsort(self.enqueue_order)
         return places[np.lexsort((places, self.lane))]
 
     def communicators(self) -> tuple[Ints, Ints]:
@@ -140,7 +140,7 @@ class Rows:
                 numbers[calls], ahead[calls[1:]] = number, calls[:-1]
         return numbers, ahead
 
-    def launched_in(self, ranges: pl.DataFrame, name: str) -> Mask:
+    def enqueued_in(self, ranges: pl.DataFrame, name: str) -> Mask:
         """For each row, whether it was launched in a range whose name holds this text."""
         spans = Spans.of_rows(ranges.filter(pl.col("name").str.contains(name, literal=True)))
         return spans.covered(self.issued, self.issued + 1) > 0
@@ -230,17 +230,17 @@ def _tasks(ops: pl.DataFrame, trace: Trace) -> pl.DataFrame:
     )
     own = ("name", "stream", "start_ns", "end_ns")
     tasks = trace.tasks.select("correlation", *own).drop_nulls("correlation").unique("correlation")
-    launches = trace.calls.filter(kind="launch").select(
+    enqueues = trace.calls.filter(kind="launch").select(
         "correlation", "thread", launch_ns="start_ns"
     )
     rows = (
         merged.join(tasks, on="correlation", how="full", coalesce=True, suffix="_task")
-        .join(launches.unique("correlation"), on="correlation", how="left", suffix="_task")
+        .join(enqueues.unique("correlation"), on="correlation", how="left", suffix="_task")
         .with_columns(pl.coalesce(f"{key}_task", key).alias(key) for key in (*own, "launch_ns"))
         .with_columns(pl.coalesce("thread", "thread_task"), kind=pl.lit("compute"))
         .drop_nulls(["stream", "start_ns"])
         .sort("correlation")
     )
-    steps, launched = trace.steps, rows["launch_ns"].fill_null(BEFORE_THE_CAPTURE).to_numpy()
-    found = innermost(steps["start_ns"].to_numpy(), steps["end_ns"].to_numpy(), launched)
+    steps, enqueued = trace.steps, rows["launch_ns"].fill_null(BEFORE_THE_CAPTURE).to_numpy()
+    found = innermost(steps["start_ns"].to_numpy(), steps["end_ns"].to_numpy(), enqueued)
     return rows.with_columns(pl.coalesce("step", take(steps, found)["step"])).select(COLUMNS)
