@@ -1,5 +1,6 @@
 """The interval algebra: sets of half-open stretches of integer nanoseconds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Self
@@ -93,11 +94,10 @@ def one_after_another(starts: Ints, ends: Ints) -> tuple[Ints, Ints]:
     return np.maximum(starts, np.append(starts[0], reach[:-1])), reach
 
 
-def nesting_depths(threads: Ints, starts: Ints, ends: Ints) -> Ints:
-    """For stretches sorted by thread, start and falling end: how many are open as each begins."""
+def nesting_depths(starts: Ints, ends: Ints, by: Sequence[Ints]) -> Ints:
+    """For stretches sorted by the keys, start and falling end: how many are open as each begins."""
     depths = np.zeros(len(starts), np.int64)
-    changes = np.flatnonzero(threads[1:] != threads[:-1]) + 1
-    for first, stop in pairwise([0, *changes, len(starts)]):
+    for first, stop in pairwise(run_bounds(*by)):
         own_starts = starts[first:stop]
         # An empty stretch counts as one nanosecond, or it would have ended before it began.
         own_ends = np.sort(np.maximum(ends[first:stop], own_starts + 1))
@@ -107,21 +107,46 @@ def nesting_depths(threads: Ints, starts: Ints, ends: Ints) -> Ints:
     return depths
 
 
-def innermost(starts: Ints, ends: Ints, times: Ints) -> Ints:
-    """For each time, the index of the latest-starting stretch that holds it, or -1."""
+def innermost(starts: Ints, ends: Ints, times: Ints, by: Sequence[tuple[Ints, Ints]] = ()) -> Ints:
+    """For each time, the index of the latest-starting stretch that holds it, or -1.
+
+    Each pair in `by` is a key of the stretches and of the times, such as the thread, which must be
+    the same for both.
+    """
     if not len(starts):
         return np.full(len(times), -1, np.int64)
-    order = np.lexsort((-ends, starts))
-    # An extra end that is never passed stops the search at index -1.
-    sorted_ends = np.append(ends[order], np.iinfo(np.int64).max)
-    found = np.searchsorted(starts[order], times, side="right") - 1
-    passed = np.flatnonzero(sorted_ends[found] <= times)
+    groups, asked = np.zeros(len(starts), np.int64), np.zeros(len(times), np.int64)
+    for own, wanted in by:
+        known = np.unique(own)
+        at = np.minimum(np.searchsorted(known, wanted), len(known) - 1)
+        groups = groups * len(known) + np.searchsorted(known, own)
+        asked = np.where((known[at] == wanted) & (asked >= 0), asked * len(known) + at, -1)
+    order = np.lexsort((-ends, starts, groups))
+    groups, starts, ends = groups[order], starts[order], ends[order]
+    found, first_of_group = np.full((2, len(times)), -1)
+    by_group = np.argsort(asked, kind="stable")
+    bounds = run_bounds(groups)
+    firsts, stops = (np.searchsorted(asked[by_group], groups[bounds[:-1]] + n) for n in (0, 1))
+    for (first, stop), here in zip(pairwise(bounds), map(slice, firsts, stops), strict=True):
+        own = by_group[here]
+        found[own] = first - 1 + np.searchsorted(starts[first:stop], times[own], side="right")
+        first_of_group[own] = first
+    passed = np.flatnonzero((found >= np.maximum(first_of_group, 0)) & (ends[found] <= times))
     if len(passed):
-        outlasting = _previous_greater(sorted_ends[:-1])
+        outlasting = _previous_greater(ends)
         while len(passed):
             found[passed] = outlasting[found[passed]]
-            passed = passed[sorted_ends[found[passed]] <= times[passed]]
-    return np.where(found >= 0, order[found], -1)
+            passed = passed[found[passed] >= first_of_group[passed]]
+            passed = passed[ends[found[passed]] <= times[passed]]
+    return np.where(found >= np.maximum(first_of_group, 0), order[found], -1)
+
+
+def run_bounds(*keys: Ints) -> list[int]:
+    """Where each run of rows with equal keys begins, and where the last one ends."""
+    if not (count := len(keys[0])):
+        return [0]
+    changes = np.logical_or.reduce([key[1:] != key[:-1] for key in keys])
+    return [0, *(np.flatnonzero(changes) + 1).tolist(), count]
 
 
 def _previous_greater(values: Ints) -> Ints:

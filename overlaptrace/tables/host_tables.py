@@ -67,7 +67,7 @@ def nested_ranges(process: RawProcess, with_ops: bool) -> pl.DataFrame:
     ranges = ranges.filter(wanted)
     threads, starts, ends = (ranges[name].to_numpy() for name in ("thread", "start_ns", "end_ns"))
     order = np.lexsort((-ends, starts, threads))
-    depths = nesting_depths(threads[order], starts[order], ends[order])
+    depths = nesting_depths(starts[order], ends[order], [threads[order]])
     return ranges[order].with_columns(pl.Series("depth", depths))
 
 

@@ -63,3 +63,22 @@ def test_innermost(pairs):
         assert (found >= 0) == bool(holding)
         if holding:
             assert (pairs[found][0], -pairs[found][1]) == max(holding)
+
+
+@settings(max_examples=200)
+@given(stretches, st.data())
+def test_innermost_keeps_to_its_keys(pairs, data):
+    keys = st.tuples(st.sampled_from([-(2**62), 0, 5]), st.integers(0, 1))
+    own = data.draw(st.lists(keys, min_size=len(pairs), max_size=len(pairs)))
+    asked = [(t, a, b) for t in range(-22, 90, 3) for a in (5, 1, 0, -(2**62)) for b in (0, 2, 1)]
+    times, *wanted = np.array(asked).T
+    found = innermost(*columns(pairs), times, list(zip(columns(own), wanted, strict=True)))
+    for (time, *key), index in zip(asked, found, strict=True):
+        holding = [
+            (start, -end)
+            for (start, end), its in zip(pairs, own, strict=True)
+            if start <= time < end and list(its) == key
+        ]
+        assert (index >= 0) == bool(holding)
+        if holding:
+            assert (pairs[index][0], -pairs[index][1], list(own[index])) == (*max(holding), key)
