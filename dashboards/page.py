@@ -121,7 +121,11 @@ def _plotly_path() -> Path:
     """Found without importing plotly, which would take longer than most reports do."""
     spec = find_spec("plotly")
     if spec is None or spec.origin is None:
-        raise InputError("a report needs plotly, which is not installed. Run `pip install plotly`.")
+        raise InputError(
+            "a report needs plotly, which is not installed.",
+            "Run `pip install plotly`.",
+            code="missing_dependency",
+        )
     return Path(spec.origin).parent / "package_data" / "plotly.min.js"
 
 

@@ -23,7 +23,9 @@ def load_settings(path: str | os.PathLike[str] | None = None) -> Settings:
     """Settings from `path`, or else from the nearest settings file in or above this folder."""
     if path is not None:
         if (found := _read(Path(path))) is None:
-            raise InputError(f"{path}: it has no [tool.overlaptrace] table. Add one.")
+            raise InputError.about(
+                path, "bad_settings", "it has no [tool.overlaptrace] table.", "Add one."
+            )
         return found
     here = Path.cwd()
     for folder in (here, *here.parents):
@@ -58,7 +60,9 @@ def _read(path: Path) -> Settings | None:
     try:
         table = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path}: not valid TOML: {error}. Correct that line.") from None
+        raise InputError.about(
+            path, "bad_settings", f"not valid TOML: {error}.", "Correct that line."
+        ) from None
     tool = table.get("tool")
     if isinstance(tool, dict) and "overlaptrace" in tool and (shared or len(table) == 1):
         table = tool["overlaptrace"]
@@ -74,27 +78,35 @@ def parse_settings(table: object, path: Path | str) -> Settings:
     try:
         return msgspec.convert(table, Settings)
     except msgspec.ValidationError as error:
-        raise InputError(f"{path}: {_plain(error)}. Correct that setting.") from None
+        raise InputError.about(
+            path, "bad_settings", f"{_plain(error)}.", "Correct that setting."
+        ) from None
 
 
-def _check_keys(path: Path | str, value: Any, expected: inspect.Type, prefix: str) -> None:
+def _check_keys(
+    path: Path | str, value: Any, expected: inspect.Type, prefix: str, within: str = ""
+) -> None:
     """msgspec would refuse an unknown key too, but without suggesting the right one."""
     if isinstance(expected, inspect.StructType) and isinstance(value, dict):
         fields = {field.encode_name: field.type for field in expected.fields}
         for key, item in value.items():
             if key not in fields:
                 valid = [prefix + name for name in fields]
-                raise InputError(f"{path}: {unknown_name('setting', f'{prefix}{key}', valid)}")
+                raise InputError.about(
+                    path, "bad_settings", unknown_name("setting", f"{prefix}{key}", valid)
+                )
             _check_keys(path, item, fields[key], f"{prefix}{key}.")
     elif isinstance(expected, inspect.CollectionType) and isinstance(value, list):
         for item in value:
             _check_keys(path, item, expected.item_type, prefix)
     elif isinstance(expected, inspect.DictType) and isinstance(value, dict):
         for key, item in value.items():
-            _check_keys(f"{path}: {prefix}{key}", item, expected.value_type, "value")
+            _check_keys(path, item, expected.value_type, "value", f"{prefix}{key}: ")
     elif isinstance(expected, inspect.LiteralType) and value not in expected.values:
         choices = map(str, expected.values)
-        raise InputError(f"{path}: {unknown_name(prefix.rstrip('.'), str(value), choices)}")
+        raise InputError.about(
+            path, "bad_settings", within + unknown_name(prefix.rstrip("."), str(value), choices)
+        )
     elif isinstance(expected, inspect.UnionType):
         for member in expected.types:
             _check_keys(path, value, member, prefix)

@@ -90,7 +90,7 @@ def predict_kinds(simulation: Simulation, question: Question) -> Prediction:
         except InputError as error:
             errors[kind] = error
     if not results:
-        raise errors[kinds[0]]
+        raise errors[kinds[0]].by_default("change_refused")
     left_out = [
         TraceWarning(Code.NOT_REPLAYED, f"{kind} steps are left out: {error}")
         for kind, error in errors.items()

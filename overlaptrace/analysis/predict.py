@@ -23,7 +23,9 @@ _NOTABLE_SKEW = 0.05
 def prediction_of(simulation: Simulation, question: Question) -> Prediction:
     graph, changes = simulation.graph, question.changes
     if simulation.refusal is not None:
-        raise InputError(f"{graph.source.name} cannot be replayed: {simulation.refusal}")
+        raise InputError(
+            f"{graph.source.name} cannot be replayed: {simulation.refusal}", code="not_replayed"
+        )
     outcome = simulation.outcome(changes)
     shrinkage = simulation.shrinkage(simulation.base)
     path = path_items(simulation.base, shrinkage)

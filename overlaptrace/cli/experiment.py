@@ -32,7 +32,7 @@ def print_experiment(
     try:
         comparison = compare(*runs, settings=settings) if judges else None
     except InputError as error:
-        raise InputError(f"{error}\nThe traces are kept in {recorded.folder}.") from None
+        raise error.reworded(f"{error}\nThe traces are kept in {recorded.folder}.") from None
     ranking = rank_variants(variants, settings.gate, comparison)
     print_result(
         output_format,

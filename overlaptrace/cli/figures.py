@@ -30,7 +30,8 @@ def print_figures(runs: Sequence[Path], settings: Settings, output_format: str) 
         else:
             print_comparison(compare(*runs, settings=settings), output_format)
     except InputError as error:
-        raise InputError(f"{error}\nThe traces are kept in {', '.join(map(str, runs))}.") from None
+        kept = ", ".join(map(str, runs))
+        raise error.reworded(f"{error}\nThe traces are kept in {kept}.") from None
 
 
 def suggest(run: Path, *facts: str, to_stderr: bool) -> None:

@@ -26,7 +26,8 @@ def parse_link(text: str) -> Link:
         cause = str(error)
     except OSError as error:
         cause = f"The file cannot be read: {error.strerror}."
-    raise InputError(f"--link {text}: expected {_FORMS}. {cause}")
+    file = text if os.path.exists(text) else None  # noqa: PTH110 - never raises
+    raise InputError(f"--link {text}: expected {_FORMS}. {cause}", file=file)
 
 
 def named_link(text: str) -> Link | None:

@@ -40,8 +40,11 @@ def writing(path: Path) -> Iterator[Path]:
             with replacing(path.resolve()) as temporary:
                 yield temporary
     except OSError as error:
-        raise InputError(
-            f"{path}: cannot write it: {error.strerror or error}. Choose another output path."
+        raise InputError.about(
+            path,
+            "cannot_write",
+            f"cannot write it: {error.strerror or error}.",
+            "Choose another output path.",
         ) from None
 
 
@@ -65,7 +68,7 @@ def refuse_to_overwrite(output: Path, inputs: Iterable[Path] = ()) -> None:
     `writing` checks this too. A command calls it first, so as to fail before its work.
     """
     if os.path.isdir(output):  # noqa: PTH112 - never raises
-        raise InputError(f"{output}: this is a folder. Name a file to write.")
+        raise InputError.about(output, "cannot_write", "this is a folder.", "Name a file to write.")
     if not os.path.isfile(output):  # noqa: PTH113
         return
     what = _protected_content(output)
@@ -74,8 +77,11 @@ def refuse_to_overwrite(output: Path, inputs: Iterable[Path] = ()) -> None:
         if is_inside or (path.is_file() and output.samefile(path)):
             what = "one of the inputs"
     if what is not None:
-        raise InputError(
-            f"{output}: this is {what}, and is never written over. Choose another output path."
+        raise InputError.about(
+            output,
+            "would_overwrite",
+            f"this is {what}, and is never written over.",
+            "Choose another output path.",
         )
 
 

@@ -16,7 +16,7 @@ from typing import cast
 from isal.igzip_lib import IsalError
 from xopen import xopen
 
-from overlaptrace.support.errors import InputError
+from overlaptrace.support.errors import ErrorCode, InputError
 
 if sys.version_info >= (3, 14):
     from compression.zstd import ZstdError
@@ -34,13 +34,17 @@ _PARALLEL_ZSTD = b"\x50\x2a\x4d\x18"
 
 def unreadable(path: Path, error: OSError) -> InputError:
     cause = error.strerror or str(error)
-    return InputError(f"{path}: cannot read it: {cause}. Check the path and its permissions.")
+    code: ErrorCode = "not_found" if isinstance(error, FileNotFoundError) else "unreadable"
+    remedy = "Check the path and its permissions."
+    return InputError.about(path, code, f"cannot read it: {cause}.", remedy)
 
 
 def too_large(path: Path, max_bytes: int) -> InputError:
-    return InputError(
-        f"{path}: holds more than {max_bytes:,} bytes. If that is expected, raise "
-        "limits.max_trace_bytes in the settings."
+    return InputError.about(
+        path,
+        "too_large",
+        f"holds more than {max_bytes:,} bytes.",
+        "If that is expected, raise limits.max_trace_bytes in the settings.",
     )
 
 
@@ -50,7 +54,8 @@ def named_as(path: Path, shown: Path) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        error.args = (str(error).replace(str(path), str(shown)),)
+        error.reworded(str(error).replace(str(path), str(shown)))
+        error.file = error.file and error.file.replace(str(path), str(shown))
         raise
 
 
@@ -117,7 +122,9 @@ class ByteStream:
     def require_whole(self) -> None:
         """For content of which a part is of no use. Call it after reading."""
         if self.damage:
-            raise InputError(f"{self.path}: {self.damage}. Copy or export it again.")
+            raise InputError.about(
+                self.path, "damaged", f"{self.damage}.", "Copy or export it again."
+            )
 
     @contextmanager
     def _open(self) -> Iterator[tuple[BufferedReader, BufferedReader]]:

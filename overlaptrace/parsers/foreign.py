@@ -33,7 +33,7 @@ class Unread:
     """Categories of Chrome trace events that give it away where its head does not."""
 
     def refusal(self, path: Path) -> InputError:
-        return InputError(f"{path}: {self.cause}. {self.remedy}")
+        return InputError.about(path, "wrong_format", f"{self.cause}.", self.remedy)
 
 
 def _begins(pattern: bytes) -> Callable[[Head], object]:

@@ -118,7 +118,7 @@ def _own_recorder(folder: Path, plan: CapturePlan, cleanup: ExitStack) -> "Recor
             writer.release()
         elif problem := writer.problem or no_nsys:
             if report.problem is None:
-                raise CaptureError(problem)
+                raise CaptureError(str(problem))
         elif nsys is not None and writer.files and not had_files:
             # The job's peers must not wait for it. Python does, before it exits.
             warn = partial(_log.warning, "overlaptrace: %s")

@@ -89,17 +89,19 @@ def calibrate_result(
 
 def _require_repeats(side: SampledRun, settings: GateSettings) -> None:
     if faults := side_faults(side, settings.skip_steps):
-        raise InputError("\n".join(faults))
+        raise InputError("\n".join(faults), code="not_judged")
     if len(side.launches) < _FEWEST_MEASURED:
         raise InputError(
             f"{side.name} has {count_of(len(side.launches), 'launch')}, and measuring the noise "
-            f"between launches takes at least {_FEWEST_MEASURED}. Record one build about 10 times, "
-            "for example with `overlaptrace run --repeats 10`."
+            f"between launches takes at least {_FEWEST_MEASURED}.",
+            "Record one build about 10 times, for example with `overlaptrace run --repeats 10`.",
+            code="not_judged",
         )
     if 0 < len(side.overall.overlap_pct) < len(side.launches):
         raise InputError(
-            f"{side.name} has a launch without communication in its steps. Check that the job "
-            "communicates, and that its kernels are recognised."
+            f"{side.name} has a launch without communication in its steps.",
+            "Check that the job communicates, and that its kernels are recognised.",
+            code="not_judged",
         )
 
 

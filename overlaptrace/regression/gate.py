@@ -18,5 +18,7 @@ def gate_results(
     names = unique_names([base, candidate])
     result = judge_sides(base, candidate, names, settings, graphs)
     if result.refusals:
-        raise InputError("\n".join(["the gate cannot judge this.", *result.refusals]))
+        raise InputError(
+            "\n".join(["the gate cannot judge this.", *result.refusals]), code="not_judged"
+        )
     return deciding_kind_first(result)

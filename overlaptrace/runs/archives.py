@@ -113,7 +113,7 @@ class Unpacker:
                 raise _cannot_unpack(archive, error.strerror or str(error)) from None
             cause = f"the archive is cut off or corrupt ({error})"
             if is_zip or not whole:
-                raise InputError(f"{archive}: {cause}. Copy it again.") from None
+                raise InputError.about(archive, "damaged", f"{cause}.", "Copy it again.") from None
             message = f"{cause}. The figures cover only the whole files before that; copy it again."
             self._warn(Code.CUT_OFF, archive, message)
         links += map(str, self._link(archive, root, hard_links))
@@ -151,7 +151,9 @@ class Unpacker:
 
 
 def _cannot_unpack(archive: Path, cause: str) -> InputError:
-    return InputError(f"{archive}: cannot unpack it: {cause}. Unpack it, and give the folder.")
+    return InputError.about(
+        archive, "unreadable", f"cannot unpack it: {cause}.", "Unpack it, and give the folder."
+    )
 
 
 def _safe_name(name: str) -> Path | None:

@@ -233,18 +233,24 @@ class _Search:
                 continue
             found = list(self._walk(entry, depth + 1, launch))
             if not found and is_run and _LAUNCH_FOLDER.fullmatch(entry.name):
-                raise InputError(f"{entry}: this launch has lost its traces. Restore or remove it.")
+                raise InputError.about(
+                    entry, "damaged", "this launch has lost its traces.", "Restore or remove it."
+                )
             yield from found
 
     def _named_file(self, path: Path) -> TraceFile:
         try:
             path.stat()
         except FileNotFoundError:
-            raise InputError(f"{path}: no such file or folder. Check the path.") from None
+            raise InputError.about(
+                path, "not_found", "no such file or folder.", "Check the path."
+            ) from None
         except OSError as error:
             raise unreadable(path, error) from None
         if not path.is_file():
-            raise InputError(f"{path}: not a regular file. Save it to a file first.")
+            raise InputError.about(
+                path, "unreadable", "not a regular file.", "Save it to a file first."
+            )
         if isinstance(found := self._identified(path), Unread):
             raise found.refusal(path)
         return found
@@ -278,7 +284,9 @@ class _Search:
             for path in (path for path, found in self._unread.items() if found is kind):
                 return kind.refusal(path)
         where = "folder" if self.root is None else "archive"
-        return InputError(f"{folder}: no traces were found in this {where}. {EXPECTED}")
+        return InputError.about(
+            folder, "not_found", f"no traces were found in this {where}.", EXPECTED
+        )
 
     def _warn_of_unread(self) -> None:
         for kind, paths in grouped(self._unread, self._unread.__getitem__).items():
@@ -353,16 +361,20 @@ def _inode(path: Path) -> object:
 
 def _refuse_unfinished(folder: Path) -> None:
     if (folder / UNFINISHED_MARKER).exists():
-        raise InputError(
-            f"{folder}: this run is unfinished: it is still running, or it failed. Wait for it, "
-            "or run it again."
+        raise InputError.about(
+            folder,
+            "incomplete",
+            "this run is unfinished: it is still running, or it failed.",
+            "Wait for it, or run it again.",
         )
 
 
 def _refuse_repeats(inputs: Inputs) -> None:
     for files in grouped(inputs.files, lambda file: file.shown.resolve()).values():
         if len(files) > 1:
-            raise InputError(f"{files[1].shown}: this trace is reached twice. Give it only once.")
+            raise InputError.about(
+                files[1].shown, "mixed_inputs", "this trace is reached twice.", "Give it only once."
+            )
 
 
 def _check_pooling(inputs: Inputs) -> None:
@@ -374,8 +386,10 @@ def _check_pooling(inputs: Inputs) -> None:
         if keys or difference:
             how = f"differ in {keys[0]}" if keys else f"are unlike: the second has {difference}"
             raise InputError(
-                f"{one} and {other} {how}. Different runs are never pooled. Give one of them, or "
-                "use `overlaptrace compare`."
+                f"{one} and {other} {how}. Different runs are never pooled.",
+                "Give one of them, or use `overlaptrace compare`.",
+                code="mixed_inputs",
+                file=other,
             )
     if len(inputs.commits) > 1:
         which = ", ".join(

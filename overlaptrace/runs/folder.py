@@ -148,28 +148,35 @@ def make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(
-            f"{folder}: cannot make this folder: {error.strerror}. Choose another."
+        raise InputError.about(
+            folder, "cannot_write", f"cannot make this folder: {error.strerror}.", "Choose another."
         ) from None
 
 
 def check_writable(folder: Path) -> None:
     if not os.access(folder, os.W_OK | os.X_OK):
-        raise InputError(f"{folder}: cannot write in this folder. Choose another.")
+        raise InputError.about(
+            folder, "cannot_write", "cannot write in this folder.", "Choose another."
+        )
 
 
 def check_space(folder: Path, needed_bytes: int) -> None:
     free = shutil.disk_usage(folder).free
     if free < needed_bytes:
-        raise InputError(
-            f"{folder}: its disk has {size(free)} free, and a capture needs at least "
-            f"{size(needed_bytes)}. Free some space, or choose another place."
+        raise InputError.about(
+            folder,
+            "cannot_write",
+            f"its disk has {size(free)} free, and a capture needs at least {size(needed_bytes)}.",
+            "Free some space, or choose another place.",
         )
 
 
 def occupied(folder: Path, reason: str = "") -> InputError:
-    return InputError(
-        f"{folder}: {reason}a run is never written over what is there. Choose a new folder."
+    return InputError.about(
+        folder,
+        "would_overwrite",
+        f"{reason}a run is never written over what is there.",
+        "Choose a new folder.",
     )
 
 

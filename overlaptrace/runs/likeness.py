@@ -66,8 +66,11 @@ def refuse_unlike(pair: Sequence[Capture], work: Sequence[StepWork]) -> None:
     if differences:
         raise InputError(
             f"{one.path} and {other.path} differ in {differences[0]}. Different runs are never "
-            "pooled. Give one of them, or use `overlaptrace compare`. If they are launches of one "
-            "job, put them in folders named launch-0, launch-1 and so on."
+            "pooled.",
+            "Give one of them, or use `overlaptrace compare`. If they are launches of one "
+            "job, put them in folders named launch-0, launch-1 and so on.",
+            code="mixed_inputs",
+            file=other.path,
         )
 
 

@@ -122,10 +122,13 @@ def _require_work(folders: list[list[Capture]], is_needed: bool) -> None:
     ]
     if faulty or (is_needed and len(idle) == len(captures)):
         first = (faulty or idle)[0]
-        raise InputError(
-            f"{first.path}: it holds no kernels, ops or comm:* and compute:* ranges. Check that "
+        raise InputError.about(
+            first.path,
+            "incomplete",
+            "it holds no kernels, ops or comm:* and compute:* ranges.",
+            "Check that "
             "the capture covered the work, and record it again."
-            + "".join(f" Note: {note}" for note in first.notes)
+            + "".join(f" Note: {note}" for note in first.notes),
         )
 
 
@@ -168,8 +171,10 @@ def _refuse_mixed_jobs(captures: list[Capture]) -> None:
         if capture.identity.world_size != sized[0].identity.world_size:
             raise InputError(
                 f"{sized[0].path} is from a job of {sized[0].identity.world_size} ranks, and "
-                f"{capture.path} from one of {capture.identity.world_size}. Different jobs are "
-                "never pooled: give one of them, or use `overlaptrace compare`."
+                f"{capture.path} from one of {capture.identity.world_size}.",
+                "Different jobs are never pooled: give one of them, or use `overlaptrace compare`.",
+                code="mixed_inputs",
+                file=capture.path,
             )
 
 
@@ -258,9 +263,11 @@ def _rank_by_order(unranked: list[Capture], by_rank: defaultdict[int, list[Captu
         if rank is None or any(_overlap(capture, other) for other in by_rank[rank]):
             rank = rank_of[_process(capture)] = next(free_ranks)
         if 0 < world_size <= rank:
-            raise InputError(
-                f"{capture.path}: it names no rank, and all {world_size} ranks of the job beside "
-                "it are taken. If it is a copy or from another job, move it away."
+            raise InputError.about(
+                capture.path,
+                "mixed_inputs",
+                f"it names no rank, and all {world_size} ranks of the job beside it are taken.",
+                "If it is a copy or from another job, move it away.",
             )
         capture.rank_guessed = True
         by_rank[rank].append(capture)
@@ -274,7 +281,12 @@ def _refuse_copies(unranked: list[Capture]) -> None:
 
     for first, *copies in grouped(unranked, origin).values():
         if copies and first.path.parent == copies[0].path.parent:
-            raise InputError(f"{first.path} and {copies[0].path} are one capture. Remove the copy.")
+            raise InputError(
+                f"{first.path} and {copies[0].path} are one capture.",
+                "Remove the copy.",
+                code="mixed_inputs",
+                file=copies[0].path,
+            )
 
 
 def _split_by_process(rank: int, captures: list[Capture]) -> list[list[Capture]]:
@@ -283,8 +295,10 @@ def _split_by_process(rank: int, captures: list[Capture]) -> list[list[Capture]]
         previous = runs[-1][-1] if runs else None
         if previous is not None and _overlap(previous, capture):
             raise InputError(
-                f"{previous.path} and {capture.path} both claim rank {rank} at the same time. "
-                "Remove the copy, or keep each job's traces in a folder of its own."
+                f"{previous.path} and {capture.path} both claim rank {rank} at the same time.",
+                "Remove the copy, or keep each job's traces in a folder of its own.",
+                code="mixed_inputs",
+                file=capture.path,
             )
         if previous is not None and _process(previous) == _process(capture):
             runs[-1].append(capture)

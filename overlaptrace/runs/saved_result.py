@@ -52,10 +52,12 @@ def read_result(path: Path) -> Analysis:
     envelope = decode_stored(path, text, _Envelope, remedy)
     check_version(path, envelope.schema_version, SCHEMA_VERSION)
     if not envelope.ranks:
-        raise InputError(f"{path}: this is the output of another command than analyze. {remedy}")
+        raise InputError.about(
+            path, "wrong_format", "this is the output of another command than analyze.", remedy
+        )
     result = decode_stored(path, text, Analysis, remedy)
     if (fault := _fault_in(result)) is not None:
-        raise InputError(f"{path}: {fault}. {remedy}")
+        raise InputError.about(path, "damaged", f"{fault}.", remedy)
     return replace(result, ranks=list(map(_with_gaps, result.ranks)))
 
 

@@ -37,7 +37,11 @@ def select_rows(program: Program, selector: str) -> Mask:
         else:
             chosen &= reduce(np.logical_or, (_rows(program, each) for each in term.split(" | ")))
     if not chosen.any():
-        raise InputError(f"no row meets all the conditions of {selector!r}. Try them one by one.")
+        raise InputError(
+            f"no row meets all the conditions of {selector!r}.",
+            "Try them one by one.",
+            code="no_match",
+        )
     return chosen
 
 
@@ -100,7 +104,7 @@ def nothing_matches(what: str, pattern: str, names: Iterable[str]) -> InputError
     close = [lowered[name] for name in get_close_matches(pattern.lower(), lowered, _NEAREST, 0.2)]
     nearest = list(dict.fromkeys([*holding, *close]))[:_NEAREST] or known[:_NEAREST]
     hint = f"The nearest are {', '.join(map(repr, nearest))}." if nearest else "The trace has none."
-    return InputError(f"{pattern!r} matches no {what}. {hint}")
+    return InputError(f"{pattern!r} matches no {what}. {hint}", code="no_match")
 
 
 def time_in_ranges(

@@ -98,6 +98,7 @@ def check_unprofiled_step(given_ns: int, replayed_ns: int, profiled_ns: int) -> 
         return
     raise InputError(
         f"--unprofiled-step {duration(given_ns)} cannot be this job's step, which takes "
-        f"{duration(profiled_ns)} in the trace: {cause}. Check its unit, and that `analyze` finds "
-        "the steps that you timed."
+        f"{duration(profiled_ns)} in the trace: {cause}.",
+        "Check its unit, and that `analyze` finds the steps that you timed.",
+        code="usage",
     )

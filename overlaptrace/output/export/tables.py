@@ -32,9 +32,11 @@ def refuse_foreign(path: Path) -> None:
         with path.open("rb") as file:
             is_ours = file.read(64).startswith((b"launch,rank,", f'{{"{PERFETTO_KEY}"'.encode()))
     if not is_ours:
-        raise InputError(
-            f"{path}: this is not an earlier export, and is never written over. Choose another "
-            "folder."
+        raise InputError.about(
+            path,
+            "would_overwrite",
+            "this is not an earlier export, and is never written over.",
+            "Choose another folder.",
         )
 
 

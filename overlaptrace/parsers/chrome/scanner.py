@@ -65,9 +65,12 @@ class Scanner:
             return None
         while not (opening := _LIST_OPENING.search(self._data)):
             if self._exhausted:
-                raise InputError(
-                    f"{self._path}: it has no traceEvents list, so it was cut off before its "
-                    "first event or is not a torch.profiler trace. Record it again."
+                raise InputError.about(
+                    self._path,
+                    "damaged",
+                    "it has no traceEvents list, so it was cut off before its "
+                    "first event or is not a torch.profiler trace.",
+                    "Record it again.",
                 )
             self._read_further("the metadata")
         self._at = opening.end()
@@ -188,7 +191,9 @@ class Scanner:
             raise self._past_limit(what, f"nested more than {depth:,} deep", "max_nesting")
 
     def _past_limit(self, what: str, how: str, setting: str) -> InputError:
-        return InputError(
-            f"{self._path}: {what} near byte {self.offset:,} is {how}. If the file is sound, "
-            f"raise limits.{setting} in the settings."
+        return InputError.about(
+            self._path,
+            "too_large",
+            f"{what} near byte {self.offset:,} is {how}.",
+            f"If the file is sound, raise limits.{setting} in the settings.",
         )

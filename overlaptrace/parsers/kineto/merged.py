@@ -95,10 +95,12 @@ def _members(
     key = _rank if len(ranks) > 1 and None not in ranks else lambda origin: str(origin.pid)
     if key is not _rank and "kernel" in frames and not _share_a_device(parts):
         processes = len({origins[number].pid for number in _present(frames, ["calls"])})
-        raise InputError(
-            f"{path}: it holds the work of {max(processes, 2)} processes, as when ranks' traces "
-            "are merged for a viewer, and its kernels do not say whose they are. Give each rank's "
-            "own trace."
+        raise InputError.about(
+            path,
+            "mixed_inputs",
+            f"it holds the work of {max(processes, 2)} processes, as when ranks' traces "
+            "are merged for a viewer, and its kernels do not say whose they are.",
+            "Give each rank's own trace.",
         )
     members = grouped(working, lambda number: key(origins[number]))
     by_pid = grouped(working, lambda number: origins[number].pid)

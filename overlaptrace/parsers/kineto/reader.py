@@ -59,9 +59,11 @@ def read_kineto(path: Path, options: ReadOptions) -> list[RawProcess]:
     dropped = _dropped(file)
     identity = _identity(file, metadata)
     if "kernel" in categories and not has_kernels:
-        raise InputError(
-            f"{options.shown}: none of its GPU kernels has a usable start and duration. Record it "
-            "again."
+        raise InputError.about(
+            options.shown,
+            "damaged",
+            "none of its GPU kernels has a usable start and duration.",
+            "Record it again.",
         )
     processes = list(_merged_processes(options.shown, file, metadata, identity)) if merged else []
     if not processes:  # A merged file has none if it holds no work.
@@ -123,9 +125,12 @@ def _dropped(file: ScannedFile[Part]) -> dict[str, dict[str, int]]:
 def _damage_warnings(path: Path, file: ScannedFile[Part], metadata: Metadata) -> list[TraceWarning]:
     tail = file.tail
     if tail and (b'"traceEvents"' in tail or (metadata.damaged and b'"ph"' in tail)):
-        raise InputError(
-            f"{path}: more events follow the end of its event list, as when traces are joined "
-            "into one file. Keep each trace in a file of its own."
+        raise InputError.about(
+            path,
+            "mixed_inputs",
+            "more events follow the end of its event list, as when traces are joined "
+            "into one file.",
+            "Keep each trace in a file of its own.",
         )
     unclosed = tail is None or (file.header is not None and not tail.rstrip().endswith(b"}"))
     warnings = []
@@ -153,9 +158,13 @@ def _refuse_gpu_job(path: Path, process: RawProcess, metadata: Metadata) -> None
     if not on_gpu:
         return
     if any(warning.code == Code.CUT_OFF for warning in process.warnings):
-        raise InputError(f"{path}: it was cut off before its first GPU kernel. Record it again.")
-    raise InputError(
-        f"{path}: this GPU job's trace has no GPU kernels, and host times say nothing about "
-        "overlap. Record it again with ProfilerActivity.CUDA among the activities. If it was "
-        "there, CUPTI did not start, and Kineto gave the reason in the job's standard error."
+        raise InputError.about(
+            path, "damaged", "it was cut off before its first GPU kernel.", "Record it again."
+        )
+    raise InputError.about(
+        path,
+        "incomplete",
+        "this GPU job's trace has no GPU kernels, and host times say nothing about overlap.",
+        "Record it again with ProfilerActivity.CUDA among the activities. If it was "
+        "there, CUPTI did not start, and Kineto gave the reason in the job's standard error.",
     )

@@ -98,8 +98,10 @@ def _decompress(path: Path, target: Path, options: ReadOptions) -> None:
         with target.open("wb") as file:
             file.writelines(stream.raw())
     except OSError as error:
-        raise InputError(
-            f"{path}: cannot decompress it into {target.parent.parent}: {error.strerror}. Make "
-            "room there, or decompress it yourself."
+        raise InputError.about(
+            path,
+            "cannot_write",
+            f"cannot decompress it into {target.parent.parent}: {error.strerror}.",
+            "Make room there, or decompress it yourself.",
         ) from None
     stream.require_whole()

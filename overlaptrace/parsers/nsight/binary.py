@@ -19,8 +19,9 @@ def find_nsys(configured: str | None, needed_for: str) -> str:
     if found is None:
         problem = f"{named} is not a program" if named else "nsys is not on PATH"
         raise InputError(
-            f"{needed_for} needs Nsight Systems, but {problem}. Install it, or give its path as "
-            f"`nsys` in the settings or in {NSYS_VARIABLE}."
+            f"{needed_for} needs Nsight Systems, but {problem}.",
+            f"Install it, or give its path as `nsys` in the settings or in {NSYS_VARIABLE}.",
+            code="missing_dependency",
         )
     return str(Path(found).absolute())
 
@@ -52,8 +53,10 @@ def export_sqlite(nsys: str, report: Path, target: Path) -> None:
         )
         if done.returncode != 0 or not temporary.exists():
             said = " ".join((done.stderr + done.stdout).split())[-400:]
-            raise InputError(
-                f"{report}: nsys could not export it: {said or f'exit code {done.returncode}'}. "
+            raise InputError.about(
+                report,
+                "damaged",
+                f"nsys could not export it: {said or f'exit code {done.returncode}'}.",
                 "The report may be damaged or from a newer nsys; export it to SQLite where it "
-                "was recorded."
+                "was recorded.",
             )

@@ -62,7 +62,7 @@ def read_csv(path: Path, options: ReadOptions) -> list[RawProcess]:
         cells, is_cut = cells.head(-1), True
     warnings = [_cut_off()] if is_cut or stream.damage else []
     if cells.is_empty():
-        raise InputError(f"{path}: it has a header but no rows. {_REMEDY}")
+        raise InputError.about(path, "incomplete", "it has a header but no rows.", _REMEDY)
     work = _work(path, cells, header, warnings)
     untimed = Counter(work.filter(DURATION < 0)["name"])
     return [
@@ -88,10 +88,11 @@ def _content(stream: ByteStream, max_row_bytes: int) -> bytes:
             end = -1 if is_quoted else part.find(b"\n")
             row_bytes += (len(part) if end < 0 else end) + 1
             if row_bytes > max_row_bytes:
-                raise InputError(
-                    f"{stream.path}: a row is longer than {max_row_bytes:,} bytes, or a quote is "
-                    "never closed. If that is expected, raise limits.max_event_bytes in the "
-                    "settings."
+                raise InputError.about(
+                    stream.path,
+                    "too_large",
+                    f"a row is longer than {max_row_bytes:,} bytes, or a quote is never closed.",
+                    "If that is expected, raise limits.max_event_bytes in the settings.",
                 )
             row_bytes = row_bytes if end < 0 else len(part) - part.rfind(b"\n")
             is_quoted = not is_quoted
@@ -114,11 +115,13 @@ def _split_header(path: Path, content: bytes) -> tuple[_Header, bytes]:
             lacking = [key for key in _REQUIRED if key not in header.keys]
             repeated = [key for key in (*_REQUIRED, "device") if header.keys.count(key) > 1]
             if not lacking and repeated:
-                raise InputError(f"{path}: it has two {repeated[0].title()} columns. {_REMEDY}")
+                raise InputError.about(
+                    path, "damaged", f"it has two {repeated[0].title()} columns.", _REMEDY
+                )
             if not lacking:
                 return header, lines.read()
             nearest = min(nearest, lacking, key=len)
-    raise InputError(f"{path}: it has no {nearest[0].title()} column. {_REMEDY}")
+    raise InputError.about(path, "incomplete", f"it has no {nearest[0].title()} column.", _REMEDY)
 
 
 def _without_cut_row(rows: bytes, header: _Header) -> bytes:
@@ -148,7 +151,7 @@ def _read_cells(path: Path, rows: bytes, header: _Header) -> pl.DataFrame:
             truncate_ragged_lines=True,
         )
     except pl.exceptions.PolarsError:
-        raise InputError(f"{path}: {_bad_quote(rows, header)}. {_REMEDY}") from None
+        raise InputError.about(path, "damaged", f"{_bad_quote(rows, header)}.", _REMEDY) from None
     start = header.positions["start"]
     is_header = pl.col(names[start]) == header.cells[start].strip()
     cells = (
@@ -157,8 +160,11 @@ def _read_cells(path: Path, rows: bytes, header: _Header) -> pl.DataFrame:
         .filter(pl.any_horizontal(pl.col(names) != "") & ~is_header)
     )
     if not (wide := cells.filter(pl.any_horizontal(pl.col(names[width:]) != ""))).is_empty():
-        raise InputError(
-            f"{path}: line {wide['line'][0]} does not have the header's {width} columns. {_REMEDY}"
+        raise InputError.about(
+            path,
+            "damaged",
+            f"line {wide['line'][0]} does not have the header's {width} columns.",
+            _REMEDY,
         )
     absent = {key: pl.lit("") for key in _OPTIONAL}
     return cells.select("line", **absent | {k: str(at) for k, at in header.positions.items()})
@@ -216,7 +222,9 @@ def _work(
         ("Device", pl.col("device").is_null() & (not one_device)),
     ):
         if not (lacking := work.filter(missing)).is_empty():
-            raise InputError(f"{path}: line {lacking['line'][0]} has no usable {column}. {_REMEDY}")
+            raise InputError.about(
+                path, "damaged", f"line {lacking['line'][0]} has no usable {column}.", _REMEDY
+            )
     return work.with_columns(pl.col("device").fill_null(0))
 
 
@@ -231,11 +239,15 @@ def _times(
             nanoseconds(column, mark, unit) for column, unit in zip(columns, units, strict=True)
         )
     except BadNumberError as error:
-        raise InputError(f"{path}: line {cells['line'][error.row]}: {error}. {_REMEDY}") from None
+        raise InputError.about(
+            path, "damaged", f"line {cells['line'][error.row]}: {error}.", _REMEDY
+        ) from None
     if (step := max(start_step, length_step)) > 1:
         rounded = f"its times have no digits below {duration(step)}"
         if step > length.to_numpy().mean() / 10:
-            raise InputError(f"{path}: {rounded}, too coarse for its kernels. {_REMEDY}")
+            raise InputError.about(
+                path, "damaged", f"{rounded}, too coarse for its kernels.", _REMEDY
+            )
         warnings.append(TraceWarning(Code.ROUNDED_TIMES, f"{rounded}, so they may be rounded."))
     return start, length
 
@@ -244,7 +256,10 @@ def _unit(path: Path, cell: str) -> int:
     text = _MICRO.sub("u", cell.lower())
     match = re.search(r"[^a-z]([num]?)(?:ano|illi)?s(?:ec(?:ond)?s?)?\W*$", text)
     if match is None:
-        raise InputError(
-            f"{path}: the column {cell.strip()!r} names no unit. Add (ns), (us), (ms) or (s) to it."
+        raise InputError.about(
+            path,
+            "incomplete",
+            f"the column {cell.strip()!r} names no unit.",
+            "Add (ns), (us), (ms) or (s) to it.",
         )
     return _UNITS_NS[match[1]]

@@ -10,9 +10,12 @@ from overlaptrace.support.errors import InputError
 
 
 def damaged(path: Path, cause: str) -> InputError:
-    return InputError(
-        f"{path}: cannot read this SQLite file: {cause}. It is corrupt, incomplete or still "
-        "compressed; export the report again with `nsys export --type=sqlite`."
+    return InputError.about(
+        path,
+        "damaged",
+        f"cannot read this SQLite file: {cause}.",
+        "It is corrupt, incomplete or still "
+        "compressed; export the report again with `nsys export --type=sqlite`.",
     )
 
 

@@ -86,7 +86,9 @@ def _working_processes(database: Database, tables: Mapping[int, ProcessTables]) 
     """The ids of the job's ranks in order of GPU, without its launchers and data loaders."""
     graphs = [own.graphs for own in tables.values() if own.graphs.height]
     if graphs and not any(map(_has_work, tables.values())):
-        raise InputError(f"{database.shown}: {_opaque_graphs(pl.concat(graphs)).message}")
+        raise InputError.about(
+            database.shown, "incomplete", _opaque_graphs(pl.concat(graphs)).message
+        )
     # The strongest sign that any process shows decides.
     signs: tuple[Callable[[ProcessTables], bool], ...] = (
         lambda own: _has_range(own, _IS_WINDOW),
@@ -99,9 +101,12 @@ def _working_processes(database: Database, tables: Mapping[int, ProcessTables]) 
     for sign in signs:
         if found := [pid for pid, own in tables.items() if sign(own)]:
             return sorted(found, key=lambda pid: (tables[pid].kernels["device"].min() or 0, pid))
-    raise InputError(
-        f"{database.shown}: it holds no GPU work, steps or comm:* and compute:* ranges. Capture "
-        f"with --trace=cuda,nvtx, and check that the capture covered the work.{_notes(database)}"
+    raise InputError.about(
+        database.shown,
+        "incomplete",
+        "it holds no GPU work, steps or comm:* and compute:* ranges.",
+        "Capture with --trace=cuda,nvtx, and check that the capture covered the work."
+        + _notes(database),
     )
 
 
@@ -154,9 +159,11 @@ def _process(
     warnings = [] if graphs.is_empty() else [_opaque_graphs(graphs)]
     if work.is_empty():
         if calls["name"].str.contains("Launch").any():
-            raise InputError(
-                f"{database.shown}: process {identity.pid} launched GPU work, but none was "
-                "recorded. Capture it again with --trace=cuda,nvtx --cuda-graph-trace=node."
+            raise InputError.about(
+                database.shown,
+                "incomplete",
+                f"process {identity.pid} launched GPU work, but none was recorded.",
+                "Capture it again with --trace=cuda,nvtx --cuda-graph-trace=node.",
             )
         message = "without CUDA, Nsight Systems sees only steps and comm:* and compute:* ranges."
         notes = "" if _has_range(own, _IS_TASK) else _notes(database)

@@ -97,7 +97,7 @@ def _carry_on(
         raise
     if len(failures) == len(experiment.variants):
         name, error = next(iter(failures.items()))
-        raise type(error)(f"every variant failed. {name}: {error}")
+        raise error.reworded(f"every variant failed. {name}: {error}")
     failed = [
         FailedVariant(each.name, each.manifest.swept, stored_reason(failures[each.name]))
         for each in experiment.variants

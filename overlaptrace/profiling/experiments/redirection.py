@@ -32,8 +32,9 @@ class Redirection:
         self.working_folder = checkout.worktree / here
         if not self.working_folder.is_dir():
             raise InputError(
-                f"--ref {checkout.ref}: that commit has no folder {here}. "
-                f"Run the command from {checkout.original}."
+                f"--ref {checkout.ref}: that commit has no folder {here}.",
+                f"Run the command from {checkout.original}.",
+                code="bad_ref",
             )
 
     def command(self, command: Sequence[str]) -> list[str]:
@@ -76,14 +77,19 @@ class Redirection:
         if path := next((each for each in self._checkout.rival_files() if each in text), None):
             raise InputError(
                 f"--ref {self._checkout.ref}: {script.name} names {path}, in your checkout, which "
-                "differs in that commit. Reach that file by a relative path."
+                "differs in that commit.",
+                "Reach that file by a relative path.",
+                code="bad_ref",
+                file=path,
             )
 
     def _check_relative(self, path: str) -> None:
         if _exists(path) and not _exists(self.working_folder / path):
             missing = f"{self._checkout.ref} has no {path}"
             if path.endswith(SCRIPT_SUFFIXES):
-                raise InputError(f"--ref {missing}. Commit it, or give its absolute path.")
+                raise InputError(
+                    f"--ref {missing}.", "Commit it, or give its absolute path.", code="bad_ref"
+                )
             self._say(f"{missing}. If the job reads it, give its absolute path.")
 
     def _redirected(self, text: str, *, is_named: bool) -> str:
@@ -113,8 +119,11 @@ class Redirection:
             raise InputError(
                 f"--ref {checkout.ref}: the command or a variable names {path}, in your checkout. "
                 f"It holds both {changed}, which differs in that commit, and {untracked}, which is "
-                "untracked. Give tracked files by a relative path, and untracked ones by their "
-                "own absolute path."
+                "untracked.",
+                "Give tracked files by a relative path, and untracked ones by their "
+                "own absolute path.",
+                code="bad_ref",
+                file=path,
             )
         return path
 

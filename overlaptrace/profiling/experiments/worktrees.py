@@ -20,12 +20,14 @@ class Repository:
 
     def __init__(self) -> None:
         if shutil.which("git") is None:
-            raise InputError("--ref needs git, which is not on PATH.")
+            raise InputError("--ref needs git, which is not on PATH.", code="missing_dependency")
         found = git("rev-parse", "--show-toplevel")
         if found.returncode != 0:
             raise InputError(
                 f"--ref needs a git repository, and git says of {Path.cwd()}: "
-                f"{_reason(found.stderr)}. Run it from a checkout of your project."
+                f"{_reason(found.stderr)}.",
+                "Run it from a checkout of your project.",
+                code="bad_ref",
             )
         self.root = Path(found.stdout.removesuffix("\n")).resolve()
         self._changed: dict[str, list[str]] = {}
@@ -40,7 +42,7 @@ class Repository:
                 hint = "This clone is shallow: fetch that commit first."
             else:
                 hint = "Give a branch, tag or commit that has been fetched."
-            raise InputError(f"--ref {ref}: {self.root} has no such commit. {hint}")
+            raise InputError(f"--ref {ref}: {self.root} has no such commit.", hint, code="bad_ref")
         return found.stdout.strip()
 
     def uncommitted_warning(self) -> str | None:
@@ -90,9 +92,10 @@ def _add_worktree(
         listing.write(f"{repository}\0{worktree}\0")
     added = git("worktree", "add", "--quiet", "--detach", worktree, commit, folder=repository)
     if added.returncode != 0:
-        raise InputError(
-            f"{repository}: git could not check out {commit[:12]} in {worktree}: "
-            f"{_reason(added.stderr)}."
+        raise InputError.about(
+            repository,
+            "bad_ref",
+            f"git could not check out {commit[:12]} in {worktree}: {_reason(added.stderr)}.",
         )
     modified = ("diff", "--name-only", "--no-renames", commit, "--")
     changed = [repository / path for path in git_paths(*modified, folder=repository)]

@@ -43,7 +43,9 @@ _NEVER_ATTACHED = (
 def check_program(program: str) -> None:
     if shutil.which(program) is None:
         hint = " Put `python` before a script." if program.endswith(".py") else ""
-        raise InputError(f"{program}: no such program, or it is not executable.{hint}")
+        raise InputError.about(
+            program, "not_found", f"no such program, or it is not executable.{hint}"
+        )
 
 
 class CommandLauncher:
@@ -115,13 +117,18 @@ class CommandLauncher:
             raise JobError(f"the job {describe_exit(result.exit_code)}{_cause(result)}. {left}")
         ranked = [report for report in result.reports if report.rank is not None]
         chosen = self._plan.chosen_ranks(max((r.world_size or 0 for r in ranked), default=0))
-        problem = result.problem or next((r.problem for r in result.reports if r.problem), None)
+        problem = next((r.problem for r in result.reports if r.problem), None)
         if not result.kept:
+            if result.problem is not None:
+                raise result.problem.reworded(f"nothing was captured: {result.problem}")
             if problem is not None:
-                raise InputError(f"nothing was captured: {problem}")
+                raise InputError(f"nothing was captured: {problem}", code="nothing_captured")
             elsewhere = chosen and all(report.outcome == "not_chosen" for report in ranked)
             if not (elsewhere or any(report.files for report in ranked)):
-                raise InputError(f"nothing was captured: {self._why_nothing_came(result)}")
+                raise InputError(
+                    f"nothing was captured: {self._why_nothing_came(result)}",
+                    code="nothing_captured",
+                )
         self.shows_figures = any(report.rank == chosen[0] for report in ranked)
 
     def _why_nothing_came(self, result: JobResult) -> str:

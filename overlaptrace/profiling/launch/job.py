@@ -56,7 +56,9 @@ class Job:
                 self.processes.add(self._process.pid)
                 (scratch / PID_FILE).write_text(str(self._process.pid))
         except OSError as error:
-            raise InputError(f"{command[0]}: it cannot be started: {error.strerror}.") from None
+            raise InputError.about(
+                command[0], "job_failed", f"it cannot be started: {error.strerror}."
+            ) from None
         finally:
             for descriptor in set(streams) if log is not None else ():
                 os.close(descriptor)

@@ -77,7 +77,8 @@ class NsysSession:
         if (pid := self.pid) is None:
             said = " ".join((self._folder / "log").read_text(errors="replace").split())[-400:]
             raise InputError(
-                f"nsys could not start the job: {said or f'exit code {self._process.returncode}'}"
+                f"nsys could not start the job: {said or f'exit code {self._process.returncode}'}",
+                code="nothing_captured",
             )
         # The wrapper writes the code just after the job's end, unless it was killed as well.
         self._looks_without_job += not is_running(pid)

@@ -47,7 +47,7 @@ class JobResult:
     reports: list[Report]
     kept: bool
     """Whether the run folder has traces of this launch already."""
-    problem: str | None
+    problem: InputError | None
     """Why the run folder could not be written."""
     unattached: str | None
     """A Python of the job that could not load the recorder, and why."""
@@ -104,7 +104,7 @@ def run_launch(
             writer.check_other_nodes()
             writer.update(result.reports, publish=True, succeeded=True)
             if writer.problem is not None:
-                raise InputError(writer.problem)
+                raise writer.problem
         writer.release()
         writer.wait_for_other_nodes(lambda claim: claim.published)
     if is_repeated and set(signals) & set(STOP_SIGNALS):

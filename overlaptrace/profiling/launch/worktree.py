@@ -57,9 +57,11 @@ def keep_job_files(top: Path, say: Callable[[str], None]) -> None:
                 f"{shorten(', '.join(map(str, names)), 120)}"
             )
     except OSError as error:
-        raise InputError(
-            f"{wanted}: what the job wrote cannot be moved there: {error.strerror or error}. "
-            f"The rest is left in {worktree}; copy it from there."
+        raise InputError.about(
+            wanted,
+            "cannot_write",
+            f"what the job wrote cannot be moved there: {error.strerror or error}.",
+            f"The rest is left in {worktree}; copy it from there.",
         ) from None
     remove_if_empty(*sorted(map(Path, after.keys() - before.keys()), reverse=True))
     if any(after.get(path) != state for path, state in before.items()):

@@ -31,7 +31,7 @@ class LaunchWriter:
     ) -> None:
         self.files: list[Path] = []
         """This node's traces in the run folder."""
-        self.problem: str | None = None
+        self.problem: InputError | None = None
         """Why the folder could not be written."""
         self.meeting_place = folder.meeting_place(launch)
         self._folder, self._launch, self._plan = folder, launch, plan
@@ -46,9 +46,14 @@ class LaunchWriter:
         try:
             self._update(by_rank(reports), publish, succeeded)
         except InputError as error:
-            self.problem = str(error)
+            self.problem = error
         except OSError as error:
-            self.problem = f"{self._folder.path} could not be written: {error.strerror}."
+            folder = self._folder.path
+            self.problem = InputError(
+                f"{folder} could not be written: {error.strerror}.",
+                code="cannot_write",
+                file=folder,
+            )
 
     def is_measured(self, report: Report) -> bool:
         """Whether the rank needs no more steps."""

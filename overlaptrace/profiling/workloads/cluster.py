@@ -107,8 +107,10 @@ class Launched(OneNode):
         with _talking():
             failure = self._store.get("failure") if self._store.check(["failure"]) else None
         if failure is not None:
-            exit_code, message = json.loads(failure)
-            raise (JobError if exit_code == JobError.exit_code else InputError)(message)
+            exit_code, message, fields = json.loads(failure)
+            error = (JobError if exit_code == JobError.exit_code else InputError)(message)
+            vars(error).update(fields)
+            raise error
 
     @contextmanager
     def sharing_failures(self) -> Iterator[None]:
@@ -122,8 +124,9 @@ class Launched(OneNode):
                     time.sleep(_POLL_S)
             raise
         except OverlaptraceError as error:
+            failure = json.dumps([error.exit_code, str(error), vars(error)])
             with suppress(LostPeerError), _talking():
-                self._store.compare_set("failure", "", json.dumps([error.exit_code, str(error)]))
+                self._store.compare_set("failure", "", failure)
             raise
 
     def _wait(self, key: str) -> None:
@@ -135,8 +138,8 @@ class Launched(OneNode):
             self.check()
             time.sleep(_POLL_S)
         raise JobError(
-            f"the other ranks did not arrive within {self._timeout_s:g} s. Every node must run "
-            "the same command; if they are only slow, raise --timeout."
+            f"the other ranks did not arrive within {self._timeout_s:g} s.",
+            "Every node must run the same command; if they are only slow, raise --timeout.",
         )
 
 

@@ -24,7 +24,7 @@ from overlaptrace.profiling.workloads import failures, node
 from overlaptrace.profiling.workloads.cluster import OneNode
 from overlaptrace.profiling.workloads.display import RunDisplay
 from overlaptrace.profiling.workloads.plan import SETUP_FILE, Setup
-from overlaptrace.support.errors import InputError, JobError
+from overlaptrace.support.errors import JobError
 
 _LOG = "launcher.log"
 _EXIT_CODE = re.compile(node.EXIT_LINE.format(pid=r"(\d+)", code=r"(-?\d+)"))
@@ -83,7 +83,7 @@ class WorkloadLauncher:
         ranks = result.reports
         if result.exit_code == 0 and ranks and all(each.phase == failures.DONE for each in ranks):
             if result.problem is not None:
-                raise InputError(result.problem)
+                raise result.problem
             return
         log = (job.scratch / _LOG).read_text(errors="replace")
         exit_codes = {int(pid): int(code) for pid, code in _EXIT_CODE.findall(log)}

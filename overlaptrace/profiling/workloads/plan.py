@@ -43,11 +43,17 @@ def check_torch() -> None:
     try:
         installed = version("torch")
     except PackageNotFoundError:
-        raise InputError("`run` needs PyTorch. Install it with `pip install torch`.") from None
+        raise InputError(
+            "`run` needs PyTorch.",
+            "Install it with `pip install torch`.",
+            code="missing_dependency",
+        ) from None
     if tuple(map(int, re.findall(r"\d+", installed)[:2])) < _OLDEST_TORCH:
         raise InputError(
             f"`run` needs torch {'.'.join(map(str, _OLDEST_TORCH))} or later, and {installed} is "
-            "installed. Use another environment for it; `record` works with this one."
+            "installed.",
+            "Use another environment for it; `record` works with this one.",
+            code="missing_dependency",
         )
 
 
@@ -70,7 +76,9 @@ def choose_settings(workload: Workload, assignments: Sequence[str], device: str)
         # As the ranks will receive them.
         return msgspec.json.decode(msgspec.json.encode(settings), type=dict[str, Any])
     except (TypeError, ValueError, OverflowError) as error:
-        raise InputError(f"{workload.name}: its settings must be JSON values: {error}.") from None
+        raise InputError(
+            f"{workload.name}: its settings must be JSON values: {error}.", code="bad_workload"
+        ) from None
 
 
 def choose_variants(workload: Workload, asked: Sequence[str], setup: Setup) -> list[str]:

@@ -90,13 +90,15 @@ class Workload:
         if not (isinstance(variants, Mapping) and variants and self._has("build")):
             raise InputError(
                 f"{self.name} is not a workload: it needs `variants`, a mapping from each name "
-                "to a description, and `build(variant, settings, device, link_rate)`."
+                "to a description, and `build(variant, settings, device, link_rate)`.",
+                code="bad_workload",
             )
         for variant in variants:
             if not (isinstance(variant, str) and _FOLDER_NAME.fullmatch(variant)):
                 raise InputError(
-                    f"{self.name}: the variant {variant!r} cannot name a folder. "
-                    "Use letters, digits and _ . + = - only."
+                    f"{self.name}: the variant {variant!r} cannot name a folder.",
+                    "Use letters, digits and _ . + = - only.",
+                    code="bad_workload",
                 )
 
     @contextmanager
@@ -111,5 +113,6 @@ class Workload:
             theirs = not (frame.filename.startswith("<") or frame.name == "resolve_name")
             where = f" ({frame.filename}, line {frame.lineno})" if theirs else ""
             raise InputError(
-                f"workload {self.name}: {what} failed with {type(error).__name__}: {error}{where}."
+                f"workload {self.name}: {what} failed with {type(error).__name__}: {error}{where}.",
+                code="bad_workload",
             ) from error

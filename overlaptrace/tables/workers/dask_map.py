@@ -22,14 +22,17 @@ def connect(address: str) -> Iterator["Client"]:
         from distributed import Client
     except ImportError:
         raise InputError(
-            "a scheduler needs Dask. Install overlaptrace with its `dask` extra."
+            "a scheduler needs Dask.",
+            "Install overlaptrace with its `dask` extra.",
+            code="missing_dependency",
         ) from None
     try:
         client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise InputError(
-            f"no Dask scheduler answers at {address}: {error}. Check the address, or leave it out "
-            "to read on this machine."
+            f"no Dask scheduler answers at {address}: {error}.",
+            "Check the address, or leave it out to read on this machine.",
+            code="worker_failed",
         ) from None
     with client:
         yield client
@@ -50,8 +53,9 @@ def map_on_cluster(
             future.release()
     except KilledWorker as error:
         raise InputError(
-            f"every Dask worker that tried one of the traces died: {error}. Give the workers "
-            "more memory."
+            f"every Dask worker that tried one of the traces died: {error}.",
+            "Give the workers more memory.",
+            code="worker_failed",
         ) from None
     finally:
         client.cancel(futures)

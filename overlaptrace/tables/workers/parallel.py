@@ -96,8 +96,9 @@ class ProcessPool:
                     yield pending.popleft().result()
         except BrokenProcessPool:
             raise InputError(
-                "a process that was reading traces ended unexpectedly. If memory ran out, lower "
-                "--jobs."
+                "a process that was reading traces ended unexpectedly.",
+                "If memory ran out, lower --jobs.",
+                code="worker_failed",
             ) from None
         finally:
             sys.setswitchinterval(usual_interval)
