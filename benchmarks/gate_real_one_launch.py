@@ -21,7 +21,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import overlaptrace
 from benchmarks.gate_one_launch import Launch, verdict
 from benchmarks.gate_workload import LINK_RATE
-from overlaptrace.analysis.overlap.typical import typical_of
 
 ROOT = Path(__file__).resolve().parents[1]
 UNCHANGED = ("base", "unchanged")
@@ -41,7 +40,7 @@ def collect(folder: Path, seconds: float, real_peer: bool) -> None:
     run(folder / "first", "--variant=base", *peer)
     launch_s = time.monotonic() - began
     first = overlaptrace.analyze(folder / "first")
-    cost_ms = SHARE * typical_of(first).step_ns / 1e6
+    cost_ms = SHARE * first.summary.typical.step_ns / 1e6
     sine_ms = next(each.time_ns for each in first.kernels if each.name == "aten::sin") / 1e6
     rounds = max(int((seconds / launch_s - 1) / len(UNCHANGED + CHANGES)), 1)
     sizes = f"--set=cost_ms={cost_ms:.3f}", f"--set=sine_ms={sine_ms:.3f}"
@@ -56,7 +55,7 @@ def launches_of(folder: Path, *variants: str) -> list[Launch]:
 
 def evaluate(folder: Path) -> int:
     def steps(launches: list[Launch]) -> list[float]:
-        return [typical_of(each.analysis).step_ns for each in launches]
+        return [each.analysis.summary.typical.step_ns for each in launches]
 
     bases = launches_of(folder, *UNCHANGED)
     usual = median(steps(bases))

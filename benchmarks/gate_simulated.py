@@ -14,7 +14,7 @@ from typing import Literal
 
 import numpy as np
 
-from overlaptrace.analysis.overlap.typical import series_of, weighted_steps
+from overlaptrace.analysis.overlap.typical import series_of, typical_fields, weighted_steps
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import Analysis, RankFigures, StepFigures, Summary, overlap_pct
 from overlaptrace.output.regression.calibration import settings_text
@@ -209,7 +209,7 @@ def as_analysis(launches: list) -> Analysis:
                 known = gap if step else None
                 steps.append(StepFigures(step=step, gap_ns=known, duration_ns=time, **figures))
             entries.append(RankFigures(launch=number, rank=rank, steps=steps, **_total(steps)))
-    return Analysis(summary=Summary(**_total(entries)), ranks=entries)
+    return Analysis(summary=Summary(**_total(entries), **typical_fields(entries)), ranks=entries)
 
 
 def one_verdict(random: np.random.Generator, scenario: Scenario) -> str | None:

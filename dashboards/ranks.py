@@ -12,11 +12,12 @@ from dashboards.runs import Owner, Place, Scene
 from overlaptrace.analysis.explain import Explained
 from overlaptrace.analysis.graph.critical_path import critical_path
 from overlaptrace.analysis.overlap.exposure import locate
+from overlaptrace.analysis.overlap.steps import working
 from overlaptrace.analysis.predict import path_items
 from overlaptrace.analysis.ranks.collective_stats import by_label_family
 from overlaptrace.model.explanation import CollectiveStats, Finding, Location
 from overlaptrace.model.prediction import PathItem
-from overlaptrace.model.results import Figures, working_steps
+from overlaptrace.model.results import Figures
 from overlaptrace.support.grouping import grouped
 
 _F = TypeVar("_F", bound=Figures)
@@ -114,7 +115,9 @@ class Ranks:
         """By launch: the step with the median exposed time and, if it has more, the most."""
         found = {}
         for launch, own in grouped(self.entries.values(), lambda entry: entry.launch).items():
-            steps = grouped((s for entry in own for s in working_steps(entry)), lambda s: s.step)
+            steps = grouped(
+                (s for each in own for s in each.steps[working(each)]), lambda s: s.step
+            )
             means = {key: fmean(each.exposed_ns for each in same) for key, same in steps.items()}
             ranked = sorted(sorted(means), key=means.__getitem__)
             median, most = ranked[(len(ranked) - 1) // 2], ranked[-1]

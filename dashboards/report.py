@@ -14,7 +14,6 @@ from dashboards.sweep import Sweep, read_sides, sweep_of
 from dashboards.views import RunView
 from overlaptrace.analysis.by_kind import predict_kinds, simulation_of
 from overlaptrace.analysis.changes.options import Options, question_from
-from overlaptrace.analysis.overlap.typical import typical_of
 from overlaptrace.model.comparison import Comparison, GateResult
 from overlaptrace.model.prediction import Prediction
 from overlaptrace.model.results import TypicalStep
@@ -80,7 +79,9 @@ def write_prediction(
         if question.changes:
             after = ranks.simulation.timing_after(question.changes)
             asked = [Fix(prediction, ranks, after)]
-        view = _view(run, ranks, run.analysis.source.name, typical_of(run.analysis), asked=asked)
+        view = _view(
+            run, ranks, run.analysis.source.name, run.analysis.summary.typical, asked=asked
+        )
         _write_views([view], output, asked=asked)
     return prediction
 
@@ -94,7 +95,9 @@ def _write_kinds(run: Run, output: Path, sweep: Sweep | None) -> list[TraceWarni
     refuse_to_overwrite(output, run.files)
     runs = [run.of_kind(own.source.step_kind) for own in run.whole.kinds] or [run]
     views = [
-        _view(own, _ranks(own), own.analysis.source.name, typical_of(own.analysis), at, len(runs))
+        _view(
+            own, _ranks(own), own.analysis.source.name, own.analysis.summary.typical, at, len(runs)
+        )
         for at, own in enumerate(runs)
     ]
     _write_views(views, output, sweep=sweep)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,19 +15,12 @@ _MOST_BANDS = 100
 _FIGURES = ("exposed", "hidden", "compute", "duration")
 
 
-class Split(NamedTuple):
-    """A step's time in four parts."""
-
-    compute: Any
-    hidden: Any
-    exposed: Any
-    idle: Any
-
-
-def _split(exposed: Any, hidden: Any, compute: Any, duration: Any) -> Split:
+def _split(exposed: Any, hidden: Any, compute: Any, duration: Any) -> dict[str, Any]:
+    """Each step's time in four parts."""
     # Another step's compute can hide this step's communication, so a remainder can be negative.
     alone = np.maximum(compute - hidden, 0)
-    return Split(alone, hidden, exposed, np.maximum(duration - alone - hidden - exposed, 0))
+    idle = np.maximum(duration - alone - hidden - exposed, 0)
+    return {"compute": alone, "hidden": hidden, "exposed": exposed, "idle": idle}
 
 
 @dataclass(frozen=True)
@@ -39,7 +32,6 @@ class StepGrid:
     all_columns: int
     values: NDArray[np.float64]
     """By figure, row and column; NaN where a rank has no such step."""
-    mean_step: Split
 
     @property
     def band(self) -> int:
@@ -53,7 +45,7 @@ class StepGrid:
             "band": self.band,
             "columns": self.columns,
             "cells": {name: self._cells(name) for name in ("exposed", "hidden", "duration")},
-            "split": {name: part.tolist() for name, part in _split(*means)._asdict().items()},
+            "split": {name: part.tolist() for name, part in _split(*means).items()},
             "duration": means[_FIGURES.index("duration")].tolist(),
         }
 
@@ -89,5 +81,4 @@ def step_grid(entries: Sequence[RankFigures], most_cells: int) -> StepGrid:
     chosen = np.isin(column, shown)
     values = np.full((len(_FIGURES), len(rows), len(shown)), np.nan)
     values[:, row[chosen], np.searchsorted(shown, column[chosen])] = figures[:, chosen]
-    mean_step = Split(*map(float, _split(*figures.mean(axis=1))))
-    return StepGrid(list(rows), [columns[at] for at in shown], len(columns), values, mean_step)
+    return StepGrid(list(rows), [columns[at] for at in shown], len(columns), values)

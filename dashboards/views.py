@@ -14,15 +14,10 @@ from dashboards.ranks import Ranks
 from dashboards.runs import Owner, Run, Scene
 from dashboards.steps import StepGrid, step_grid
 from overlaptrace.analysis.overlap.exposure import GROUPINGS, exposed_by
+from overlaptrace.analysis.overlap.steps import working
 from overlaptrace.model.explanation import Finding, Location
 from overlaptrace.model.prediction import PathItem, Prediction
-from overlaptrace.model.results import (
-    Figures,
-    StepBudget,
-    TypicalStep,
-    add_figures,
-    working_steps,
-)
+from overlaptrace.model.results import Figures, TypicalStep, add_figures
 from overlaptrace.model.warnings import TraceWarning
 from overlaptrace.output.analysis.explanation import when_text
 from overlaptrace.output.analysis.prediction import first_rows, path_rows
@@ -97,23 +92,11 @@ class RunView:
         return step_grid(self.run.analysis.ranks, self.most_cells)
 
     @cached_property
-    def budget(self) -> StepBudget:
-        """A result that was saved without one does not tell copies from idle time."""
-        alone, hidden, exposed, idle = map(round, self.grid.mean_step)
-        return self.run.analysis.summary.budget or StepBudget(
-            step_ns=alone + hidden + exposed + idle,
-            compute_ns=alone + hidden,
-            exposed_ns=exposed,
-            copy_ns=0,
-            idle_ns=idle,
-        )
-
-    @cached_property
     def rank_steps(self) -> int:
         """Divide a total by this for one step of one rank."""
         if self.run.explanation is not None:
             return self.run.explanation.rank_steps
-        return sum(len(working_steps(entry)) for entry in self.run.analysis.ranks)
+        return sum(len(each.steps[working(each)]) for each in self.run.analysis.ranks)
 
     @cached_property
     def causes(self) -> list[Cause]:
@@ -142,7 +125,8 @@ class RunView:
     @property
     def causes_fit_the_budget(self) -> bool:
         """If not, they are shown as shares, since their times would sum to more than the budget."""
-        return self.exposed_ns / self.rank_steps <= (1 + _ROUNDING) * self.budget.exposed_ns + 1
+        budget, exposed_ns = self.run.analysis.summary.budget, self.exposed_ns / self.rank_steps
+        return budget is None or exposed_ns <= (1 + _ROUNDING) * budget.exposed_ns + 1
 
     @cached_property
     def by_axis(self) -> dict[str | None, Counter[str | None]]:

@@ -8,7 +8,7 @@ from overlaptrace.links.link import Link, Rate
 from overlaptrace.links.measured import measured_link
 from overlaptrace.links.presets import GPUS, Preset
 from overlaptrace.support.errors import InputError
-from overlaptrace.support.rates import both_readings, bytes_per_second
+from overlaptrace.support.units import both_readings, bytes_per_second
 
 _PRESET = re.compile(rf"({'|'.join(GPUS)})(?: ?\+ ?ib(\d{{1,9}}(?:\.\d{{1,4}})?))?")
 _FORMS = (

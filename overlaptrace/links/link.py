@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from overlaptrace.support.rates import bytes_per_second
+from overlaptrace.support.units import bytes_per_second
 
 POINT_TO_POINT = ("send", "recv", "send_recv")
 _ONE_SHARE_STAYS = ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter")

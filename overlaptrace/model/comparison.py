@@ -188,7 +188,7 @@ class GateResult(Struct, frozen=True, kw_only=True):
     moves: list[Move] = []
     traffic: list[TrafficChange] = []
     by_part: list[PartChange] = []
-    """The four parts of the step budget; empty if a side was saved without them."""
+    """The four parts of the step budget; empty if those of a side are unknown."""
     notes: list[str] = []
     """Trade-offs, such as traffic that was removed and not overlapped."""
     refusals: list[str] = []

@@ -1,10 +1,11 @@
 """The `[gate]` table of the settings."""
 
 import re
-from decimal import Decimal
 from typing import Annotated, Final, Literal
 
 from msgspec import Meta, Struct
+
+from overlaptrace.support.units import size_bytes, time_ns
 
 Points = Annotated[float, Meta(ge=0, le=100)]
 Percent = Annotated[float, Meta(ge=0, le=1e6)]
@@ -24,37 +25,14 @@ DRIFT_SETTINGS = {
 # point for each 5 %.
 _DRIFT_OVER_STEP_DRIFT = {"overlap_pct": 0.2, "exposed_ns": 2, "duration_ns": 1}
 
-# A µ or a no-break space that was saved in a code page is read as U+FFFD.
-_NS_PER_UNIT = {"ns": 1, "us": 1e3, "µs": 1e3, "μs": 1e3, "\ufffds": 1e3, "ms": 1e6, "s": 1e9}
-_TIME = re.compile(rf"(\d{{1,15}}(?:\.\d*)?|\.\d+)[\s\ufffd]*?({'|'.join(_NS_PER_UNIT)})")
 _COUNT = re.compile(r"\d{1,15}(\.\d*)?|\.\d+")
-_SIZE = re.compile(r"(\d{1,18}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?")
-
-
-def time_ns(text: str | float) -> float:
-    """Reads "2.5 ms". A bare number other than 0 is refused: its unit would be a guess."""
-    if text in (0, "0"):
-        return 0.0
-    match = _TIME.fullmatch(str(text).strip().lower())
-    if match is None:
-        raise ValueError(f'{text!r} is not a time with a unit. Write it like "2.5ms" or "800us"')
-    return float(match[1]) * _NS_PER_UNIT[match[2]]
-
-
-def size_bytes(text: str | float) -> float:
-    """Reads "1.5 GB", "512MiB", or a number of bytes."""
-    match = _SIZE.fullmatch(text.strip().lower() if isinstance(text, str) else f"{text:f}")
-    if match is None:
-        raise ValueError(f'{text!r} is not a size. Write it like "1.5GB" or "512MiB", or "{BASE}"')
-    power = "kmgt".index(match[2]) + 1 if match[2] else 0
-    return float(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
 def _check_limits(limits: "Budget | GateSettings") -> None:
     if limits.max_exposed is not None:
         time_ns(limits.max_exposed)
-    if limits.max_bytes is not None and limits.max_bytes != BASE:
-        size_bytes(limits.max_bytes)
+    if (size := limits.max_bytes) is not None and size != BASE and size_bytes(size) is None:
+        raise ValueError(f'{size!r} is not a size. Write it like "1.5GB" or "512MiB", or "{BASE}"')
     if limits.max_calls not in (None, BASE) and not _COUNT.fullmatch(str(limits.max_calls).strip()):
         raise ValueError(f'{limits.max_calls!r} is not a number of calls, nor "{BASE}"')
 

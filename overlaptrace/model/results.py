@@ -84,7 +84,7 @@ class StepFigures(Figures, frozen=True, kw_only=True):
     gap_ns: int | None = None
     """From the end of the step before to `start_ns`; null for the first step of a capture."""
     budget: StepBudget | None = None
-    """With the gap. A step whose gap is null is given the rank's median one."""
+    """With the gap, or the rank's median one where that is null. Null if the parts are unknown."""
     kind: str | None = None
     """For a server, one of `STEP_KINDS`."""
     batch: int | None = None
@@ -100,6 +100,7 @@ class Operation(Struct, frozen=True, kw_only=True):
     step_exposed_ns: list[int]
     """One value for each of the rank's steps, in their order."""
     calls: int | None = None
+    """Null if unknown."""
     step_calls: list[int] | None = None
     bytes: int | None = None
     """As `comm_bytes`, and like it null unless all sizes are known."""
@@ -162,9 +163,9 @@ class Summary(Figures, frozen=True, kw_only=True):
     worst_rank: int | None = None
     """The rank with the lowest overlap."""
     worst_rank_overlap_pct: float | None = None
-    typical: TypicalStep | None = None
+    typical: TypicalStep
     budget: StepBudget | None = None
-    """The plain mean of all steps and ranks. It is null if a result was saved without it."""
+    """The plain mean of all steps and ranks; null if the steps have none."""
 
 
 class KernelTime(Struct, frozen=True, kw_only=True):
@@ -188,11 +189,6 @@ class IdleTime(Struct, frozen=True, kw_only=True):
     """Numbers in the name are replaced by N."""
     time_ns: int
     step_time_ns: list[list[int]]
-
-
-def working_steps(entry: RankFigures) -> list[StepFigures]:
-    """Those that count for a typical step: a loop that ends on `step()` leaves an empty one."""
-    return [step for step in entry.steps if step.comm_ns or step.compute_ns] or entry.steps
 
 
 class Link(Struct, frozen=True, kw_only=True):

@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 
 from overlaptrace.analysis.overlap.typical import Series
 from overlaptrace.model.comparison import Calibration, Metric, Noise
-from overlaptrace.model.gate_settings import DRIFT_SETTINGS, GateSettings, time_ns
+from overlaptrace.model.gate_settings import DRIFT_SETTINGS, GateSettings
 from overlaptrace.model.results import Analysis
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.regression.checks.metrics import check_level, rank_levels
@@ -16,6 +16,7 @@ from overlaptrace.regression.statistics.samples import SampledRun, launches_of
 from overlaptrace.regression.verdict import side_warnings
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import count_of
+from overlaptrace.support.units import time_ns
 
 _FEWEST_MEASURED = 3
 _ENOUGH_MEASURED = 8

@@ -6,7 +6,6 @@ from msgspec.structs import replace
 
 from overlaptrace.analysis.overlap.sampling import batch_sizes
 from overlaptrace.analysis.overlap.steps import step_time_ns
-from overlaptrace.analysis.overlap.typical import typical_of
 from overlaptrace.model.comparison import Check, CheckStatus, GateResult
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import Analysis
@@ -179,7 +178,7 @@ def _joined(
         why = "A side has none, or too few, so they were not judged."
         check = STEP_TIME
         if kind in candidate:
-            check = replace(check, candidate=typical_of(candidate[kind]).step_ns)
+            check = replace(check, candidate=candidate[kind].summary.typical.step_ns)
         if share >= _NOTABLE_SHARE and "steps" not in settings.allow:
             check = replace(check, outcome="inconclusive")
             verdicts.append((kind, "inconclusive", f"{why} {_SAME_REQUESTS}"))

@@ -94,7 +94,7 @@ def _judge(
     parts = part_changes(before, after, moves, slower=slower) if has_times else []
     notes = wording.notes(base, candidate, checks, settings, excused=excused)
     left_out = [
-        *(_left_out(base, candidate) if has_times else ()),
+        *(_gaps_left_out(base, candidate) if has_times else ()),
         *(() if refusals else unchecked),
     ]
     return GateResult(
@@ -211,14 +211,8 @@ def _few_launches(
         )
 
 
-def _left_out(base: SampledRun, candidate: SampledRun) -> Iterator[str]:
-    """What could not be compared, because a side lacks the figure."""
+def _gaps_left_out(base: SampledRun, candidate: SampledRun) -> Iterator[str]:
     for side, other in ((base, candidate), (candidate, base)):
-        if other.has_budget and not side.has_budget and side.analysis.summary.budget is None:
-            yield (
-                f"{side.name} was saved without a step budget, kernels, or calls and bytes by "
-                "collective, so those comparisons are left out. Save it again to get them."
-            )
         gaps = [gap for launch in other.launches for gap in launch.steps.gap_ns]
         if not side.sampling.gaps and any(gaps):
             yield (

@@ -1,13 +1,12 @@
 """Reads a result that was saved with `analyze --format json`."""
 
 from contextlib import AbstractContextManager, nullcontext
-from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
-from overlaptrace.model.results import SCHEMA_VERSION, Analysis, Figures, RankFigures
+from overlaptrace.model.results import SCHEMA_VERSION, Analysis, Figures
 from overlaptrace.model.settings import Limits
 from overlaptrace.parsers.content import read_text
 from overlaptrace.parsers.formats import SAVED_RESULT, identify
@@ -15,6 +14,14 @@ from overlaptrace.parsers.head import Head
 from overlaptrace.runs.archives import locate, peeking
 from overlaptrace.runs.stored import check_version, decode_stored
 from overlaptrace.support.errors import InputError
+
+SAVE_AGAIN = "Save it again with `overlaptrace analyze --format json`."
+
+
+class SavedResult(Analysis, frozen=True, kw_only=True):
+    """An analysis as its file has it."""
+
+    summary: dict[str, Any]  # type: ignore[assignment]
 
 
 class _Envelope(msgspec.Struct):
@@ -44,41 +51,25 @@ def _on_disk(path: Path) -> AbstractContextManager[Path]:
     return peeking(path, Limits(), lambda member: member == location.member)
 
 
-def read_result(path: Path) -> Analysis:
-    """Reads and checks a result. `load_result` adds its typical step, and is the one to call."""
-    remedy = "Save it again with `overlaptrace analyze --format json`."
+def read_result(path: Path) -> SavedResult:
+    """Reads and checks a result. `load_result` makes an analysis of it, and is the one to call."""
     with _on_disk(path) as file:
         text = read_text(file)
-    envelope = decode_stored(path, text, _Envelope, remedy)
+    envelope = decode_stored(path, text, _Envelope, SAVE_AGAIN)
     check_version(path, envelope.schema_version, SCHEMA_VERSION)
     if not envelope.ranks:
-        raise InputError.about(
-            path, "wrong_format", "this is the output of another command than analyze.", remedy
+        raise InputError(
+            f"{path}: this is the output of another command than analyze. {SAVE_AGAIN}"
         )
-    result = decode_stored(path, text, Analysis, remedy)
+    result = decode_stored(path, text, SavedResult, SAVE_AGAIN)
     if (fault := _fault_in(result)) is not None:
-        raise InputError.about(path, "damaged", f"{fault}.", remedy)
-    return replace(result, ranks=list(map(_with_gaps, result.ranks)))
-
-
-def _with_gaps(entry: RankFigures) -> RankFigures:
-    """Takes the gaps from where the steps began, if the file has neither gaps nor budgets."""
-    if any(step.budget is not None or step.gap_ns is not None for step in entry.steps):
-        return entry
-    later = [
-        replace(step, gap_ns=max(0, step.start_ns - before.start_ns - before.duration_ns))
-        if step.step == before.step + 1 and step.start_ns and before.start_ns
-        else step
-        for before, step in pairwise(entry.steps)
-    ]
-    return replace(entry, steps=[entry.steps[0], *later])
+        raise InputError(f"{path}: {fault}. {SAVE_AGAIN}")
+    return result
 
 
 def _fault_in(result: Analysis) -> str | None:
     if not result.ranks:
         return "it holds no ranks"
-    if result.kinds and not all(each.summary.typical for each in (result, *result.kinds)):
-        return "a kind of step lacks its typical step"
     if fault := next(filter(None, map(_fault_in, result.kinds)), None):
         return fault
     if len({(entry.launch, entry.rank, entry.device) for entry in result.ranks}) < len(

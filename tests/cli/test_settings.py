@@ -1,8 +1,8 @@
 import pytest
 
 from overlaptrace import InputError
-from overlaptrace.model.gate_settings import time_ns
 from overlaptrace.settings import load_settings, override
+from overlaptrace.support.units import time_ns
 
 
 def test_the_nearest_file_wins_and_flags_win_over_it(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from overlaptrace.analysis.overlap.typical import typical_fields
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import (
     Analysis,
@@ -69,14 +70,15 @@ def _entry(launch, rank, steps):
 def analysis(launches, warnings=(), **source):
     """`launches[launch][rank][step]` is a Step."""
     every = [step for launch in launches for steps in launch for step in steps]
+    ranks = [
+        _entry(number, rank, steps)
+        for number, launch in enumerate(launches)
+        for rank, steps in enumerate(launch)
+    ]
     return Analysis(
         source=Source(**source),
-        summary=Summary(**_figures(every)),
-        ranks=[
-            _entry(number, rank, steps)
-            for number, launch in enumerate(launches)
-            for rank, steps in enumerate(launch)
-        ],
+        summary=Summary(**_figures(every), **typical_fields(ranks)),
+        ranks=ranks,
         warnings=list(warnings),
     )
 

@@ -210,7 +210,7 @@ def test_an_old_result_is_a_base_that_says_what_it_lacks(run, pair, tmp_path):
     result = overlaptrace.gate(old, candidate, max_calls="base", budgets=budgets)
     assert [check.outcome for check in result.checks[2:]] == ["regression", "regression", "skipped"]
     assert (result.checks[2].change, result.by_part) == (3005 * US, [])
-    assert "The calls of a step went from 1 to 2." in result.notes
+    assert (result.checks[3].base, result.checks[3].candidate) == (1, 2)
     assert [warning.code for warning in result.warnings] == ["left_out"] * 2
     assert "Typical step: 4.55 ms" in run("analyze", old)[1]
 

@@ -26,8 +26,8 @@ from overlaptrace.analysis.changes.world_size import WorldSize
 from overlaptrace.analysis.graph.draft import Change
 from overlaptrace.links.forms import parse_link
 from overlaptrace.links.link import Link
-from overlaptrace.model.gate_settings import time_ns
 from overlaptrace.support.errors import InputError, unknown_name
+from overlaptrace.support.units import time_ns
 
 Selectors: TypeAlias = str | Sequence[str]
 Factors: TypeAlias = Mapping[str, float] | Selectors

@@ -9,7 +9,7 @@ from overlaptrace.analysis.overlap.budget import mean_budget
 from overlaptrace.analysis.overlap.figures import timeline_figures
 from overlaptrace.analysis.overlap.kinds import kinds_of
 from overlaptrace.analysis.overlap.timeline import timelines
-from overlaptrace.analysis.overlap.typical import typical_of_ranks, with_typical
+from overlaptrace.analysis.overlap.typical import typical_fields
 from overlaptrace.model.job import Job, rank_by_rank
 from overlaptrace.model.results import Analysis, Figures, RankFigures, Source, Summary, add_figures
 from overlaptrace.model.trace import Trace
@@ -68,8 +68,9 @@ def summarise(ranks: Sequence[RankFigures]) -> Summary:
         if (overlap := add_figures(entries)["overlap_pct"]) is not None
     ]
     worst_overlap, worst_rank = min(overlaps, default=(None, None))
-    summary = Summary(
+    return Summary(
         **add_figures(ranks),
+        **typical_fields(ranks),
         launches=len({entry.launch for entry in ranks}),
         ranks=len({entry.rank for entry in ranks}),
         steps=max(len(entry.steps) for entry in ranks),
@@ -77,11 +78,10 @@ def summarise(ranks: Sequence[RankFigures]) -> Summary:
         worst_rank_overlap_pct=worst_overlap,
         budget=mean_budget(ranks),
     )
-    return with_typical(summary, typical_of_ranks(ranks), ranks)
 
 
 def _uneven_steps(ranks: Sequence[RankFigures], summary: Summary) -> list[TraceWarning]:
-    cycle = summary.typical.cycle_steps if summary.typical else 1
+    cycle = summary.typical.cycle_steps
     if cycle == 1 or all(len({step.comm_rows for step in entry.steps}) == 1 for entry in ranks):
         return []
     message = (

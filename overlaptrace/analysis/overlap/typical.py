@@ -7,12 +7,11 @@ then the mean over a launch's steps as `sampling` weighs them, then the mean ove
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
-
-from msgspec.structs import replace
+from typing import Any
 
 from overlaptrace.analysis.overlap.sampling import Sampling, WeightedSteps, own_sampling, weigh
 from overlaptrace.analysis.overlap.steps import steps_by_launch
-from overlaptrace.model.results import Analysis, RankFigures, Summary, TypicalStep
+from overlaptrace.model.results import RankFigures, TypicalStep
 
 Samples = Sequence[Sequence[float]]
 """For each launch, values whose mean is the launch's figure. No launch is empty."""
@@ -84,23 +83,16 @@ def typical_of_ranks(entries: Sequence[RankFigures]) -> TypicalStep:
     return typical_step(series_of(launches), launches[0].sampling)
 
 
-def with_typical(summary: Summary, typical: TypicalStep, entries: Sequence[RankFigures]) -> Summary:
-    """The summary with its typical step, and with that step's values in the `step_*` keys."""
-    steps = [step for entry in entries for step in entry.steps]
+def typical_fields(entries: Sequence[RankFigures]) -> dict[str, Any]:
+    """The fields of a `Summary` for one step: `typical`, and its values in the `step_*` keys."""
+    typical, steps = typical_of_ranks(entries), [step for each in entries for step in each.steps]
     # Where all communication lies outside the steps, a zero would read as good news.
-    is_known = not summary.comm_ns or any(step.comm_ns for step in steps)
+    is_known = any(step.comm_ns for step in steps) or not any(each.comm_ns for each in entries)
     has_sizes = is_known and all(step.comm_bytes is not None for step in steps)
-    return replace(
-        summary,
-        typical=typical,
-        step_time_ns=round(typical.step_ns),
-        step_exposed_ns=round(typical.exposed_ns) if is_known else None,
-        step_comm_ns=round(typical.comm_ns) if is_known else None,
-        step_comm_bytes=round(typical.comm_bytes or 0) if has_sizes else None,
-    )
-
-
-def typical_of(analysis: Analysis) -> TypicalStep:
-    """The typical step, which every analysis has once it is made or loaded."""
-    assert analysis.summary.typical is not None
-    return analysis.summary.typical
+    return {
+        "typical": typical,
+        "step_time_ns": round(typical.step_ns),
+        "step_exposed_ns": round(typical.exposed_ns) if is_known else None,
+        "step_comm_ns": round(typical.comm_ns) if is_known else None,
+        "step_comm_bytes": round(typical.comm_bytes or 0) if has_sizes else None,
+    }

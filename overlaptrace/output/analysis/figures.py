@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 
 from overlaptrace.analysis.overlap.sampling import stall_text
 from overlaptrace.analysis.overlap.steps import step_time_ns
-from overlaptrace.analysis.overlap.typical import typical_of, typical_of_ranks, weighted_steps
+from overlaptrace.analysis.overlap.typical import typical_of_ranks, weighted_steps
 from overlaptrace.model.explanation import Explanation
 from overlaptrace.model.prediction import Prediction
 from overlaptrace.model.results import (
@@ -135,7 +135,7 @@ def kinds_table(kinds: Sequence[Analysis]) -> Table:
             kind_name(own.source),
             _batch_text(own) or MISSING,
             f"{own.summary.steps:,}",
-            duration((typical := typical_of(own)).step_ns),
+            duration((typical := own.summary.typical).step_ns),
             duration(typical.exposed_ns),
             percent(typical.overlap_pct),
             percent(100 * time / (sum(times) or 1), decimals=0),
@@ -161,7 +161,7 @@ def _batches(analysis: Analysis) -> set[int]:
 
 
 def _figures(analysis: Analysis, every_row: bool) -> Document:
-    typical = typical_of(analysis)
+    typical = analysis.summary.typical
     return [
         headline(analysis.source, analysis.summary),
         *map(Text, _details(analysis, typical)),

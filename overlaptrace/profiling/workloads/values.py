@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from overlaptrace.support.errors import InputError, unknown_name
-from overlaptrace.support.rates import bytes_per_second
+from overlaptrace.support.units import bytes_per_second
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}

@@ -1,11 +1,11 @@
 """Limits on the candidate. A budget is a hard line: neither noise nor a faster step excuses it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from overlaptrace.model.comparison import Check, Metric
-from overlaptrace.model.gate_settings import BASE, Budget, GateSettings, size_bytes, time_ns
+from overlaptrace.model.gate_settings import BASE, Budget, GateSettings
 from overlaptrace.regression.checks.metrics import check_level, worsening
 from overlaptrace.regression.checks.overruns import with_causes
 from overlaptrace.regression.differences.order import order_check
@@ -19,8 +19,9 @@ from overlaptrace.regression.differences.traffic import (
 )
 from overlaptrace.regression.statistics.samples import OperationKey, SampledRun
 from overlaptrace.support.errors import unknown_name
+from overlaptrace.support.units import size_bytes, time_ns
 
-_Pair = tuple[float | None, float | None]
+_Pair = Sequence[float | None]
 _SAVE_AGAIN = "If it is a saved result, save it again."
 _HOW_TO_GET: dict[Metric, str] = {
     "comm_bytes": (
@@ -66,7 +67,10 @@ def budget_checks(base: SampledRun, candidate: SampledRun, settings: GateSetting
         lambda key: True,
         (before.exposed_ns, after.exposed_ns),
         (before.comm_bytes, after.comm_bytes),
-        total_calls(base, candidate),
+        # A number is a limit on the candidate alone, however the base's calls are counted.
+        total_calls(base, candidate)
+        if settings.max_calls == BASE
+        else total_calls(base) + total_calls(candidate),
     )
     checks = with_causes(base, candidate, lambda key: True, checks)
     if settings.same_order:

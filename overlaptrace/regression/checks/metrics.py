@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from overlaptrace.analysis.overlap.typical import Series, mean_of
 from overlaptrace.model.comparison import Check, CheckStatus, Metric
-from overlaptrace.model.gate_settings import GateSettings, time_ns
+from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.regression.differences.traffic import (
     exposed_by_new_traffic,
     share_removed,
@@ -18,6 +18,7 @@ from overlaptrace.regression.differences.traffic import (
 )
 from overlaptrace.regression.statistics.inference import Estimate, estimate, launches_to_detect
 from overlaptrace.regression.statistics.samples import RankKey, SampledRun
+from overlaptrace.support.units import time_ns
 
 OVERLAP = Check(name="overlap", title="Overlap", metric="overlap_pct", outcome="skipped")
 EXPOSED = Check(name="exposed", title="Exposed time", metric="exposed_ns", outcome="skipped")

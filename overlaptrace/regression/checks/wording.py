@@ -9,13 +9,7 @@ from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import BETWEEN_STEPS, NO_RANGE
 from overlaptrace.regression.checks.metrics import check_level, excess, is_excused
 from overlaptrace.regression.differences.order import order_text
-from overlaptrace.regression.differences.traffic import (
-    bytes_change,
-    calls_of,
-    differ,
-    share_removed,
-    total_calls,
-)
+from overlaptrace.regression.differences.traffic import bytes_change, differ, share_removed
 from overlaptrace.regression.statistics.samples import SampledRun
 from overlaptrace.support.text import duration, percent, shorten
 
@@ -155,20 +149,15 @@ def _faster_step(checks: Sequence[Check]) -> str:
 
 
 def _traffic(base: SampledRun, candidate: SampledRun) -> Iterator[str]:
-    """Changes in the totals. `GateResult.traffic` has them by collective, where that is known."""
+    """The change in all bytes. `GateResult.traffic` has it by collective."""
     sizes = base.figures.typical.comm_bytes, candidate.figures.typical.comm_bytes
     texts = " to ".join(pair_text("comm_bytes", *sizes))
-    by_collective = None not in (calls_of(base), calls_of(candidate))
     if sent := bytes_change(base.overall, candidate.overall):
         yield (
             f"It moves {percent(100 * abs(sent), decimals=0)} {'fewer' if sent < 0 else 'more'} "
             f"bytes ({texts} a step)"
             + (": that traffic was removed, not overlapped." if sent < 0 else ".")
         )
-    elif not by_collective and differ(*sizes):
-        yield f"The bytes of a step went from {texts}."
-    if not by_collective and differ(*(calls := total_calls(base, candidate))):
-        yield f"The calls of a step went from {' to '.join(pair_text('calls', *calls))}."
 
 
 def _routed_bytes(checks: Sequence[Check]) -> Iterator[str]:

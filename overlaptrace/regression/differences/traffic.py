@@ -36,10 +36,10 @@ def bytes_of(side: SampledRun, selected: Selection) -> float | None:
     return total([each.bytes for key, each in side.operations.items() if selected(key)])
 
 
-def total_calls(base: SampledRun, candidate: SampledRun) -> tuple[float | None, float | None]:
-    """Counted alike on both sides: by rows, if one was saved without its calls."""
-    calls = calls_of(base), calls_of(candidate)
-    return (base.comm_rows, candidate.comm_rows) if None in calls else calls
+def total_calls(*sides: SampledRun) -> list[float | None]:
+    """Counted alike on all sides: by rows, if the calls of any are unknown."""
+    calls = list(map(calls_of, sides))
+    return [side.comm_rows for side in sides] if None in calls else calls
 
 
 def traffic_changes(base: SampledRun, candidate: SampledRun) -> list[TrafficChange]:

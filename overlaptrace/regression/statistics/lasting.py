@@ -11,8 +11,9 @@ from itertools import pairwise
 from statistics import fmean, median
 from typing import NamedTuple
 
-from overlaptrace.model.gate_settings import GateSettings, time_ns
+from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.regression.statistics.inference import estimate
+from overlaptrace.support.units import time_ns
 
 # A level that fewer results share has not lasted.
 _FEWEST_RESULTS = 2

@@ -74,7 +74,7 @@ def _as_one_step(entry: RankFigures) -> RankFigures:
     step = StepFigures(
         **{name: getattr(entry, name) for name in Figures.__struct_fields__},
         step=0,
-        duration_ns=entry.duration_ns or sum(step.duration_ns for step in entry.steps),
+        duration_ns=entry.duration_ns or 0,
         comm_rows=entry.comm_rows,
     )
     operations = [

@@ -138,7 +138,7 @@ class SampledRun:
 
     @cached_property
     def comm_rows(self) -> float | None:
-        """The rows of communication in a step, which stand in where calls were not saved."""
+        """The rows of communication in a step, or None if they are unknown."""
         if not all(
             each.steps.all_have(lambda s: s.comm_rows is not None) for each in self.launches
         ):
@@ -147,7 +147,7 @@ class SampledRun:
 
     @cached_property
     def has_budget(self) -> bool:
-        """False for a result saved without step budgets, kernels, idle time, or calls."""
+        """Whether the parts of its steps are known."""
         return all(entry.steps[0].budget is not None for entry in self.analysis.ranks)
 
     @cached_property
