@@ -1,9 +1,12 @@
 """What a host range's name means, and which range surrounds a launch."""
 
+from collections.abc import Sequence
+from itertools import pairwise
+
 import numpy as np
 import polars as pl
 
-from overlaptrace.model.spans import Ints, innermost
+from overlaptrace.model.spans import Ints, innermost, run_bounds
 from overlaptrace.parsers.collectives import collective_of
 from overlaptrace.support.lookup import known_values
 
@@ -42,8 +45,9 @@ def user_labels(ranges: pl.DataFrame) -> pl.DataFrame:
 def with_collective(ranges: pl.DataFrame) -> pl.DataFrame:
     """Adds the collective that a `comm:`, `nccl:` or `gloo:` range names."""
     words = ranges["name"].str.extract(r"^\w+:\s*(\S*)")
-    known = {word: collective_of(word or "") for word in words.unique()}
-    named = pl.Series([known[word] for word in words], dtype=pl.String)
+    distinct = words.unique()
+    known = pl.Series([collective_of(word or "") for word in distinct], dtype=pl.String)
+    named = words.replace_strict(distinct, known, return_dtype=pl.String)
     # A user's own kind of communication keeps its name.
     own = pl.when(IS_COMM_RANGE & (words != "")).then(words)
     return ranges.with_columns(collective=pl.coalesce(named, own))
@@ -66,9 +70,11 @@ def comm_ranges(ranges: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def library_collectives(ranges: pl.DataFrame, prefix: str, group_size: int | None) -> pl.DataFrame:
-    """torch's own `nccl:*` or `gloo:*` ranges. Their size is the input's: a shard, in a gather."""
-    size = pl.lit(group_size, pl.Int64)
+def library_collectives(ranges: pl.DataFrame, prefix: str, size: pl.Expr) -> pl.DataFrame:
+    """torch's own `nccl:*` or `gloo:*` ranges. Their size is the input's: a shard, in a gather.
+
+    `size` is that of their group.
+    """
     is_gather = pl.col("collective").is_in(["all_gather", "gather"])
     return with_collective(ranges.filter(NAME.str.starts_with(prefix))).with_columns(
         bytes=pl.when(is_gather).then(pl.col("bytes") * size).otherwise("bytes"),
@@ -77,28 +83,26 @@ def library_collectives(ranges: pl.DataFrame, prefix: str, group_size: int | Non
     )
 
 
-def surrounding(ranges: pl.DataFrame, threads: pl.Series, times: pl.Series) -> Ints:
+def surrounding(
+    ranges: pl.DataFrame, threads: pl.Series, times: pl.Series, processes: pl.Series | None = None
+) -> Ints:
     """For each thread and time, the row of the innermost range there, or -1."""
-    found = np.full(len(times), -1, np.int64)
-    if ranges.is_empty() or times.is_empty():
-        return found
-    starts, ends = ranges["start_ns"].to_numpy(), ranges["end_ns"].to_numpy()
-    range_threads = ranges["thread"].to_numpy()
-    (at, known), (on, _) = known_values(times), known_values(threads)
-    for thread in np.unique(range_threads):
-        own = np.flatnonzero(range_threads == thread)
-        asked = np.flatnonzero(known & (on == thread))
-        inner = innermost(starts[own], ends[own], at[asked])
-        found[asked] = np.where(inner >= 0, own[inner], -1)
-    return found
+    if ranges.is_empty():
+        return np.full(len(times), -1, np.int64)
+    at, known = known_values(times)
+    by = [(ranges["thread"].to_numpy(), known_values(threads)[0])]
+    if processes is not None:
+        by.insert(0, (ranges["process"].to_numpy(), processes.to_numpy()))
+    found = innermost(ranges["start_ns"].to_numpy(), ranges["end_ns"].to_numpy(), at, by)
+    return np.where(known, found, -1)
 
 
-def outermost(ranges: pl.DataFrame) -> pl.DataFrame:
-    """The ranges that lie inside no other on their thread, by thread and start."""
-    threads, starts, ends = (ranges[name].to_numpy() for name in ("thread", "start_ns", "end_ns"))
-    order = np.lexsort((-ends, starts, threads))
-    kept = []
-    for own in np.split(order, np.flatnonzero(np.diff(threads[order])) + 1):
-        reach = np.maximum.accumulate(ends[own])
-        kept.append(own[np.append(True, reach[1:] > reach[:-1])[: len(own)]])
-    return ranges[np.concatenate(kept)]
+def outermost(ranges: pl.DataFrame, by: Sequence[str] = ("thread",)) -> pl.DataFrame:
+    """The ranges that lie inside no other with the same keys, by those keys and start."""
+    starts, ends, *keys = (ranges[name].to_numpy() for name in ("start_ns", "end_ns", *by))
+    order = np.lexsort((-ends, starts, *keys[::-1]))
+    is_kept = np.ones(len(order), bool)
+    for first, stop in pairwise(run_bounds(*(key[order] for key in keys))):
+        reach = np.maximum.accumulate(ends[order[first:stop]])
+        is_kept[first + 1 : stop] = reach[1:] > reach[:-1]
+    return ranges[order[is_kept]]

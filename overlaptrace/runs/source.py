@@ -30,10 +30,10 @@ class CaptureFacts:
 
 
 def describe(
-    inputs: Inputs, launches: Sequence[Launch], by_rank: Sequence[list[CaptureFacts]]
+    inputs: Inputs, launches: Sequence[Launch], facts: list[CaptureFacts]
 ) -> tuple[Source, list[TraceWarning]]:
-    """`by_rank` is in the order of `launches`."""
-    captures, facts = every_capture(launches), [each for own in by_rank for each in own]
+    """`facts` are those of every capture, in the order of `launches`."""
+    captures = every_capture(launches)
     manifest = inputs.manifest or Manifest()
     identities = [capture.identity for capture in captures]
     source = Source(

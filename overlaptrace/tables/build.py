@@ -1,34 +1,41 @@
-"""Builds the tables of one placed process from its raw events, the rules and the step marker."""
+"""Builds the tables of a batch of placed processes from their raw events, rules and step marker."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
 
 from overlaptrace.model.settings import Rule, Settings
-from overlaptrace.model.trace import TABLES, Trace, conform, empty, from_tables
+from overlaptrace.model.trace import TABLES, Trace, concat_traces, conform, empty, from_tables
 from overlaptrace.model.warnings import Code, TraceWarning
-from overlaptrace.parsers.host_ranges import NAME, surrounding, user_labels
-from overlaptrace.parsers.identity import Identity
+from overlaptrace.parsers.host_ranges import surrounding, user_labels
 from overlaptrace.parsers.raw import RawProcess
 from overlaptrace.runs.source import CaptureFacts
 from overlaptrace.support.lookup import take
 from overlaptrace.tables import host_tables
-from overlaptrace.tables.code.columns import UserCode
+from overlaptrace.tables.batch import (
+    PROCESS_TYPE,
+    RawBatch,
+    enclosing,
+    for_process,
+    merged,
+    of_process,
+    process_column,
+    with_process,
+)
+from overlaptrace.tables.code.columns import with_user_code
 from overlaptrace.tables.rows import cpu_rows, device_rows
 from overlaptrace.tables.rows.classifier import classify_work, likely_communication
 from overlaptrace.tables.rows.dropped import dropped_warnings
 from overlaptrace.tables.rows.emulated import with_emulated_calls
 from overlaptrace.tables.rows.streams import one_row_at_a_time
-from overlaptrace.tables.steps.marks import Steps, assign_steps, find_steps
+from overlaptrace.tables.steps.assignment import assign_steps
+from overlaptrace.tables.steps.marks import Steps, find_steps
 from overlaptrace.tables.training.columns import with_phases_and_axes
 
-
-def tables_needed(identity: Identity, host: bool) -> list[str]:
-    """The raw tables to read. Ops are most of a GPU trace, and its figures need none."""
-    of_host = ["syncs", "ops"] if host or identity.device == "cpu" else []
-    of_stacks = ["marks", "autograd"] if host else []
-    return ["work", "calls", "ranges", "messages", *of_host, *of_stacks]
+Owner = tuple[int, int]
+"""A launch and a rank."""
 
 
 def communicates(process: RawProcess, rules: Sequence[Rule]) -> bool:
@@ -38,87 +45,123 @@ def communicates(process: RawProcess, rules: Sequence[Rule]) -> bool:
 
 
 def build_tables(
-    process: RawProcess,
-    settings: Settings,
-    *,
-    owner: Mapping[str, int],
-    after_step: int | None,
-    host: bool,
-) -> tuple[Trace, CaptureFacts]:
-    """`owner` gives launch, rank and capture. Step numbers are raised to follow `after_step`."""
-    warnings = process.warnings
-    for reason, names in process.dropped.items():
-        warnings += dropped_warnings(names, reason, settings.rules)
-    process.ranges = with_emulated_calls(process.ranges)
-    on_gpu = not process.work.is_empty()
-    if on_gpu:
-        rows = device_rows.device_rows(process, settings.rules)
-        tables = {
-            "waits": device_rows.device_waits(process),
-            "devices": device_rows.used_devices(process, rows),
-        }
-    else:
-        rows, ranges = cpu_rows.cpu_rows(process), process.ranges
-        tables = {
-            "waits": cpu_rows.cpu_waits(ranges),
-            "devices": cpu_rows.cpu_devices(ranges),
-            "streams": cpu_rows.cpu_streams(ranges),
-            "tasks": cpu_rows.cpu_tasks(ranges),
-        }
-    if rows.is_empty():
-        warnings.append(TraceWarning(Code.NO_WORK, "steps were recorded, but no work in them."))
-    rows = one_row_at_a_time(rows, warnings if on_gpu else [])
-    steps = find_steps(process, rows, settings.step_marker).after(after_step, warnings)
-    rows = rows.with_columns(_labels(rows, process, steps))
-    tables["intervals"] = assign_steps(rows, steps.ranges, warnings)
-    tables["steps"] = steps.in_capture(owner["capture"])
-    tables["ranges"] = host_tables.nested_ranges(process, with_ops=host)
-    tables["groups"] = host_tables.groups(process.identity, rows)
+    batch: RawBatch, owners: Sequence[Owner], settings: Settings, *, host: bool
+) -> tuple[Trace, list[CaptureFacts]]:
+    """`owners` has one for each process. Those of one rank are its captures, in order."""
+    for warnings, dropped in zip(batch.warnings, batch.dropped, strict=True):
+        for reason, names in dropped.items():
+            warnings += dropped_warnings(names, reason, settings.rules)
+    batch.ranges = with_emulated_calls(batch.ranges)
+    tables = _device_tables(batch, settings.rules, host)
+    rows = _one_at_a_time(batch, tables["intervals"])
+    steps, tables["steps"] = _numbered_steps(batch, rows, owners, settings.step_marker)
+    main_threads = [
+        identity.pid if own.thread is None else own.thread
+        for identity, own in zip(batch.identities, steps, strict=True)
+    ]
+    rows = rows.with_columns(main_thread=for_process(main_threads))
+    rows = assign_steps(batch, rows.with_columns(_labels(rows, batch, steps)), tables["steps"])
+    tables["ranges"] = host_tables.nested_ranges(batch, with_ops=host)
+    tables["groups"] = host_tables.groups(batch, rows)
     if host:
-        calls = host_tables.runtime_calls(process) if on_gpu else cpu_rows.cpu_calls(process)
-        calls = host_tables.with_event_counts(calls, process)
-        tables["calls"] = host_tables.with_operators(calls, process)
-        tables["intervals"], tables["groups"] = with_phases_and_axes(
-            tables["intervals"],
-            tables["groups"],
-            process,
-            _main_thread(process, steps),
-            settings.axes,
-        )
-        code, enqueued = UserCode(process, _main_thread(process, steps)), tables["intervals"]
-        tables["intervals"] = enqueued.with_columns(code.at(*enqueued["thread", "launch_ns"]))
-        tables["stacks"] = code.stacks()
-    owner = {key: owner[key] for key in ("launch", "rank")}
+        calls = host_tables.with_event_counts(tables["calls"], batch)
+        tables["calls"] = host_tables.with_operators(calls, batch)
+        rows, tables["groups"] = with_phases_and_axes(rows, tables["groups"], batch, settings.axes)
+        rows, stacks = with_user_code(rows, batch, main_threads)
+        tables["stacks"] = merged([tables["stacks"], *stacks])
+    return _with_owners(tables | {"intervals": rows}, owners), _facts(batch, rows, steps)
+
+
+def _device_tables(batch: RawBatch, rules: Sequence[Rule], host: bool) -> dict[str, pl.DataFrame]:
+    """Every table, with what is known before the steps are. A process with no GPU work is a CPU."""
+    parts = defaultdict[str, list[pl.DataFrame]](list)
+
+    def add(tables: dict[str, pl.DataFrame], **constants: int) -> None:
+        for name, table in tables.items():
+            parts[name].append(conform(table, with_process(TABLES[name]), **constants))
+
+    if batch.work.height:
+        rows = device_rows.device_rows(batch, rules)
+        devices = device_rows.used_devices(batch, rows)
+        add({"intervals": rows, "devices": devices, "waits": device_rows.device_waits(batch)})
+        if host:
+            add({"calls": host_tables.runtime_calls(batch)})
+    for process in np.flatnonzero(batch.counts(batch.work) == 0).tolist():
+        add(cpu_rows.cpu_tables(batch[process], host), process=process)
+    return {
+        name: merged([empty(with_process(schema)), *parts[name]]) for name, schema in TABLES.items()
+    }
+
+
+def _one_at_a_time(batch: RawBatch, rows: pl.DataFrame) -> pl.DataFrame:
+    for process in np.flatnonzero(batch.counts(rows) == 0).tolist():
+        message = "steps were recorded, but no work in them."
+        batch.warnings[process].append(TraceWarning(Code.NO_WORK, message))
+    rows, warnings = one_row_at_a_time(rows)
+    for process in np.flatnonzero(batch.counts(batch.work)).tolist():
+        batch.warnings[process] += warnings.get(process, [])
+    return rows
+
+
+def _numbered_steps(
+    batch: RawBatch, rows: pl.DataFrame, owners: Sequence[Owner], marker: str | None
+) -> tuple[list[Steps], pl.DataFrame]:
+    """Each process's steps, and the table of all. A capture's follow those of the one before."""
+    found, tables = list[Steps](), list[pl.DataFrame]()
+    for process, steps in enumerate(find_steps(batch, rows, marker)):
+        own, capture = steps, 0
+        if process and owners[process] == owners[process - 1]:
+            own = steps.after(max(tables[-1]["step"]), batch.warnings[process])
+            capture = tables[-1]["capture"][-1] + 1
+        found.append(own)
+        tables.append(own.in_capture(capture))
+    table = pl.concat(tables, how="diagonal", rechunk=True)
+    return found, table.with_columns(process_column(map(len, tables)))
+
+
+def _labels(rows: pl.DataFrame, batch: RawBatch, steps: Sequence[Steps]) -> pl.Series:
+    """The enqueuing thread's range, or else the main thread's: autograd works on its behalf."""
+    of_steps = pl.DataFrame(
+        [(process, name) for process, own in enumerate(steps) for name in own.names],
+        {"process": PROCESS_TYPE, "name": pl.String},
+        orient="row",
+    )
+    labels = user_labels(batch.ranges).join(
+        of_steps, on=of_steps.columns, how="anti", maintain_order="left"
+    )
+    own = enclosing(labels, rows)
+    on_main = surrounding(labels, *rows["main_thread", "launch_ns", "process"])
+    return take(labels["name"].to_frame("label"), np.where(own >= 0, own, on_main))["label"]
+
+
+def _with_owners(tables: dict[str, pl.DataFrame], owners: Sequence[Owner]) -> Trace:
+    launches, ranks = map(for_process, zip(*owners, strict=True))
     trace = from_tables(
         {
-            name: conform(tables[name], schema, **owner) if name in tables else empty(schema)
-            for name, schema in TABLES.items()
+            name: conform(table.with_columns(launch=launches, rank=ranks), TABLES[name])
+            for name, table in tables.items()
         }
     )
-    kinds = rows["kind"]
-    has_communication = bool((kinds == "comm").any())
-    return trace, CaptureFacts(
-        warnings=warnings,
-        steps_from=steps.source,
-        step_marker=steps.pattern,
-        has_communication=has_communication,
-        device_count=1 if has_communication else rows["device"].filter(kinds != "copy").n_unique(),
-        suspects=likely_communication(rows) if on_gpu and not has_communication else (),
-    )
+    return trace if len(set(owners)) == len(owners) else concat_traces([trace])
 
 
-def _main_thread(process: RawProcess, steps: Steps) -> int | None:
-    return process.identity.pid if steps.thread is None else steps.thread
-
-
-def _labels(rows: pl.DataFrame, process: RawProcess, steps: Steps) -> pl.Series:
-    """The launching thread's range, or else the main thread's: autograd launches on its behalf."""
-    labels = user_labels(process.ranges)
-    if steps.names:
-        labels = labels.filter(~NAME.is_in(steps.names))
-    found = surrounding(labels, rows["thread"], rows["launch_ns"])
-    main_thread = _main_thread(process, steps)
-    if main_thread is not None and not labels.is_empty():
-        threads = pl.Series(np.full(rows.height, main_thread))
-        found = np.where(found >= 0, found, surrounding(labels, threads, rows["launch_ns"]))
-    return take(labels["name"].to_frame("label"), found)["label"]
+def _facts(batch: RawBatch, rows: pl.DataFrame, steps: Sequence[Steps]) -> list[CaptureFacts]:
+    communicates, on_gpu = batch.counts(rows, rows["kind"] == "comm") > 0, batch.counts(batch.work)
+    facts = []
+    for process, own in enumerate(steps):
+        device_count, suspects = 1, tuple[str, ...]()
+        if not communicates[process]:
+            its = of_process(rows, process)
+            device_count = its["device"].filter(its["kind"] != "copy").n_unique()
+            suspects = likely_communication(its) if on_gpu[process] else ()
+        facts.append(
+            CaptureFacts(
+                warnings=batch.warnings[process],
+                steps_from=own.source,
+                step_marker=own.pattern,
+                has_communication=bool(communicates[process]),
+                device_count=device_count,
+                suspects=suspects,
+            )
+        )
+    return facts

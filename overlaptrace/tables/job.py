@@ -1,4 +1,4 @@
-"""The one route from paths to tables: find the files, store them, place the ranks, build each.
+"""The one route from paths to tables: find the files, store them, place the ranks, build them.
 
 Whatever needs polars is imported late, so that the workers start while this process imports it.
 """
@@ -10,11 +10,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from overlaptrace.model.job import R, Reduced, Reducer, rank_by_rank
+from overlaptrace.model.job import R, Reduced, Reducer
 from overlaptrace.model.settings import Settings
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.parsers.formats import TraceFile
@@ -24,6 +25,7 @@ from overlaptrace.runs.placement import Capture, Launch, every_capture, place_fi
 from overlaptrace.runs.source import CaptureFacts, describe
 from overlaptrace.support.progress import listener
 from overlaptrace.tables.storage import cache
+from overlaptrace.tables.storage.packing import BATCH_BYTES, BATCH_EVENTS, packed
 from overlaptrace.tables.workers import dask_map
 from overlaptrace.tables.workers.parallel import ProcessPool, map_in_threads, usable_cores
 
@@ -31,8 +33,8 @@ if TYPE_CHECKING:
     from distributed import Client
 
     from overlaptrace.model.trace import Trace
-    from overlaptrace.tables.storage.store import Store
-    from overlaptrace.tables.tasks import StoredFile
+    from overlaptrace.tables.storage.store import Store, Stored
+    from overlaptrace.tables.tasks import StoredFiles
 
 _T = TypeVar("_T")
 Map = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
@@ -40,7 +42,7 @@ Map = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 # Below these, starting processes costs more than it saves.
 _WORTH_SPLITTING_BYTES = 64 << 20
 _WORTH_SHARING_BYTES = 128 << 20
-_FIXED_COST_IN_BYTES = 6 << 20
+_FIXED_COST_IN_BYTES = 1 << 20
 _TYPICAL_COMPRESSION = 15
 
 
@@ -52,7 +54,7 @@ class StoredJob:
     launches: list[Launch]
     _warnings: list[TraceWarning]
     _store: Store
-    _settings: Settings
+    _places: dict[Capture, Stored]
     _map: Map
 
     @property
@@ -79,7 +81,7 @@ class StoredJob:
         host: bool = False,
         keep: Callable[[R], None] | None = None,
     ) -> Reduced[R]:
-        batches, facts, results = _batches(self._chosen(None)), [], list[R]()
+        batches, facts, results = self._batches(None), [], list[R]()
         reduced = self._each(batches, function, host)
         for own, found in _with_progress(reduced, list(map(len, batches))):
             facts += own
@@ -93,7 +95,7 @@ class StoredJob:
     ) -> Iterator[Trace]:
         from overlaptrace.model.trace import split_ranks
 
-        for _, batch in self._each(_batches(self._chosen(chosen)), _whole_batch, host):
+        for _, batch in self._each(self._batches(chosen), _whole_batch, host):
             yield from split_ranks(*batch)
 
     def load(self) -> Trace:
@@ -109,48 +111,40 @@ class StoredJob:
 
         pairs = list(pairs_to_compare(self.inputs, self.launches))
         captures = list(dict.fromkeys(capture for pair in pairs for capture in pair))
-        counted = (
-            self._each([[[each]] for each in captures], rank_by_rank(step_work), False)
-            if pairs
-            else []
-        )
-        work = {capture: own[0] for capture, (_, own) in zip(captures, counted, strict=True)}
+        counted = self._each([[each] for each in captures], step_work, False) if pairs else []
+        work = {capture: own for capture, (_, [own]) in zip(captures, counted, strict=True)}
         for pair in pairs:
             refuse_unlike(pair, [work[capture] for capture in pair])
 
     def _each(
-        self, batches: list[list[list[Capture]]], function: Reducer[R], host: bool
-    ) -> Iterable[tuple[list[list[CaptureFacts]], list[R]]]:
+        self, batches: list[list[Capture]], function: Reducer[R], host: bool
+    ) -> Iterable[tuple[list[CaptureFacts], list[R]]]:
         from overlaptrace.tables.tasks import reduce_batch
 
-        return self._map(
-            partial(reduce_batch, self._store, self._settings, function, host), batches
-        )
+        places = [{capture: self._places[capture] for capture in own} for own in batches]
+        return self._map(partial(reduce_batch, self._store, function, host), places)
 
-    def _chosen(self, chosen: Collection[tuple[int, int]] | None) -> list[list[Capture]]:
-        return [
+    def _batches(self, chosen: Collection[tuple[int, int]] | None) -> list[list[Capture]]:
+        """The captures of whole ranks, in order. Ranks that were stored together stay together."""
+        ranks = (
             captures
             for number, launch in enumerate(self.launches)
             for rank, captures in launch.items()
             if chosen is None or (number, rank) in chosen
-        ]
+        )
+
+        def part(rank: list[Capture]) -> object:
+            return self._places[rank[0]].entry, self._places[rank[0]].part
+
+        def events(captures: list[Capture]) -> int:
+            return sum(self._places[capture].events for capture in captures)
+
+        runs = (list(chain(*run)) for _, run in groupby(ranks, part))
+        return [list(chain(*own)) for own in packed(runs, events, BATCH_EVENTS, len)]
 
 
 def _whole_batch(batch: Trace) -> list[Trace]:
     return [batch]
-
-
-def _batches(ranks: list[list[Capture]]) -> list[list[list[Capture]]]:
-    batches: list[list[list[Capture]]] = []
-    room = 0
-    for rank in ranks:
-        cost = _cost([capture.file for capture in rank])
-        if cost > room:
-            batches.append([])
-            room = 32 * (8 << 20)
-        batches[-1].append(rank)
-        room -= cost
-    return batches
 
 
 @contextmanager
@@ -170,27 +164,37 @@ def open_job(
         if any(file.archive for file in inputs.files):
             client = None
         files, jobs = inputs.files, settings.jobs or usable_cores()
+        if client is not None:
+            files = [replace(file, path=file.path.absolute()) for file in files]
+        batches = packed(files, _weight, BATCH_BYTES)
         mapping: Map = map
         if client is not None:
             mapping = partial(dask_map.map_on_cluster, client)
-            files = [replace(file, path=file.path.absolute()) for file in files]
-        elif min(jobs, len(files)) > 1 and (settings.jobs or _cost(files) >= _WORTH_SHARING_BYTES):
-            pool = stack.enter_context(ProcessPool(min(jobs, len(files))))
+        elif min(jobs, len(batches)) > 1 and (
+            settings.jobs or _cost(files) >= _WORTH_SHARING_BYTES
+        ):
+            pool = stack.enter_context(ProcessPool(min(jobs, len(batches))))
             pool.start("overlaptrace.tables.tasks")
             mapping = pool.map
         with ProcessPool(jobs) as splitting:
-            if mapping is map and any(_will_be_split(file, settings, jobs) for file in files):
+            if mapping is map and any(_will_be_split(own, settings, jobs) for own in batches):
                 splitting.start("overlaptrace.parsers.chrome.segments")
-            from overlaptrace.tables.tasks import store_file
+            from overlaptrace.tables.storage.store import Store
+            from overlaptrace.tables.tasks import store_files
 
-            store, trouble = _choose_store(settings, None if client else scratch / ".store")
-            work = partial(store_file, store, settings, host)
-            stored = _store_here(work, files, splitting) if mapping is map else mapping(work, files)
-            outcomes = list(_with_progress(stored, [file.size for file in files]))
+            folder, trouble = _store_folder(settings, None if client else scratch / ".store")
+            store = Store(folder, settings, host)
+            work = partial(store_files, store)
+            stored = (
+                _store_here(work, batches, splitting) if mapping is map else mapping(work, batches)
+            )
+            outcomes = list(_with_progress(stored, list(map(_size, batches))))
         if store.folder == cache.cache_folder():
             stack.callback(_trim, store.folder, settings.max_cache_bytes)
         trouble = trouble or next((each.trouble for each in outcomes if each.trouble), None)
-        captures = dict(zip(inputs.files, (each.captures for each in outcomes), strict=True))
+        captures = dict(
+            zip(inputs.files, chain(*(each.captures for each in outcomes)), strict=True)
+        )
         launches, warnings = place_files(inputs, captures)
         if trouble:
             remedy = "Set OVERLAPTRACE_CACHE_DIR or --no-cache."
@@ -198,46 +202,46 @@ def open_job(
             warnings.append(TraceWarning(Code.CACHE_UNAVAILABLE, message))
         if mapping is map and len(files) == 1 and jobs > 1:
             mapping = partial(map_in_threads, jobs)
-        job = StoredJob(inputs, launches, warnings, store, settings, mapping)
+        places = {capture: place for each in outcomes for capture, place in each.places.items()}
+        job = StoredJob(inputs, launches, warnings, store, places, mapping)
         job.refuse_unlike_launches()
         yield job
 
 
-def _choose_store(settings: Settings, temporary: Path | None) -> tuple[Store, str | None]:
-    """The cache, or else a temporary store and, if the cache was wanted, what is wrong with it."""
-    from overlaptrace.tables.storage.store import Store
-
+def _store_folder(settings: Settings, temporary: Path | None) -> tuple[Path | None, str | None]:
+    """The cache, or else the temporary one and, if the cache was wanted, what is wrong with it."""
     if not settings.cache:
-        return Store(temporary), None
+        return temporary, None
     try:
         cache.cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
-        return Store(temporary), str(error)
-    return Store(cache.cache_folder()), None
+        return temporary, str(error)
+    return cache.cache_folder(), None
 
 
 def _store_here(
-    store: Callable[..., StoredFile], files: Sequence[TraceFile], pool: ProcessPool
-) -> Iterable[StoredFile]:
-    """One file after another, of which a large one is split among processes."""
-    report, total, done = listener.get(), sum(file.size for file in files) + 1, 0
-    for file in files:
+    store: Callable[..., StoredFiles], batches: Sequence[list[TraceFile]], pool: ProcessPool
+) -> Iterable[StoredFiles]:
+    """One batch after another. A large file is alone in its batch, and is split among processes."""
+    report, total, done = listener.get(), sum(map(_size, batches)) + 1, 0
+    for files in batches:
 
-        def advance(read: int, before: int = done, size: int = file.size) -> None:
+        def advance(read: int, before: int = done, size: int = files[0].size) -> None:
             report(before + min(read, size), total)
 
-        yield store(file, pool.map if _is_worth_splitting(file, pool.jobs) else None, advance)
-        done += file.size
+        splits = _is_worth_splitting(files[0], pool.jobs)
+        yield store(files, segment_map=pool.map if splits else None, advance=advance)
+        done += _size(files)
 
 
 def _is_worth_splitting(file: TraceFile, jobs: int) -> bool:
     return jobs > 1 and file.reader.splits and _plain_size(file) >= _WORTH_SPLITTING_BYTES
 
 
-def _will_be_split(file: TraceFile, settings: Settings, jobs: int) -> bool:
-    if not _is_worth_splitting(file, jobs):
+def _will_be_split(files: list[TraceFile], settings: Settings, jobs: int) -> bool:
+    if not _is_worth_splitting(files[0], jobs):
         return False
-    entry = cache.cache_folder() / cache.entry_name(file, settings.limits)
+    entry = cache.cache_folder() / cache.entry_name(files, settings.limits)
     return not (settings.cache and os.access(entry, os.F_OK))
 
 
@@ -256,6 +260,15 @@ def _trim(folder: Path, max_bytes: int) -> None:
     if os.access(folder, os.W_OK):
         with suppress(OSError):  # The next command trims again, and no result depends on it.
             cache.trim(folder, max_bytes)
+
+
+def _size(files: Sequence[TraceFile]) -> int:
+    return sum(file.size for file in files)
+
+
+def _weight(file: TraceFile) -> int:
+    """An Nsight file stays alone: it holds a node's ranks, and can take seconds to export."""
+    return _plain_size(file) if file.reader.splits else BATCH_BYTES
 
 
 def _cost(files: Sequence[TraceFile]) -> int:

@@ -16,6 +16,7 @@ import overlaptrace
 from overlaptrace.model.settings import Settings
 from overlaptrace.parsers.chrome import file, segments
 from overlaptrace.tables import job as route
+from overlaptrace.tables.storage import packing
 from overlaptrace.tables.workers.parallel import ProcessPool, usable_cores
 from tests.traces import GEMM, cli, cli_process, codes, simple
 
@@ -31,6 +32,11 @@ def job(tmp_path_factory):
     for rank in range(RANKS):
         simple(rank, RANKS, hidden=rank).write(folder / f"{rank}.json")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def small_batches(monkeypatch):
+    monkeypatch.setattr(packing, "BATCH_SIZE", 1)
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +55,8 @@ def workers():
 def test_a_script_needs_no_main_guard(job, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(
-        "import overlaptrace\n"
+        "import overlaptrace, overlaptrace.tables.storage.packing as packing\n"
+        "packing.BATCH_SIZE = 4\n"
         f"print(overlaptrace.analyze({str(job)!r}, settings={{'jobs': 2}}).summary.ranks)"
     )
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)

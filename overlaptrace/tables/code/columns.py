@@ -1,42 +1,68 @@
-"""Fills the columns `module` and `source` of one process, and its table `stacks`."""
+"""Fills the columns `module` and `source`, and the table `stacks`."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
 
 from overlaptrace.model.spans import Ints
+from overlaptrace.model.trace import STACKS, conform
 from overlaptrace.parsers.host_ranges import NAME, surrounding
-from overlaptrace.parsers.raw import RawProcess
 from overlaptrace.support.lookup import take
+from overlaptrace.tables.batch import (
+    RawBatch,
+    of_process,
+    process_bounds,
+    processes_in,
+    with_process,
+)
 from overlaptrace.tables.code.backward import backward_nodes
-from overlaptrace.tables.code.frames import frames_of
-from overlaptrace.tables.code.fsdp import ROOT, fsdp_ranges, module_calls
+from overlaptrace.tables.code.frames import python_frames, sorted_frames
+from overlaptrace.tables.code.fsdp import ROOT, fsdp_modules, fsdp_ranges
 
 # A checkpoint's nodes are made inside another node, and checkpoints can be nested.
 _DEEPEST_NODE = 4
 
 
-class UserCode:
-    """Says in which module, and on which line, a thread was at some time."""
+def with_user_code(
+    rows: pl.DataFrame, batch: RawBatch, main_threads: Sequence[int | None]
+) -> tuple[pl.DataFrame, list[pl.DataFrame]]:
+    """The rows with `module` and `source`, and the stacks of each process that has any."""
+    fsdp, frames = fsdp_ranges(batch.ranges), python_frames(batch)
+    if fsdp.height:
+        rows = rows.with_columns(module=fsdp_modules(fsdp, rows))
+    if frames.is_empty():
+        return rows, []
+    parts, stacks = [rows[slice(*each)] for each in process_bounds(rows, len(batch))], []
+    for process in processes_in(frames):
+        own = [of_process(each, process) for each in (frames, batch.autograd, fsdp)]
+        code, its = _UserCode(main_threads[process], *own), parts[process]
+        parts[process] = its.with_columns(code.at(its["thread"], its["launch_ns"]))
+        stacks.append(conform(code.stacks(), with_process(STACKS), process=process))
+    return pl.concat(parts), stacks
 
-    def __init__(self, process: RawProcess, main_thread: int | None) -> None:
-        self._frames = frames_of(process)
-        self._fsdp = fsdp_ranges(process.ranges)
+
+class _UserCode:
+    """Says in which module, and on which line, a thread of one process was at some time."""
+
+    def __init__(
+        self,
+        main_thread: int | None,
+        frames: pl.DataFrame,
+        autograd: pl.DataFrame,
+        fsdp: pl.DataFrame,
+    ) -> None:
+        self._frames = sorted_frames(frames)
+        self._nodes = backward_nodes(autograd)
+        self._fsdp = fsdp
         self._main_thread = main_thread
-        if self._frames is not None:
-            self._nodes = backward_nodes(process.autograd)
-            self._name_the_root(self._frames.modules)
+        self._name_the_root(self._frames.modules)
 
     def at(self, threads: pl.Series, times: pl.Series) -> list[pl.Series]:
-        """The columns `module` and `source`, less those of which the trace says nothing."""
-        if self._frames is None and self._fsdp.is_empty():
-            return []
+        """The columns `module` and `source`."""
         # FSDP gathers for one module while it runs another, so its word comes first.
         hooks = take(self._fsdp, surrounding(self._fsdp, threads, times))
         in_fsdp = hooks["name"]
-        if self._frames is None:
-            calls = module_calls(self._fsdp)
-            in_call = _names(calls, surrounding(calls, threads, times))
-            return [in_fsdp.fill_null(in_call).alias("module")]
         nodes = surrounding(self._nodes, threads, times)
         threads, times, nodes = _at_the_forward_call(hooks, threads, times, nodes)
         module, user, library = (
@@ -50,7 +76,7 @@ class UserCode:
 
         The host is the main thread or, while that waits for a backward pass, autograd's.
         """
-        if self._frames is None or self._main_thread is None:
+        if self._main_thread is None:
             return pl.DataFrame()
         frames = self._frames
         threads = [self._main_thread, *self._nodes["thread"].unique()]

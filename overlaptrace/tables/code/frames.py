@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from overlaptrace.parsers.host_ranges import NAME
-from overlaptrace.parsers.raw import RawProcess
+from overlaptrace.tables.batch import PROCESS, RawBatch, merged, processes_in
 from overlaptrace.tables.training.marks import by_name
 
 _OWN_SOURCE, _OWN_MODULE = "overlaptrace:source ", "overlaptrace:module "
@@ -47,15 +47,13 @@ class Frames:
     library: pl.DataFrame
 
 
-def frames_of(process: RawProcess) -> Frames | None:
-    """None for a trace without stacks. What `record --stacks` added replaces torch's frames."""
-    is_own = not process.marks.is_empty()
-    if is_own:
-        frames = process.marks
-    elif process.ops is not None and process.ops["python"].any():
-        frames = process.ops.filter("python")
-    else:
-        return None
+def python_frames(batch: RawBatch) -> pl.DataFrame:
+    """Each process's frames. What `record --stacks` added replaces torch's."""
+    torchs = batch.ops.filter(pl.col("python") & ~PROCESS.is_in(processes_in(batch.marks)))
+    return merged([batch.marks, torchs.select(batch.marks.columns)])
+
+
+def sorted_frames(frames: pl.DataFrame) -> Frames:
     names = frames["name"]
 
     def named(name: pl.Series) -> pl.DataFrame:

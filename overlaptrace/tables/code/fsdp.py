@@ -5,7 +5,8 @@ import re
 import polars as pl
 
 from overlaptrace.parsers.host_ranges import NAME
-from overlaptrace.tables.training.marks import by_name
+from overlaptrace.tables.batch import THREAD
+from overlaptrace.tables.training.marks import around, by_name
 
 ROOT = "(root)"
 """FSDP gives the outermost module no name."""
@@ -13,6 +14,7 @@ ROOT = "(root)"
 _RANGE = re.compile(
     r"FSDP::(all_gather\w*|root_pre_forward|(?:pre|post)_(?:for|back)ward\w*)(?: \((.*)\))?"
 )
+_MODULE = ("process", "name")
 _WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module"}
 _CALLS = {"pre_forward": "post_forward", "pre_backward": "post_backward_accumulate"}
 
@@ -24,22 +26,27 @@ def fsdp_ranges(ranges: pl.DataFrame) -> pl.DataFrame:
     """
     own = ranges.filter(NAME.str.starts_with("FSDP::"))
     action, name = by_name(own["name"], _action), by_name(own["name"], _module)
-    own = own.select("thread", "start_ns", "end_ns", action=action, name=name).drop_nulls("name")
-    calls = own.filter(action="pre_forward").sort("start_ns").unique("name", keep="first")
-    calls = calls.select("name", called_on="thread", called_ns="start_ns")
-    return own.join(calls, on="name", how="left", maintain_order="left")
+    own = own.select(*THREAD, "start_ns", "end_ns", action=action, name=name).drop_nulls("name")
+    calls = own.filter(action="pre_forward").sort("start_ns").unique(_MODULE, keep="first")
+    calls = calls.select(*_MODULE, called_on="thread", called_ns="start_ns")
+    return own.join(calls, on=_MODULE, how="left", maintain_order="left")
 
 
-def module_calls(fsdp: pl.DataFrame) -> pl.DataFrame:
+def fsdp_modules(fsdp: pl.DataFrame, rows: pl.DataFrame) -> pl.Series:
+    """For each row, the module of the hook that enqueued it, or else the one that was running."""
+    return around(fsdp, rows)["name"].fill_null(around(_module_calls(fsdp), rows)["name"])
+
+
+def _module_calls(fsdp: pl.DataFrame) -> pl.DataFrame:
     """Each module's forward and backward pass, from the hook before it to the hook after it."""
     calls = []
     for before, after in _CALLS.items():
         hooks = fsdp.filter(pl.col("action").is_in([before, after])).sort("start_ns")
-        following = pl.col("action", "end_ns").shift(-1).over("thread", "name")
+        following = pl.col("action", "end_ns").shift(-1).over(*THREAD, "name")
         calls.append(
             hooks.with_columns(following.name.prefix("next_"))
             .filter(action=before, next_action=after)
-            .select("thread", "start_ns", "name", end_ns="next_end_ns")
+            .select(*THREAD, "start_ns", "name", end_ns="next_end_ns")
         )
     return pl.concat(calls)
 

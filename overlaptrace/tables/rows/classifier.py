@@ -4,7 +4,7 @@ and what kind of compute it is. The patterns are all in `kernel_rules.toml`.
 
 import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +14,7 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.model.settings import Rule
+from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import DURATION, IS_COMPUTE
 from overlaptrace.parsers.collectives import collective_of
 from overlaptrace.support.lookup import take
@@ -79,25 +80,27 @@ def _matching_rules(name: str) -> list[_BuiltInRule]:
     ]
 
 
+@lru_cache(maxsize=8192)
+def _company(name: str) -> frozenset[str]:
+    """The rules' `beside` patterns that a kernel of this name satisfies."""
+    patterns = {rule.beside for rule in _rules_file().rules if rule.beside}
+    return frozenset(each for each in patterns if re.search(each, _parse(name).family))
+
+
 def classify_names(names: Sequence[str], user_rules: Sequence[Rule] = ()) -> list[KernelClass]:
-    """Classifies the kernels of one trace together, since some rules look at the others."""
+    """Classifies the kernels of one process together, since some rules look at the others."""
+    company = frozenset[str]().union(*map(_company, names))
+    return [_classify(name, user_rules, company) for name in names]
 
-    @cache
-    def present(pattern: str) -> bool:
-        return any(re.search(pattern, _parse(name).family) for name in names)
 
-    def classify(name: str) -> KernelClass:
-        parsed = _parse(name)
-        matches = [rule for rule in user_rules if re.search(rule.pattern, parsed.function)]
-        matches += [
-            rule for rule in _matching_rules(name) if not rule.beside or present(rule.beside)
-        ]
-        if not matches or matches[0].kind != "comm":
-            return KernelClass(matches[0].kind if matches else "compute")
-        rule = matches[0]
-        return KernelClass("comm", rule.collective or collective_of(parsed.family), rule.role)
-
-    return [classify(name) for name in names]
+def _classify(name: str, user_rules: Sequence[Rule], company: Collection[str]) -> KernelClass:
+    parsed = _parse(name)
+    matches = [rule for rule in user_rules if re.search(rule.pattern, parsed.function)]
+    matches += [rule for rule in _matching_rules(name) if not rule.beside or rule.beside in company]
+    if not matches or matches[0].kind != "comm":
+        return KernelClass(matches[0].kind if matches else "compute")
+    rule = matches[0]
+    return KernelClass("comm", rule.collective or collective_of(parsed.family), rule.role)
 
 
 @lru_cache(maxsize=8192)
@@ -121,7 +124,7 @@ def _copy_marks(name: str) -> tuple[bool, ...]:
 
 
 def classify_work(work: pl.DataFrame, user_rules: Sequence[Rule]) -> pl.DataFrame:
-    """Classifies work that is sorted by device, stream and start.
+    """Classifies work that is sorted by process, device, stream and start.
 
     Adds `kind`, `role`, `category`, the `named_collective`, and `between_devices` for a copy
     from one GPU's memory to the same or another's.
@@ -130,24 +133,40 @@ def classify_work(work: pl.DataFrame, user_rules: Sequence[Rule]) -> pl.DataFram
     distinct = names.to_list()
     index = work["name"].cast(pl.Enum(names)).to_physical().to_numpy()
     peer, device, pushes, pulls = np.array(list(map(_copy_marks, distinct))).T[:, index]
+    processes = work["process"].to_numpy()
     is_copy = (work["activity"] == "memcpy").to_numpy()
     ring_payload = np.zeros(work.height, bool)
     if pushes.any() or pulls.any():
         # A userbuffers ring moves its payload with a plain copy beside the kernel that signals it.
         devices, streams = work["device"].to_numpy(), work["stream"].to_numpy()
         same_stream = (devices[1:] == devices[:-1]) & (streams[1:] == streams[:-1])
+        same_stream &= processes[1:] == processes[:-1]
         ring_payload[:-1] |= same_stream & pushes[1:]
         ring_payload[1:] |= same_stream & pulls[:-1]
-    classes = [
-        (*found, category_of(name))
-        for name, found in zip(distinct, classify_names(distinct, user_rules), strict=True)
+    companies, company = _companies(distinct, index, processes)
+    classes: list[tuple[str | None, ...]] = [
+        (*_classify(name, user_rules, own), category_of(name))
+        for own in companies
+        for name in distinct
     ]
-    classes += [("copy", None, None, None), ("comm", "send_recv", "transfer", None)]  # type: ignore[list-item]
     to_peer = is_copy & (peer | (device & ring_payload))
-    index = np.where((work["activity"] == "kernel").to_numpy(), index, len(names) + to_peer)
+    is_kernel = (work["activity"] == "kernel").to_numpy()
+    index = np.where(is_kernel, company[processes] * len(names) + index, len(classes) + to_peer)
+    classes += [("copy", None, None, None), ("comm", "send_recv", "transfer", None)]
     columns = dict.fromkeys(("kind", "named_collective", "role", "category"), pl.String)
     found = take(pl.DataFrame(classes, columns, orient="row"), index)
     return work.hstack([*found, pl.Series("between_devices", is_copy & (peer | device))])
+
+
+def _companies(names: list[str], index: Ints, processes: Ints) -> tuple[list[frozenset[str]], Ints]:
+    """The distinct sets of `beside` patterns that processes satisfy, and which each one has."""
+    own = [frozenset[str]()] * (processes[-1] + 1)
+    for number, name in enumerate(names):
+        if patterns := _company(name):
+            for process in np.unique(processes[index == number]):
+                own[process] |= patterns
+    distinct = list(dict.fromkeys(own))
+    return distinct, np.array(list(map(distinct.index, own)))
 
 
 def likely_communication(rows: pl.DataFrame) -> tuple[str, ...]:

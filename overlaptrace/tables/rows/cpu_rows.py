@@ -1,4 +1,4 @@
-"""A CPU trace's rows, where a stream is a thread."""
+"""The tables of a CPU trace, where a stream is a thread."""
 
 import numpy as np
 import polars as pl
@@ -30,7 +30,19 @@ _IS_POINT_TO_POINT = NAME.str.contains(r"^gloo:(send|recv)")
 _WAITS_FOR_RESULT = NAME.str.ends_with("c10d_functional::wait_tensor")
 
 
-def cpu_rows(process: RawProcess) -> pl.DataFrame:
+def cpu_tables(process: RawProcess, host: bool) -> dict[str, pl.DataFrame]:
+    ranges = process.ranges
+    return {
+        "intervals": _rows(process),
+        "waits": _waits(ranges),
+        "devices": _devices(ranges),
+        "streams": _streams(ranges),
+        "tasks": _tasks(ranges),
+        **({"calls": _calls(process)} if host else {}),
+    }
+
+
+def _rows(process: RawProcess) -> pl.DataFrame:
     """Sorted by stream and start, with the launching `thread`."""
     ranges = process.ranges
     marked = comm_ranges(outermost(ranges.filter(IS_COMM_RANGE)))
@@ -39,7 +51,8 @@ def cpu_rows(process: RawProcess) -> pl.DataFrame:
         compute = _without(_with_task_fields(tasks), marked)
         gloo: list[pl.DataFrame] = []
     else:
-        every_span = library_collectives(ranges, "gloo:", process.identity.only_group_size)
+        size = pl.lit(process.identity.only_group_size, pl.Int64)
+        every_span = library_collectives(ranges, "gloo:", size)
         described = _described_calls(ranges)
         copying = every_span.filter(~_IS_POINT_TO_POINT)
         collectives = _outside(_with_gloo_enqueues(copying, process.ops, described), marked)
@@ -68,7 +81,7 @@ def cpu_rows(process: RawProcess) -> pl.DataFrame:
     return rows.with_columns(category=pl.when(IS_COMPUTE).then(categories_of(rows["name"])))
 
 
-def cpu_waits(ranges: pl.DataFrame) -> pl.DataFrame:
+def _waits(ranges: pl.DataFrame) -> pl.DataFrame:
     waits = ranges.filter(NAME.str.starts_with("stream:wait ")).select(
         stream="thread", correlation=number_field("id"), on_correlation=number_field("on")
     )
@@ -80,10 +93,10 @@ def cpu_waits(ranges: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def cpu_calls(process: RawProcess) -> pl.DataFrame:
+def _calls(process: RawProcess) -> pl.DataFrame:
     """The host's calls in order: enqueuing a task or a wait, posting to gloo, and waiting."""
     ranges = process.ranges
-    waits = cpu_waits(ranges).select("correlation", "on_stream", "on_correlation", is_wait=True)
+    waits = _waits(ranges).select("correlation", "on_stream", "on_correlation", is_wait=True)
     streams = _entry_streams(ranges).rename(
         {"on_stream": "stream", "on_correlation": "correlation"}
     )
@@ -115,17 +128,17 @@ def cpu_calls(process: RawProcess) -> pl.DataFrame:
     return pl.concat(parts).with_columns(name=_WITHOUT_FIELDS).sort("start_ns", "correlation")
 
 
-def cpu_streams(ranges: pl.DataFrame) -> pl.DataFrame:
+def _streams(ranges: pl.DataFrame) -> pl.DataFrame:
     named = _stream_entries(ranges).select(stream="thread", name=text_field("stream"))
     return named.drop_nulls().unique("stream", keep="first", maintain_order=True)
 
 
-def cpu_tasks(ranges: pl.DataFrame) -> pl.DataFrame:
+def _tasks(ranges: pl.DataFrame) -> pl.DataFrame:
     tasks = _with_task_fields(ranges.filter(IS_COMPUTE_RANGE)).drop_nulls("correlation")
     return tasks.with_columns(NAME.str.strip_prefix("compute:"), stream="thread")
 
 
-def cpu_devices(ranges: pl.DataFrame) -> pl.DataFrame:
+def _devices(ranges: pl.DataFrame) -> pl.DataFrame:
     """A CPU has an SM count only where a workload models one."""
     tasks = ranges.filter(IS_COMPUTE_RANGE)
     return tasks.select(name=pl.lit("cpu"), sm_count=number_field("sms").max())

@@ -1,6 +1,5 @@
 """A GPU trace's rows: kernels, copies and memsets, tied to their launches."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,49 +13,45 @@ from overlaptrace.model.trace import DEVICES, DURATION, IS_COMM, IS_COMPUTE, con
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.parsers.host_ranges import (
     IS_COMM_RANGE,
-    NAME,
     comm_ranges,
     library_collectives,
-    surrounding,
 )
 from overlaptrace.parsers.identity import Device
-from overlaptrace.parsers.raw import MESSAGE, RawProcess
+from overlaptrace.parsers.raw import MESSAGE
 from overlaptrace.support.lookup import (
     is_all_null,
     known_values,
-    look_up,
-    positions,
-    rows_where,
     take,
 )
-from overlaptrace.support.text import count_of, percent
+from overlaptrace.support.text import count_of
+from overlaptrace.tables.batch import (
+    PROCESS,
+    PROCESS_TYPE,
+    THREAD,
+    RawBatch,
+    by_correlation,
+    enclosing,
+    for_process,
+    processes_in,
+)
 from overlaptrace.tables.rows.classifier import classify_work
-
-# A few kernels are always still queued when a capture ends.
-_LOST_SHARE_WORTH_A_WARNING = 0.01
-_LOST_SHARE_THAT_SPOILS_FIGURES = 0.05
-_KERNEL_LAUNCH = re.compile(r"Launch(Cooperative)?Kernel|GraphLaunch")
-_COLLECTIVE_RANGE = r"^(nccl:|comm:|nccl[A-Z])"
+from overlaptrace.tables.rows.lost_kernels import warn_of_lost_kernels
 
 
-def device_rows(process: RawProcess, rules: Sequence[Rule]) -> pl.DataFrame:
-    """Sorted by device, stream and start, with the launching `thread`."""
+def device_rows(batch: RawBatch, rules: Sequence[Rule]) -> pl.DataFrame:
+    """Sorted by process, device, stream and start, with the enqueuing `thread`."""
     # Rows come nearly in order, which numpy's sort makes use of and polars' does not.
-    keys = [
-        known_values(process.work[key])[0] for key in ("end_ns", "start_ns", "stream", "device")
-    ]
-    rows = take(process.work, np.lexsort(keys))
-    calls = process.calls.select("correlation", "thread", launch_ns="start_ns")
-    rows = classify_work(rows.hstack(look_up(calls, rows["correlation"])), rules)
-    process.warnings += _untimed_transfer_warnings(rows)
-    rows = _apply_batches(_apply_messages(rows, process.messages), process.messages)
-    rows = _apply_nccl_ranges(rows, process)
-    if (marked := process.ranges.filter(IS_COMM_RANGE)).height:
+    keys = ("end_ns", "start_ns", "stream", "device", "process")
+    rows = take(batch.work, np.lexsort([known_values(batch.work[key])[0] for key in keys]))
+    enqueues = by_correlation(batch.calls, rows, "thread", "start_ns")
+    rows = classify_work(rows.hstack(enqueues.rename({"start_ns": "launch_ns"})), rules)
+    _warn_of_untimed_transfers(batch, rows)
+    rows = _apply_batched_transfers(_apply_messages(rows, batch.messages), batch.messages)
+    rows = _apply_nccl_ranges(rows, batch)
+    if (marked := batch.ranges.filter(IS_COMM_RANGE)).height:
         marked = comm_ranges(marked)
-        rows = _as_communication(
-            rows, marked, surrounding(marked, rows["thread"], rows["launch_ns"])
-        )
-    process.warnings += _lost_kernel_warnings(process, rows)
+        rows = _as_communication(rows, marked, enclosing(marked, rows))
+    warn_of_lost_kernels(batch, rows)
     filled = [column for column in ("role", *MESSAGE) if not is_all_null(rows[column])]
     return rows.with_columns(
         *(pl.when(IS_COMM).then(column).alias(column) for column in filled),
@@ -64,23 +59,24 @@ def device_rows(process: RawProcess, rules: Sequence[Rule]) -> pl.DataFrame:
     )
 
 
-def device_waits(process: RawProcess) -> pl.DataFrame:
+def device_waits(batch: RawBatch) -> pl.DataFrame:
     """The streams that were told to wait, whether or not the trace says for what."""
-    if process.syncs.is_empty():
-        return process.syncs
-    waits = process.syncs.filter(pl.col("stream").is_not_null(), kind="wait")
-    calls = look_up(process.calls.select("correlation", "start_ns"), waits["correlation"])
-    return waits.with_columns(launch_ns=pl.coalesce(calls["start_ns"], "start_ns"))
+    on_gpu = PROCESS.is_in(processes_in(batch.work))
+    waits = batch.syncs.filter(on_gpu, pl.col("stream").is_not_null(), kind="wait")
+    asked = by_correlation(batch.calls, waits, "start_ns").to_series()
+    return waits.with_columns(launch_ns=pl.coalesce(asked, "start_ns"))
 
 
-def used_devices(process: RawProcess, rows: pl.DataFrame) -> pl.DataFrame:
-    used = set(rows["device"].unique())
-    devices = {each.device: each for each in process.identity.devices[::-1] if each.device in used}
-    return pl.DataFrame(
-        [astuple(devices[device]) for device in sorted(devices)],
-        {name: DEVICES[name] for name in Device.__struct_fields__},
-        orient="row",
-    )
+def used_devices(batch: RawBatch, rows: pl.DataFrame) -> pl.DataFrame:
+    used = set(rows.select("process", "device").unique().iter_rows())
+    devices = {
+        (process, each.device): (process, *astuple(each))
+        for process, identity in enumerate(batch.identities)
+        for each in identity.devices[::-1]
+        if (process, each.device) in used
+    }
+    schema = {"process": PROCESS_TYPE} | {name: DEVICES[name] for name in Device.__struct_fields__}
+    return pl.DataFrame([devices[key] for key in sorted(devices)], schema, orient="row")
 
 
 def _apply_messages(rows: pl.DataFrame, messages: pl.DataFrame) -> pl.DataFrame:
@@ -90,7 +86,7 @@ def _apply_messages(rows: pl.DataFrame, messages: pl.DataFrame) -> pl.DataFrame:
     """
     if messages.is_empty():
         return rows
-    found = surrounding(messages, rows["thread"], rows["launch_ns"])
+    found = enclosing(messages, rows)
     found[rows["group_size"].is_not_null().to_numpy()] = -1
     if (found < 0).all():
         return rows
@@ -101,7 +97,7 @@ def _apply_messages(rows: pl.DataFrame, messages: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _apply_batches(rows: pl.DataFrame, messages: pl.DataFrame) -> pl.DataFrame:
+def _apply_batched_transfers(rows: pl.DataFrame, messages: pl.DataFrame) -> pl.DataFrame:
     """`batch_isend_irecv` describes each transfer first, and then launches one kernel for all.
 
     The kernel takes their group and their larger size, and their peer if they have only one.
@@ -113,7 +109,7 @@ def _apply_batches(rows: pl.DataFrame, messages: pl.DataFrame) -> pl.DataFrame:
         return rows
     is_bare = pl.col("group_size").is_null() & (pl.col("named_collective") == "send_recv")
     kernels = rows.with_row_index("row").filter(IS_COMM).drop_nulls(["thread", "launch_ns"])
-    kernels = kernels.select("row", "thread", "launch_ns", is_bare=is_bare).sort("launch_ns")
+    kernels = kernels.select("row", *THREAD, "launch_ns", is_bare=is_bare).sort("launch_ns")
 
     def only(key: str) -> pl.Expr:
         return pl.when(pl.col(key).n_unique() == 1).then(pl.col(key).first()).alias(key)
@@ -124,7 +120,7 @@ def _apply_batches(rows: pl.DataFrame, messages: pl.DataFrame) -> pl.DataFrame:
             kernels,
             left_on="start_ns",
             right_on="launch_ns",
-            by="thread",
+            by=THREAD,
             strategy="forward",
             check_sortedness=False,
         )
@@ -138,15 +134,16 @@ def _apply_batches(rows: pl.DataFrame, messages: pl.DataFrame) -> pl.DataFrame:
     return rows.with_columns(pl.coalesce(key, around[key]) for key in around.columns)
 
 
-def _apply_nccl_ranges(rows: pl.DataFrame, process: RawProcess) -> pl.DataFrame:
+def _apply_nccl_ranges(rows: pl.DataFrame, batch: RawBatch) -> pl.DataFrame:
     """A kernel's own arguments come first, then torch's range, then the kernel's name.
 
     The name is the least reliable: NCCL runs an all-to-all, and more, in a SendRecv kernel.
     """
-    if not process.ranges["name"].str.starts_with("nccl:").any():
+    if not batch.ranges["name"].str.starts_with("nccl:").any():
         return rows.with_columns(pl.coalesce("collective", "named_collective"))
-    ranges = library_collectives(process.ranges, "nccl:", process.identity.only_group_size)
-    found = surrounding(ranges, rows["thread"], rows["launch_ns"])
+    size = for_process(identity.only_group_size for identity in batch.identities)
+    ranges = library_collectives(batch.ranges, "nccl:", size)
+    found = enclosing(ranges, rows)
     around = take(ranges.select("collective", "bytes", "group_size"), found)
     rows = rows.with_columns(
         collective=pl.coalesce("collective", around["collective"], "named_collective"),
@@ -156,7 +153,7 @@ def _apply_nccl_ranges(rows: pl.DataFrame, process: RawProcess) -> pl.DataFrame:
     carries = _copies_that_carry_a_call(rows, found)
     if not carries.any():
         return rows
-    return _copies_as_calls(rows, np.where(carries, found, -1), around, process.messages)
+    return _copies_as_calls(rows, np.where(carries, found, -1), around, batch.messages)
 
 
 def _copies_as_calls(
@@ -166,7 +163,7 @@ def _copies_as_calls(
 
     A copy's own size is that of one peer's share, or of a flag, and is dropped.
     """
-    described = take(messages, surrounding(messages, rows["thread"], rows["launch_ns"]))
+    described = take(messages, enclosing(messages, rows))
     calls = around.with_columns(bytes=pl.coalesce(described["bytes"], "bytes"))
     is_part = pl.col("nccl_range") >= 0
     rows = rows.with_columns(nccl_range=pl.Series(nccl_range)).with_columns(
@@ -205,78 +202,13 @@ def _as_communication(rows: pl.DataFrame, ranges: pl.DataFrame, found: Ints) -> 
     )
 
 
-def _untimed_transfer_warnings(rows: pl.DataFrame) -> list[TraceWarning]:
+def _warn_of_untimed_transfers(batch: RawBatch, rows: pl.DataFrame) -> None:
     """Kineto writes a negative duration as 0, and no kernel moves data in no time."""
     untimed = (DURATION == 0) & (pl.col("role") == "transfer") & (pl.col("activity") == "kernel")
-    count = rows.select(untimed.sum()).item()
-    message = (
-        f"no duration was recorded for {count_of(count, 'communication kernel')}, so exposed time "
-        "may be understated. Record it again."
-    )
-    return [TraceWarning(Code.DROPPED_COMMUNICATION, message)] if count else []
-
-
-def _kernel_enqueues(calls: pl.DataFrame) -> pl.DataFrame:
-    names = [name for name in calls["name"].unique() if _KERNEL_LAUNCH.search(name)]
-    return calls.filter(NAME.is_in(names)) if names else calls.clear()
-
-
-def _lost_kernel_warnings(process: RawProcess, rows: pl.DataFrame) -> list[TraceWarning]:
-    calls = process.calls
-    has_no_work = positions(process.work["correlation"], calls["correlation"]) < 0
-    lost = _kernel_enqueues(rows_where(calls, pl.Series(has_no_work)))
-    if lost.is_empty():
-        return []
-    enqueues = _kernel_enqueues(calls)
-    # A launch after the last recorded kernel began was merely outrun by the end of the capture.
-    graphs = lost.filter(
-        NAME.str.contains("GraphLaunch") & (pl.col("start_ns") < process.work["start_ns"].max())
-    )
-    if any(warning.code == Code.OPAQUE_GRAPHS for warning in process.warnings):
-        lost = lost.filter(~NAME.str.contains("GraphLaunch"))
-    elif not graphs.is_empty():
+    counts = batch.counts(rows, rows.select(untimed).to_series())
+    for process in np.flatnonzero(counts):
         message = (
-            f"the kernels of {count_of(graphs.height, 'CUDA graph launch')} were not recorded, so "
-            "the figures leave them out. Record with a newer CUDA driver, or under nsys with "
-            "--cuda-graph-trace=node."
+            f"no duration was recorded for {count_of(counts[process], 'communication kernel')}, so "
+            "exposed time may be understated. Record it again."
         )
-        return [TraceWarning(Code.OPAQUE_GRAPHS, message)]
-    warnings = _lost_collective_warnings(process, rows, lost)
-    if lost.height <= _LOST_SHARE_WORTH_A_WARNING * enqueues.height:
-        return warnings
-    message = (
-        f"{lost.height:,} of {enqueues.height:,} kernel launches have no kernel in the trace, so "
-        "the figures miss that work. The capture ended before they ran, the profiler's buffer "
-        "overflowed, or they were captured into a graph. Synchronise before the capture ends, "
-        "or record fewer steps."
-    )
-    warnings.append(TraceWarning(Code.LAUNCHES_WITHOUT_KERNELS, message))
-    if lost.height > _LOST_SHARE_THAT_SPOILS_FIGURES * enqueues.height:
-        share = percent(100 * lost.height / enqueues.height, decimals=0)
-        message = f"with {share} of the kernels missing, the figures cannot be compared."
-        warnings.append(TraceWarning(Code.KERNELS_MISSING, message))
-    return warnings
-
-
-def _lost_collective_warnings(
-    process: RawProcess, rows: pl.DataFrame, lost: pl.DataFrame
-) -> list[TraceWarning]:
-    """Collectives are few among all kernels, so their loss is counted apart."""
-    places = process.ranges.filter(NAME.str.contains(_COLLECTIVE_RANGE)), process.messages
-    found = [surrounding(each, lost["thread"], lost["start_ns"]) >= 0 for each in places]
-    times = lost["start_ns"].to_numpy()[found[0] | found[1]]
-    recorded = rows.filter(IS_COMM)["launch_ns"]
-    enqueued = len(times) + len(recorded)
-    # Those after the last recorded one may only have been outrun by the end of the capture.
-    earlier = np.sum(times < np.max(recorded.drop_nulls().to_numpy(), initial=0))
-    if (
-        earlier <= _LOST_SHARE_WORTH_A_WARNING * enqueued
-        and len(times) <= _LOST_SHARE_THAT_SPOILS_FIGURES * enqueued
-    ):
-        return []
-    message = (
-        f"{len(times):,} of {enqueued:,} collectives were launched and have no kernel in the "
-        "trace, so communication is understated. Synchronise before the capture ends, or record "
-        "fewer steps."
-    )
-    return [TraceWarning(Code.KERNELS_MISSING, message)]
+        batch.warnings[process].append(TraceWarning(Code.DROPPED_COMMUNICATION, message))

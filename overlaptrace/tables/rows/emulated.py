@@ -17,6 +17,12 @@ _FIRST_ID = 10**12
 
 
 def with_emulated_calls(ranges: pl.DataFrame) -> pl.DataFrame:
+    if not ranges.select(_IS_EMULATED.any()).item():
+        return ranges
+    return pl.concat(map(_translated, ranges.partition_by("process")), rechunk=True)
+
+
+def _translated(ranges: pl.DataFrame) -> pl.DataFrame:
     """A call inside a script's own `comm:*` range is a part of that, as one of gloo or NCCL is."""
     is_emulated = ranges.select(_IS_EMULATED).to_series()
     if not is_emulated.any():

@@ -1,53 +1,54 @@
 """Makes each stream do one thing at a time, except where the trace shows that it did not."""
 
-from collections.abc import Iterator
+from collections import defaultdict
 from itertools import pairwise
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from overlaptrace.model.spans import Ints, one_after_another
+from overlaptrace.model.spans import Ints, one_after_another, run_bounds
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.support.text import count_of, duration, number_ranges, shorten
+from overlaptrace.tables.batch import process_bounds
 from overlaptrace.tables.rows.kernel_names import short_name
 
 _MANY_COVERED = 8
 
 
-def one_row_at_a_time(rows: pl.DataFrame, warnings: list[TraceWarning]) -> pl.DataFrame:
+def one_row_at_a_time(rows: pl.DataFrame) -> tuple[pl.DataFrame, dict[int, list[TraceWarning]]]:
     """Where rows of one stream overlap, the later one starts when the earlier one ends.
 
     A kernel may be started early, but it ends after the one before it. So a collective that lies
     wholly inside another kernel shows that the profiler gave several streams one id. There the
-    communication and the rest each keep their own times.
+    communication and the rest each keep their own times. The warnings are by process.
     """
     recorded_starts, recorded_ends = rows["start_ns"].to_numpy(), rows["end_ns"].to_numpy()
     starts, ends = recorded_starts.copy(), recorded_ends.copy()
     is_comm = (rows["kind"] == "comm").to_numpy()
-    streams, merged = rows["stream"].to_numpy(), []
-    for own in _runs(rows["device"].fill_null(0).to_numpy(), streams):
-        lanes = [own]
+    processes, streams = rows["process"].to_numpy(), rows["stream"].to_numpy()
+    merged, warnings = defaultdict(set), defaultdict(list)
+    devices = rows["device"].fill_null(0).to_numpy()
+    for first, stop in pairwise(run_bounds(processes, devices, streams)):
+        lanes = [own := np.arange(first, stop)]
         if _holds_a_collective(starts[own], ends[own], is_comm[own]):
             lanes = [own[is_comm[own]], own[~is_comm[own]]]
-            merged.append(int(streams[own[0]]))
+            merged[int(processes[first])].add(int(streams[first]))
         for lane in lanes:
             starts[lane], ends[lane] = one_after_another(starts[lane], ends[lane])
-    if merged:
+    for process, numbers in merged.items():
         message = (
-            f"collectives lie wholly inside other kernels of stream {number_ranges(set(merged))}, "
-            "so the profiler gave several streams one id. They are counted as running side by side."
+            f"collectives lie wholly inside other kernels of stream {number_ranges(numbers)}, so "
+            "the profiler gave several streams one id. They are counted as running side by side."
         )
-        warnings.append(TraceWarning(Code.MERGED_STREAMS, message))
-    if np.array_equal(starts, recorded_starts):
-        return rows
-    warnings += _overlong_warnings(rows, ends == recorded_ends)
-    return rows.with_columns(pl.Series("start_ns", starts), pl.Series("end_ns", ends))
-
-
-def _runs(devices: Ints, streams: Ints) -> Iterator[Ints]:
-    changes = np.flatnonzero((devices[1:] != devices[:-1]) | (streams[1:] != streams[:-1])) + 1
-    return (np.arange(first, stop) for first, stop in pairwise([0, *changes, len(streams)]))
+        warnings[process].append(TraceWarning(Code.MERGED_STREAMS, message))
+    if not (moved := np.unique(processes[starts != recorded_starts]).tolist()):
+        return rows, warnings
+    survives, bounds = ends == recorded_ends, process_bounds(rows, moved[-1] + 1)
+    for process in moved:
+        its = slice(*bounds[process])
+        warnings[process] += _overlong_warnings(rows[its], survives[its])
+    return rows.with_columns(pl.Series("start_ns", starts), pl.Series("end_ns", ends)), warnings
 
 
 def _holds_a_collective(starts: Ints, ends: Ints, is_comm: NDArray[np.bool]) -> bool:

@@ -1,4 +1,4 @@
-"""Finds a process's steps among its host ranges, and the step of each row."""
+"""Finds each process's steps among its host ranges."""
 
 import re
 from collections.abc import Iterator
@@ -9,16 +9,24 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.model.settings import PROFILER_STEP
-from overlaptrace.model.spans import Ints, Spans, innermost
-from overlaptrace.model.trace import DURATION, IS_COMM, conform
+from overlaptrace.model.spans import Ints, innermost
+from overlaptrace.model.trace import DURATION, conform
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.parsers.host_ranges import CAPTURE_RANGE, ENGINE_STEP, NAME, user_labels
 from overlaptrace.parsers.raw import RANGES, RawProcess
 from overlaptrace.support.lookup import take
-from overlaptrace.support.text import count_of, duration, number_ranges
+from overlaptrace.support.text import count_of
+from overlaptrace.tables.batch import (
+    PROCESS,
+    RawBatch,
+    holding,
+    merged,
+    of_process,
+    process_bounds,
+    processes_in,
+    with_process,
+)
 from overlaptrace.tables.steps import search, serving
-
-_LOST_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -33,10 +41,10 @@ class Steps:
     """The names of the ranges that are steps, and so no labels."""
     thread: int | None = None
 
-    def after(self, last_step: int | None, warnings: list[TraceWarning]) -> Self:
+    def after(self, last_step: int, warnings: list[TraceWarning]) -> Self:
         """Numbered so as to follow the last step of an earlier capture."""
         first = int(self.ranges["step"].to_numpy().min())
-        if last_step is None or first > last_step:
+        if first > last_step:
             return self
         message = (
             "it claims the same rank and process as an earlier file, so it counts as a later "
@@ -50,18 +58,34 @@ class Steps:
 
     def in_capture(self, number: int) -> pl.DataFrame:
         """The ranges with their `capture`, which each wait for requests raises."""
-        waits = pl.col("waited").cum_sum() if "waited" in self.ranges else pl.lit(0)
-        return self.ranges.with_columns(capture=number + waits)
+        waited = self.ranges.get_column("waited", default=None)
+        waits = np.zeros(self.ranges.height, int) if waited is None else waited.to_numpy().cumsum()
+        return self.ranges.hstack([pl.Series("capture", number + waits)])
 
 
-def find_steps(process: RawProcess, rows: pl.DataFrame, marker: str | None) -> Steps:
-    """The marker's ranges, an engine's, the profiler's, or whatever repeats; at worst one step."""
-    marked = marked_steps(process, marker)
-    served = serving.engine_steps(_in_capture(process.ranges), rows)
-    if served is not None and marker is None:
-        return _from_engine(served, marked, process)
-    if not marked.is_empty():
-        return _with_kinds(_from_marker(marked, marker, process.warnings), served)
+def find_steps(batch: RawBatch, rows: pl.DataFrame, marker: str | None) -> Iterator[Steps]:
+    """Each process's: the marker's ranges, an engine's, the profiler's, or whatever repeats.
+
+    At worst it has one step.
+    """
+    ranges = _in_capture(batch.ranges)
+    matched = marked_steps(batch, marker)
+    outer, matches = search.across_threads(matched), batch.counts(matched)
+    engines = serving.serving_processes(ranges)
+    for process, (first, stop) in enumerate(process_bounds(outer, len(batch))):
+        served, warnings = None, batch.warnings[process]
+        if process in engines:
+            served = serving.engine_steps(of_process(ranges, process), of_process(rows, process))
+        if served is not None and marker is None:
+            yield _from_engine(served, of_process(matched, process), batch[process])
+        elif stop > first:
+            own = outer.slice(first, stop - first)
+            yield _with_kinds(_from_marker(own, matches[process], marker, warnings), served)
+        else:
+            yield _unmarked(batch[process], of_process(rows, process), marker)
+
+
+def _unmarked(process: RawProcess, rows: pl.DataFrame, marker: str | None) -> Steps:
     if marker is not None:
         process.warnings.append(_nothing_matched(process.ranges, marker))
     elif (found := _search(process, rows)) is not None:
@@ -69,20 +93,18 @@ def find_steps(process: RawProcess, rows: pl.DataFrame, marker: str | None) -> S
     # There are no rows if a CPU's ops all took no time.
     start = pl.min("start_ns").fill_null(process.identity.start_ns)
     end = pl.max("end_ns").fill_null(process.identity.end_ns)
-    return Steps(rows.select(start, end, step=0, marked=False))
+    return Steps(rows.select(start, end, step=pl.lit(0, pl.Int64), marked=False))
 
 
-def marked_steps(process: RawProcess, marker: str | None) -> pl.DataFrame:
-    """The ranges that match the marker. Those of libraries, ops and functions come second."""
-    ranges = _in_capture(process.ranges)
+def marked_steps(batch: RawBatch, marker: str | None) -> pl.DataFrame:
+    """The ranges that match the marker. Those of libraries, and then ops, come second."""
+    ranges = _in_capture(batch.ranges)
     if marker is None:
         return ranges.filter(NAME.str.contains(PROFILER_STEP))
-    matched = _matching(ranges, marker)
-    if not (written_by_user := matched.filter(~pl.col("library"))).is_empty():
-        return written_by_user
-    if matched.is_empty() and process.ops is not None:
-        return conform(_matching(process.ops, marker), RANGES, library=True)
-    return matched
+    library = pl.col("library")
+    matched = _matching(ranges, marker).filter(~library | library.all().over("process"))
+    ops = _matching(batch.ops.filter(~PROCESS.is_in(processes_in(matched))), marker)
+    return merged([matched, conform(ops, with_process(RANGES), library=True)])
 
 
 def _matching(ranges: pl.DataFrame, marker: str) -> pl.DataFrame:
@@ -92,16 +114,18 @@ def _matching(ranges: pl.DataFrame, marker: str) -> pl.DataFrame:
 
 def _in_capture(ranges: pl.DataFrame) -> pl.DataFrame:
     """Nsight records a node's ranks from the first one's start, so each marks its own window."""
-    is_window = ranges["name"].str.starts_with(CAPTURE_RANGE)
-    if not is_window.any():
+    windows = ranges.filter(NAME.str.starts_with(CAPTURE_RANGE))
+    if windows.is_empty():
         return ranges
-    starts = ranges["start_ns"].to_numpy()
-    return ranges.filter(Spans.of_rows(ranges.filter(is_window)).covered(starts, starts + 1) > 0)
+    is_inside = holding(windows, ranges["process"], ranges["start_ns"].to_numpy()) >= 0
+    return ranges.filter(pl.Series(is_inside) | ~PROCESS.is_in(processes_in(windows)))
 
 
-def _from_marker(matched: pl.DataFrame, marker: str | None, warnings: list[TraceWarning]) -> Steps:
-    ranges = search.across_threads(matched)
-    if inner := matched.height - ranges.height:
+def _from_marker(
+    ranges: pl.DataFrame, matches: int, marker: str | None, warnings: list[TraceWarning]
+) -> Steps:
+    """`ranges` are the outermost of so many `matches`."""
+    if inner := int(matches) - ranges.height:
         message = f"passed over {count_of(inner, 'step range')} that lay inside another step."
         warnings.append(TraceWarning(Code.STEPS_RENUMBERED, message))
     if ranges["unfinished"].any():
@@ -170,7 +194,7 @@ def _steps(ranges: pl.DataFrame, numbers: list[int] | None, source: str, pattern
     table = pl.DataFrame([step, ranges["start_ns"], ranges["end_ns"], marked])
     if "name" not in ranges.columns:
         return Steps(table, source, pattern)
-    return Steps(table, source, pattern, ranges["name"].unique().to_list(), ranges["thread"][0])
+    return Steps(table, source, pattern, list(set(ranges["name"])), ranges["thread"][0])
 
 
 def _distinct_numbers(ranges: pl.DataFrame, marker: str | None) -> list[int] | None:
@@ -194,51 +218,3 @@ def _nothing_matched(ranges: pl.DataFrame, marker: str) -> TraceWarning:
         Code.NO_STEPS_MATCHED,
         f"no range matches the step marker {marker!r}, so the trace counts as one step.{seen}",
     )
-
-
-def assign_steps(
-    rows: pl.DataFrame, steps: pl.DataFrame, warnings: list[TraceWarning]
-) -> pl.DataFrame:
-    """The rows with their `step`."""
-    if not steps["marked"][0]:
-        return rows.with_columns(step=steps["step"][0])
-    has_enqueues = rows["launch_ns"].null_count() < rows.height
-    times = rows["launch_ns" if has_enqueues else "start_ns"].fill_null(np.iinfo(np.int64).min)
-    found = innermost(steps["start_ns"].to_numpy(), steps["end_ns"].to_numpy(), times.to_numpy())
-    rows = rows.with_columns(take(steps["step"].to_frame(), found))
-    warnings += _coverage_warnings(rows, steps)
-    return rows
-
-
-def _coverage_warnings(rows: pl.DataFrame, steps: pl.DataFrame) -> Iterator[TraceWarning]:
-    empty = set(steps["step"]) - set(rows["step"].unique())
-    if empty and not rows.is_empty():
-        message = f"step {number_ranges(empty)} holds no work, and is left out of the typical step."
-        yield TraceWarning(Code.EMPTY_STEPS, message)
-    is_outside = rows["step"].is_null() & (rows["kind"] == "comm")
-    if not is_outside.any():
-        return
-    outside = rows.filter(is_outside)
-    stepped = rows.select("step", "start_ns", "correlation").drop_nulls("step")
-    yield TraceWarning(
-        Code.WORK_OUTSIDE_STEPS,
-        f"{count_of(outside.height, 'communication row')} ({duration(_time_in(outside))}) had no "
-        "recorded launch in any step. They count for the rank, but for no step.",
-    )
-    # What was launched before the capture has no launch either, but it comes first.
-    is_later = pl.coalesce(
-        pl.col("correlation") > pl.lit(stepped["correlation"].min(), pl.Int64),
-        pl.col("start_ns") >= pl.lit(stepped["start_ns"].min(), pl.Int64),
-        True,
-    )
-    lost = _time_in(outside.filter(pl.col("launch_ns").is_null() & is_later))
-    if lost > _LOST_SHARE * _time_in(rows.filter(IS_COMM)):
-        yield TraceWarning(
-            Code.LAUNCHES_MISSING,
-            f"{duration(lost)} of communication ran among the steps with no recorded launch, so "
-            "the figures for steps are too low. Record the runtime and driver calls too.",
-        )
-
-
-def _time_in(rows: pl.DataFrame) -> int:
-    return int(rows.select(DURATION.sum()).item())

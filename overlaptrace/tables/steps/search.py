@@ -1,6 +1,6 @@
 """Finds the steps of a trace that marks none, from what repeats in it.
 
-Each search gives host stretches, in order, or None. `launches` are the sorted launch times of all
+Each search gives host stretches, in order, or None. `enqueues` are the sorted launch times of all
 the work.
 """
 
@@ -69,9 +69,7 @@ def working_threads(rows: pl.DataFrame, pid: int | None) -> list[int]:
 
 def across_threads(ranges: pl.DataFrame) -> pl.DataFrame:
     """Those inside no other. Steps belong to the process, so the thread makes no difference."""
-    return outermost(ranges.with_columns(own_thread="thread", thread=pl.lit(0))).with_columns(
-        thread="own_thread"
-    )
+    return outermost(ranges, by=["process"])
 
 
 def optimizer_steps(

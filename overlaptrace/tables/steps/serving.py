@@ -14,8 +14,9 @@ import polars as pl
 
 from overlaptrace.model.results import STEP_KINDS
 from overlaptrace.model.trace import IS_COMM, IS_POINT_TO_POINT, conform
-from overlaptrace.parsers.host_ranges import ENGINE_STEP, NAME, outermost
+from overlaptrace.parsers.host_ranges import ENGINE_STEP, NAME
 from overlaptrace.parsers.raw import RANGES
+from overlaptrace.tables.batch import processes_in, with_process
 from overlaptrace.tables.steps.search import OPTIMIZER_STEP, across_threads
 
 # One iteration, of a kind that it does not say.
@@ -66,17 +67,21 @@ class _Iteration:
     waited: bool = False
 
 
+def serving_processes(ranges: pl.DataFrame) -> list[int]:
+    """Those with a range of an engine. One that is only called `run_batch` could be anyone's."""
+    sure = rf"{ENGINE_STEP}|^scheduler\.run_batch$|^gpu_model_runner: preprocess$|{_PICKS_A_BATCH}"
+    return processes_in(ranges.filter(NAME.str.contains(sure)))
+
+
 def engine_steps(ranges: pl.DataFrame, rows: pl.DataFrame) -> pl.DataFrame | None:
-    """The steps in order, or None for a process that does not serve.
+    """The steps of one of `serving_processes` in order, or None if it has none after all.
 
     Beside `start_ns` and `end_ns` they have `kind`, `batch`, `forward_ns`, which is a moment in
     the engine's own range, and `waited`, for one that followed a wait for requests.
     """
     own = ranges.filter(NAME.str.contains(f"{ENGINE_STEP}|{ITERATION}|{_DRAFTS}"))
     picks = np.sort(ranges.filter(NAME.str.contains(_PICKS_A_BATCH))["start_ns"].to_numpy())
-    # A range that is only called `run_batch` could be anyone's.
-    is_sure = NAME.str.contains(rf"{ENGINE_STEP}|^scheduler\.|^gpu_model_runner")
-    if not (own.select(is_sure.any()).item() or len(picks)) or _trains(ranges, rows):
+    if _trains(ranges, rows):
         return None
     every = _iterations(own)
     forwards = [(each.start + each.end) // 2 for each in every if each.is_step]
@@ -93,7 +98,9 @@ def ranges_from_functions(ops: pl.DataFrame) -> pl.DataFrame:
     name = pl.coalesce(
         pl.when(NAME.str.contains(pattern)).then(pl.lit(own)) for pattern, own in _FUNCTIONS.items()
     )
-    found = conform(ops.with_columns(name=name).drop_nulls("name"), RANGES, library=True)
+    found = conform(
+        ops.with_columns(name=name).drop_nulls("name"), with_process(RANGES), library=True
+    )
     # The oldest run the model on a thread of its own, out of step with the scheduler.
     is_whole = found["thread"].n_unique() == 1 and found["name"].str.starts_with("step[").any()
     return found if is_whole else found.clear()
@@ -140,7 +147,7 @@ def _iterations(ranges: pl.DataFrame) -> list[_Iteration]:
     """One for each batch, in order, with all the forward passes that were made for it."""
     fields = ("name", "start_ns", "end_ns", "unfinished")
     is_whole = NAME.str.contains(ITERATION)
-    forwards = [_forward(*each) for each in _outermost(ranges.filter(~is_whole))[fields].rows()]
+    forwards = [_forward(*each) for each in across_threads(ranges.filter(~is_whole))[fields].rows()]
     has_kinds = any(each.kind in STEP_KINDS for each in forwards)
     if any(each.prepares_inside for each in forwards):
         return forwards
@@ -152,7 +159,7 @@ def _iterations(ranges: pl.DataFrame) -> list[_Iteration]:
             prepares_inside=name.startswith("gpu"),
             is_scheduled=True,
         )
-        for name, start, end, unfinished in _outermost(ranges.filter(is_whole))[fields].rows()
+        for name, start, end, unfinished in across_threads(ranges.filter(is_whole))[fields].rows()
     ]
     # SGLang starts its profiler inside an iteration, so the first has no range even if others do.
     loose, starts = [], np.array([each.start for each in every])
@@ -163,10 +170,6 @@ def _iterations(ranges: pl.DataFrame) -> list[_Iteration]:
         else:
             loose.append(forward)
     return sorted([*every, *_with_drafts(loose)], key=lambda each: each.start)
-
-
-def _outermost(ranges: pl.DataFrame) -> pl.DataFrame:
-    return across_threads(ranges) if ranges.height else outermost(ranges)
 
 
 def _join(step: _Iteration, forward: _Iteration) -> None:

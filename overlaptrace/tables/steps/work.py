@@ -8,7 +8,8 @@ from overlaptrace.model.trace import Trace
 from overlaptrace.runs.likeness import COMPUTE, PLACE, StepWork
 
 
-def step_work(trace: Trace) -> StepWork:
+def step_work(trace: Trace) -> list[StepWork]:
+    """That of a batch of one capture."""
     # What a server does depends on its requests, but for the calls of a decode step.
     kinds = trace.steps["kind"]
     marked = set(trace.steps.filter("marked", kinds.fill_null("decode") == "decode")["step"])
@@ -39,11 +40,12 @@ def step_work(trace: Trace) -> StepWork:
             if step in marked and value is not None:
                 seen[collective, what][value] += 1
     usual = {key: _recurring(values, len(marked)) for key, values in seen.items()}
-    return StepWork(
+    work = StepWork(
         always_calls={c for (c, _), steps in seen.items() if c and steps.total() == len(marked)},
         ever_calls=set(totals["collective"].drop_nulls()),
         usual={key: values for key, values in usual.items() if values},
     )
+    return [work]
 
 
 def _recurring(values: Counter[int], steps: int) -> list[int]:

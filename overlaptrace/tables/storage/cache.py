@@ -5,6 +5,8 @@ import os
 import re
 import shutil
 import time
+import zlib
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -20,7 +22,7 @@ _SAMPLE_BYTES = 64 << 10
 INDEX_NAME = "index.json"
 _ENTRY_NAME = re.compile(r"[0-9a-f]{40}")
 _TABLE_NAME = re.compile(r"\d+-[a-z]+\.parquet")
-_INDEX_START = re.compile(rb'\[\d+,\[\{"identity":')
+_INDEX_START = re.compile(rb'\[\d+,(\{"processes":)?\[\{"identity":')
 _ABANDONED_SECONDS = 6 * 3600
 
 
@@ -29,8 +31,15 @@ def cache_folder() -> Path:
     return Path(chosen).absolute() if chosen else user_cache_path("overlaptrace", appauthor=False)
 
 
-def entry_name(file: TraceFile, limits: Limits) -> str:
-    """A digest of the file's state and the readers' source. Rules and steps play no part."""
+def entry_name(files: Sequence[TraceFile], limits: Limits) -> str:
+    """A digest of the files' state and the readers' source. Rules and steps play no part."""
+    key = hashlib.sha256(ascii(limits).encode() + _reader_version())
+    for file in files:
+        key.update(_state(file))
+    return key.hexdigest()[:40]
+
+
+def _state(file: TraceFile) -> bytes:
     path = file.archive or file.path
     try:
         with path.open("rb") as handle:
@@ -43,9 +52,7 @@ def entry_name(file: TraceFile, limits: Limits) -> str:
         raise unreadable(path, error) from None
     stamp = (path.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
     # A reader may take a rank from the name, which differs for a link or a member of an archive.
-    name = file.shown.absolute()
-    key = hashlib.sha256(ascii((stamp, name, limits)).encode() + _reader_version() + sample)
-    return key.hexdigest()[:40]
+    return ascii((stamp, file.shown.absolute(), zlib.crc32(sample))).encode()
 
 
 @cache

@@ -8,6 +8,7 @@ import polars as pl
 
 from overlaptrace.model.trace import IS_COMM, IS_POINT_TO_POINT
 from overlaptrace.parsers.host_ranges import NAME
+from overlaptrace.tables.batch import PROCESS, processes_in
 from overlaptrace.tables.training.marks import AUTOGRAD_NODE, by_name, inside, named
 
 _COLLECTIVE, _PHASE = pl.col("collective"), pl.col("phase")
@@ -16,6 +17,7 @@ _GATHERS_OR_REDUCES = _REDUCES | (_COLLECTIVE == "all_gather")
 _SHARDS = _COLLECTIVE.is_in(["all_gather", "reduce_scatter"])
 _IS_ALL_TO_ALL = _COLLECTIVE == "all_to_all"
 _FEW = 0.1
+_GROUP = ("process", "group")
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,7 @@ def axes(
     """
     names, descriptions = groups["name"], groups["description"]
     groups = groups.select(
+        "process",
         group="name",
         chosen=by_name(names, chosen.get).fill_null(by_name(descriptions, chosen.get)),
         described=by_name(descriptions, axis_of_description).fill_null(
@@ -110,7 +113,7 @@ def axes(
         ),
     )
     comm = rows.with_row_index("row").filter(IS_COMM)
-    comm = comm.join(groups, on="group", how="left", maintain_order="left")
+    comm = comm.join(groups, on=_GROUP, how="left", maintain_order="left")
     # gloo runs a reduce-scatter as an all-reduce, which must not pass for HSDP's.
     scatters = inside(named(ranges, r"^c10d::_?reduce_scatter"), comm)
     comm = comm.with_columns(
@@ -124,15 +127,15 @@ def axes(
             _by_place_in_step(rows, ranges),
         ),
     )
-    if not named(ranges, _ZERO_3).is_empty():
+    if sharded := processes_in(named(ranges, _ZERO_3)):
         # torch.profiler records none of the ranges around ZeRO-3's own collectives.
-        is_zero = _SHARDS & (pl.col("likely").fill_null("dp") == "dp")
+        is_zero = PROCESS.is_in(sharded) & _SHARDS & (pl.col("likely").fill_null("dp") == "dp")
         comm = comm.with_columns(likely=pl.when(is_zero).then(pl.lit("fsdp")).otherwise("likely"))
-    shown = comm.group_by("group").agg(sure=_only("sure"), likely=_only("likely"))
-    groups = groups.join(shown, on="group", how="left", maintain_order="left").with_columns(
+    shown = comm.group_by(_GROUP).agg(sure=_only("sure"), likely=_only("likely"))
+    groups = groups.join(shown, on=_GROUP, how="left", maintain_order="left").with_columns(
         of_group=pl.coalesce("chosen", "sure", "described", "likely")
     )
-    comm = comm.join(groups.select("group", "of_group"), on="group", how="left")
+    comm = comm.join(groups.select(*_GROUP, "of_group"), on=_GROUP, how="left")
     # One group can serve two axes. The default group often does.
     of_group = pl.col("of_group")
     fits = (
@@ -167,14 +170,14 @@ def _first_sign(signs: Sequence[_Sign], ranges: pl.DataFrame, comm: pl.DataFrame
 def _by_place_in_step(rows: pl.DataFrame, ranges: pl.DataFrame) -> pl.Expr:
     """Two axes show in when their collectives are launched, if the trace has both passes."""
     in_autograd = pl.col("in_autograd")
-    if not rows["in_autograd"].any() or "forward" not in rows["phase"]:
-        return pl.lit(None, pl.String)
+    passes = rows.group_by(PROCESS).agg(has_both=in_autograd.any() & (_PHASE == "forward").any())
+    has_both = PROCESS.is_in(processes_in(passes.filter("has_both")))
     # Ring attention sends from inside the backward pass, and a pipeline between two passes.
     between_passes = (
         IS_POINT_TO_POINT
         & _PHASE.ne_missing("optimizer")
         & pl.col("launch_ns").is_not_null()
-        & ~(IS_POINT_TO_POINT & in_autograd).any().over("group")
+        & ~(IS_POINT_TO_POINT & in_autograd).any().over(_GROUP)
     )
     # A model that is split communicates as often in the forward pass, where a replica reduces at
     # most its loss. If the trace names autograd's nodes, they say more.
@@ -182,10 +185,11 @@ def _by_place_in_step(rows: pl.DataFrame, ranges: pl.DataFrame) -> pl.Expr:
     in_forward = _GATHERS_OR_REDUCES & (_PHASE == "forward")
     of_gradients = (
         in_backward
-        & (in_forward.sum() < _FEW * in_backward.sum()).over("group")
-        & named(ranges, f"^{AUTOGRAD_NODE}").is_empty()
+        & (in_forward.sum() < _FEW * in_backward.sum()).over(_GROUP)
+        & ~PROCESS.is_in(processes_in(named(ranges, f"^{AUTOGRAD_NODE}")))
     )
-    return pl.when(between_passes).then(pl.lit("pp")).when(of_gradients).then(pl.lit("dp"))
+    axis = pl.when(between_passes).then(pl.lit("pp")).when(of_gradients).then(pl.lit("dp"))
+    return pl.when(has_both).then(axis)
 
 
 def _only(column: str) -> pl.Expr:

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import polars as pl
 
-from overlaptrace.parsers.host_ranges import NAME, surrounding
+from overlaptrace.parsers.host_ranges import NAME
 from overlaptrace.support.lookup import take
+from overlaptrace.tables.batch import enclosing
 
 AUTOGRAD_NODE = "autograd::engine::evaluate_function: "
 
@@ -26,8 +27,8 @@ def named(ranges: pl.DataFrame, pattern: str) -> pl.DataFrame:
 
 def around(ranges: pl.DataFrame, rows: pl.DataFrame) -> pl.DataFrame:
     """For each row, the innermost range around its launch on its own thread, or nulls."""
-    return take(ranges, surrounding(ranges, rows["thread"], rows["launch_ns"]))
+    return take(ranges, enclosing(ranges, rows))
 
 
 def inside(ranges: pl.DataFrame, rows: pl.DataFrame) -> pl.Series:
-    return pl.Series(surrounding(ranges, rows["thread"], rows["launch_ns"]) >= 0)
+    return pl.Series(enclosing(ranges, rows) >= 0)

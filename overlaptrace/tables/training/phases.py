@@ -4,13 +4,15 @@ import re
 
 import polars as pl
 
-from overlaptrace.model.spans import Spans
 from overlaptrace.model.trace import IS_COMPUTE, IS_POINT_TO_POINT
-from overlaptrace.parsers.host_ranges import NAME
+from overlaptrace.parsers.host_ranges import NAME, surrounding
+from overlaptrace.tables.batch import PROCESS, THREAD, processes_in
 from overlaptrace.tables.training.marks import AUTOGRAD_NODE, around, by_name, inside, named
 
 _FORWARD, _BACKWARD, _OPTIMIZER = pl.lit("forward"), pl.lit("backward"), pl.lit("optimizer")
 _PHASE = pl.col("phase")
+_ON_MAIN = pl.col("thread") == pl.col("main_thread")
+_STEP = ("process", "step")
 
 # What only autograd's engine runs. Older traces have only the last: a node's own name.
 _AUTOGRAD = (
@@ -43,7 +45,7 @@ def phase_of_name(name: str) -> str | None:
     return "optimizer" if words & _OPTIMIZER_WORDS and not _NO_PHASE.search(name) else None
 
 
-def phases(rows: pl.DataFrame, ranges: pl.DataFrame, main_thread: int | None) -> pl.DataFrame:
+def phases(rows: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
     """For each row its `phase`, and `in_autograd`: whether autograd's engine launched it."""
     autograd = named(ranges, _AUTOGRAD)
     # An operator's name says what it computes, and a compiled one's lists all that was fused.
@@ -51,10 +53,7 @@ def phases(rows: pl.DataFrame, ranges: pl.DataFrame, main_thread: int | None) ->
     marks = marks.with_columns(phase=by_name(marks["name"], phase_of_name)).drop_nulls("phase")
     backward = marks.filter(phase="backward")
     rows = rows.with_row_index("row").with_columns(in_autograd=inside(autograd, rows))
-    threads = _autograd_threads(rows, backward.filter(thread=main_thread or -1), main_thread)
-    rows = rows.with_columns(
-        pl.col("in_autograd") | pl.col("thread").is_in(threads).fill_null(False)
-    )
+    rows = rows.with_columns(pl.col("in_autograd") | _on_autograds_thread(rows, backward))
 
     # A forward range inside the backward pass is a recomputation. Only a real step, as from a
     # gradient hook, interrupts that pass.
@@ -68,56 +67,56 @@ def phases(rows: pl.DataFrame, ranges: pl.DataFrame, main_thread: int | None) ->
         loads=inside(named(ranges, r"^enumerate\(DataLoader\)"), rows),
     )
     timed = rows.select(
-        *("row", "launch_ns", "thread", "step", "kind", "category", "collective"),
+        *("row", "process", "launch_ns", "step", "kind", "category", "collective"),
         *("phase", "range_end_ns", "loads"),
+        on_main=_ON_MAIN.fill_null(False),
     ).drop_nulls("launch_ns")
-    timed = _without_closures(timed.sort("launch_ns", "row"))
-    if "optimizer" not in marks["phase"] and "backward" in timed.filter(IS_COMPUTE)["phase"]:
-        by_kernel = pl.when(pl.col("category") == "optimizer").then(_OPTIMIZER)
-        timed = timed.with_columns(_PHASE.fill_null(by_kernel))
-    timed = _with_transfers(_with_unnamed_forward(timed, main_thread))
+    timed = _without_closures(timed.sort("process", "launch_ns", "row"))
+    by_kernel = (
+        (pl.col("category") == "optimizer")
+        & ~PROCESS.is_in(processes_in(marks.filter(phase="optimizer")))
+        & (IS_COMPUTE & (_PHASE == "backward")).any().over(PROCESS)
+    )
+    timed = timed.with_columns(_PHASE.fill_null(pl.when(by_kernel).then(_OPTIMIZER)))
+    timed = _with_transfers(_with_unnamed_forward(timed))
     found = pl.Series("phase", dtype=pl.String).clear(rows.height)
     return rows.select("in_autograd", found.scatter(timed["row"], timed["phase"]))
 
 
-def _autograd_threads(
-    rows: pl.DataFrame, main_backward: pl.DataFrame, main_thread: int | None
-) -> list[int]:
+def _on_autograds_thread(rows: pl.DataFrame, backward: pl.DataFrame) -> pl.Series:
     """On a GPU, autograd launches from a thread of its own while the main thread waits.
 
     A data loader's thread launches too, but at all times, and no kernel of a backward pass.
     """
-    if main_thread is None or main_thread not in rows["thread"]:
-        return []
-    others = rows.filter(pl.col("thread") != main_thread).drop_nulls("launch_ns")
-    enqueues = others["launch_ns"].to_numpy()
-    during = Spans.of_rows(main_backward).covered(enqueues, enqueues + 1)
+    others = rows.filter(~_ON_MAIN & _ON_MAIN.any().over(PROCESS)).drop_nulls("launch_ns")
+    during = surrounding(backward, *others["main_thread", "launch_ns", "process"]) >= 0
+    says_so = NAME.is_in(named(others, _BACKWARD_KERNEL)["name"].unique().implode())
     threads = (
-        others.with_columns(during=pl.Series(during))
-        .group_by("thread")
+        others.with_columns(during=pl.Series(during), says_so=says_so)
+        .group_by(THREAD)
         .agg(
             is_autograd=pl.col("in_autograd").any()
             | (pl.col("during").mean() >= _NEARLY_ALL)
-            | NAME.unique().str.contains(_BACKWARD_KERNEL).any()
+            | pl.col("says_so").any()
         )
     )
-    return threads.filter("is_autograd")["thread"].to_list()
+    own = rows.select(THREAD).join(threads, on=THREAD, how="left", maintain_order="left")
+    return own["is_autograd"].fill_null(False)
 
 
 def _without_closures(rows: pl.DataFrame) -> pl.DataFrame:
     """`optimizer.step(closure)` runs both passes inside its range. Only what follows is its own."""
-    backward = pl.when(_PHASE == "backward").then("launch_ns").backward_fill()
+    backward = pl.when(_PHASE == "backward").then("launch_ns").backward_fill().over(PROCESS)
     in_closure = (_PHASE == "optimizer") & (backward < pl.col("range_end_ns"))
     return rows.with_columns(phase=pl.when(in_closure).then(None).otherwise(_PHASE))
 
 
-def _with_unnamed_forward(rows: pl.DataFrame, main_thread: int | None) -> pl.DataFrame:
+def _with_unnamed_forward(rows: pl.DataFrame) -> pl.DataFrame:
     """The forward pass runs from the model's first kernel to a backward pass of the same step."""
-    on_main = (pl.col("thread") == main_thread) if main_thread is not None else pl.lit(False)
-    unnamed = _PHASE.is_null() & on_main & ~pl.col("loads")
+    unnamed = _PHASE.is_null() & pl.col("on_main") & ~pl.col("loads")
     begins = pl.when(unnamed & pl.col("category").is_in(_MODEL_CATEGORIES)).then(_FORWARD)
-    before = _PHASE.fill_null(begins).forward_fill().over("step")
-    after = pl.when(IS_COMPUTE & (_PHASE != "forward")).then(_PHASE).backward_fill().over("step")
+    before = _PHASE.fill_null(begins).forward_fill().over(_STEP)
+    after = pl.when(IS_COMPUTE & (_PHASE != "forward")).then(_PHASE).backward_fill().over(_STEP)
     is_forward = unnamed & ~IS_POINT_TO_POINT & (before == "forward") & (after == "backward")
     return rows.with_columns(phase=pl.when(is_forward).then(_FORWARD).otherwise(_PHASE))
 
@@ -128,8 +127,8 @@ def _with_transfers(rows: pl.DataFrame) -> pl.DataFrame:
     collective = pl.col("collective")
     beside = (
         pl.when(collective == "send")
-        .then(passes.forward_fill().over("step"))
+        .then(passes.forward_fill().over(_STEP))
         .when(collective == "recv")
-        .then(passes.backward_fill().over("step"))
+        .then(passes.backward_fill().over(_STEP))
     )
     return rows.with_columns(_PHASE.fill_null(beside.replace("optimizer", None)))
