@@ -18,10 +18,10 @@ import click
 import polars as pl
 from predict_reruns import ComputeOf
 
-import overlaptrace
 from overlaptrace.analysis.changes.options import Options, question_from
 from overlaptrace.analysis.graph.draft import Draft
 from overlaptrace.analysis.graph.simulation import Simulation
+from overlaptrace.api import load_simulation
 from overlaptrace.model.trace import IS_COMPUTE
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -92,7 +92,7 @@ def _gemm_ns(simulation: Simulation) -> float:
 def figures(work: Path, rerun: Rerun, repeat: int) -> dict[str, float]:
     """Steps in nanoseconds, all with the profiler, since the drift is measured under it."""
     base, again = (
-        overlaptrace.load_graph(recorded(work, job, repeat)) for job in (rerun.before, rerun.after)
+        load_simulation(recorded(work, job, repeat)) for job in (rerun.before, rerun.after)
     )
     changes, drift = question_from(rerun.change).changes, Drift(_gemm_ns(again) / _gemm_ns(base))
     overhead = base.replayed.step_ns - base.base.step_ns

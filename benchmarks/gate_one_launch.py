@@ -19,6 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import overlaptrace
 from overlaptrace.analysis.graph.simulation import Simulation
+from overlaptrace.api import load_simulation
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import Analysis
 from overlaptrace.regression.gate import gate_results
@@ -105,7 +106,7 @@ def launch(job: Job, machine: Callable[[Job, Random], Job], random: Random) -> L
     with tempfile.TemporaryDirectory() as folder:
         # As the profiler does by default, it records no waits between streams.
         trace = overlaptrace.load(run.write(folder, waits="none"), settings={})
-    return Launch(overlaptrace.analyze(trace), overlaptrace.load_graph(trace))
+    return Launch(overlaptrace.analyze(trace), load_simulation(trace))
 
 
 def verdict(base: Launch, candidate: Launch, saved: int) -> str | None:

@@ -21,6 +21,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import overlaptrace
 from benchmarks.gate_one_launch import Launch, verdict
 from benchmarks.gate_workload import LINK_RATE
+from overlaptrace.api import load_simulation
 
 ROOT = Path(__file__).resolve().parents[1]
 UNCHANGED = ("base", "unchanged")
@@ -50,7 +51,7 @@ def collect(folder: Path, seconds: float, real_peer: bool) -> None:
 def launches_of(folder: Path, *variants: str) -> list[Launch]:
     paths = [path for name in variants for path in sorted((folder / name).glob("launch-*"))]
     traces = (overlaptrace.load(path, settings={}) for path in paths)
-    return [Launch(overlaptrace.analyze(each), overlaptrace.load_graph(each)) for each in traces]
+    return [Launch(overlaptrace.analyze(each), load_simulation(each)) for each in traces]
 
 
 def evaluate(folder: Path) -> int:

@@ -23,6 +23,7 @@ from processes import measure
 
 import overlaptrace
 from overlaptrace.analysis.changes.options import Options, question_from
+from overlaptrace.api import load_simulation
 from tests.graph import scoring
 from tests.simulator import DDP, simulate
 
@@ -75,10 +76,10 @@ def replay(bench: Bench) -> Iterator[Row]:
     yield "Trace", "Step", "Worst step", "Exposed", "Unexplained", "Step, if no wait is found"
     fits = []
     for name in (*TUNED_ON, *HELD_BACK):
-        simulation = overlaptrace.load_graph(bench.traces / name)
+        simulation = load_simulation(bench.traces / name)
         fits.append(fit := simulation.fit)
         with scoring.blind_to_waits():
-            blind = overlaptrace.load_graph(bench.traces / name, settings={"jobs": 1})
+            blind = load_simulation(bench.traces / name, settings={"jobs": 1})
         notes = " (held back)" * (name in HELD_BACK) + " (refused)" * bool(simulation.refusal)
         yield (
             f"`{Path(name).name.partition('.')[0]}`{notes}",
@@ -108,10 +109,9 @@ def inference(bench: Bench) -> Iterator[Row]:
             paths[f"{name}, simulated"] = simulate(job).write(Path(folder, name))
         for name, path in paths.items():
             trace = overlaptrace.load(path)
-            true = scoring.waits_of(overlaptrace.load_graph(trace).graph)
+            true = scoring.waits_of(load_simulation(trace).graph)
             graphs = (
-                overlaptrace.load_graph(scoring.without_waits(trace, keep)).graph
-                for keep in (True, False)
+                load_simulation(scoring.without_waits(trace, keep)).graph for keep in (True, False)
             )
             scores = [scoring.recall_and_precision(scoring.waits_of(own), true) for own in graphs]
             yield name, len(true), *(f"{score:.2f}" for pair in scores for score in pair)
@@ -141,7 +141,7 @@ def pairs(bench: Bench) -> Iterator[Row]:
     """Real changes on H100s. Each trace is one rank of one launch."""
     yield "Pair", "Measured gain", "Asked", "Predicted gain", "Range"
     for before, after, questions in _PAIRS:
-        old, new = (overlaptrace.load_graph(bench.traces / name) for name in (before, after))
+        old, new = (load_simulation(bench.traces / name) for name in (before, after))
         measured = (old.measured.step_ns - new.measured.step_ns) / 1e6
         for options in questions:
             own = overlaptrace.predict(old, **options)
@@ -160,7 +160,7 @@ def laws(bench: Bench) -> Iterator[Row]:
     slower = [{"link": "0.5x"}, {"link": "0.1x"}, {"scale": "*=1.25"}, {"host": "0.5x"}]
     faster = [{"link": "4x"}, {"scale": "*=0.5"}, {"host": "2x"}]
     for name in (*TUNED_ON, *HELD_BACK):
-        graph, wrong = overlaptrace.load_graph(bench.traces / name), 0.0
+        graph, wrong = load_simulation(bench.traces / name), 0.0
         for options in (*slower, *faster):
             after = graph.timing_after(question_from(options).changes).step_ns
             wrong = max(wrong, (1 if options in faster else -1) * error(after, graph.base.step_ns))

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import polars as pl
 
-import overlaptrace
 from overlaptrace.analysis.changes.options import Options, question_from
 from overlaptrace.analysis.graph.draft import Draft
 from overlaptrace.analysis.graph.program import Program
+from overlaptrace.api import load_simulation
 
 
 @dataclass(frozen=True)
@@ -76,9 +76,9 @@ def rerun_figures(work: Path, rerun: Rerun, repeats: int) -> Iterator[dict[str, 
     """Times in nanoseconds, for each pair of launches."""
     for repeat in range(repeats):
         link = BASELINE_LINKS[rerun.workload]
-        base = overlaptrace.load_graph(recorded(work, rerun.workload, "baseline", link, repeat))
+        base = load_simulation(recorded(work, rerun.workload, "baseline", link, repeat))
         other = recorded(work, rerun.workload, rerun.variant, rerun.link, repeat)
-        again, changes = overlaptrace.load_graph(other), question_from(rerun.change).changes
+        again, changes = load_simulation(other), question_from(rerun.change).changes
         drift = ComputeOf(again.base.program)
         # The reruns were profiled, so the profiler's cost goes back in.
         overhead = base.replayed.step_ns - base.base.step_ns

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from dashboards.packing import shown
 from dashboards.page import write_page
 from dashboards.results import Result, are_dated, read_results
+from dashboards.runs import Side
 from overlaptrace.api import analyze, graph_sources
 from overlaptrace.model.comparison import Check, GateResult
 from overlaptrace.model.gate_settings import GateSettings
@@ -86,9 +87,7 @@ class _Read(NamedTuple):
     graph: GraphSource
 
 
-def write_history(
-    sides: Sequence[Sequence[Path]], output: Path, *, settings: Settings
-) -> list[TraceWarning]:
+def write_history(sides: Sequence[Side], output: Path, *, settings: Settings) -> list[TraceWarning]:
     """Results go by the time of their runs if all record one, and otherwise as given."""
     results, unreadable = read_results(sides, settings)
     changes = _lasting_changes(results, settings.gate)
@@ -182,9 +181,9 @@ def _points(
     bases: list[_Read] = []
     best: dict[str, _Read] = {}
     for position, result in enumerate(results):
-        analysis = analyze(result.paths, settings=settings)
+        analysis = analyze(result.side, settings=settings)
         analysis = replace(analysis, source=replace(analysis.source, name=result.name))
-        current = _Read(result, analysis, *graph_sources([result.paths], settings, None))
+        current = _Read(result, analysis, *graph_sources([result.side], settings, None))
         point = Point(result, analysis.warnings)
         if not result.is_sound:
             yield point._replace(

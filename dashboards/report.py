@@ -9,7 +9,7 @@ from dashboards.examples import Example, find_examples
 from dashboards.fixes import Fix, finding_fixes
 from dashboards.page import write_page
 from dashboards.ranks import Ranks
-from dashboards.runs import Run, explained_run, read_run
+from dashboards.runs import Run, Side, explained_run, read_run
 from dashboards.sweep import Sweep, read_sides, sweep_of
 from dashboards.views import RunView
 from overlaptrace.analysis.by_kind import predict_kinds, simulation_of
@@ -30,7 +30,7 @@ _TABLE_ROWS = 400
 
 
 def write_report(
-    sides: Sequence[Sequence[Path]],
+    sides: Sequence[Side],
     output: Path,
     *,
     settings: Settings,
@@ -38,9 +38,8 @@ def write_report(
 ) -> list[TraceWarning]:
     """Writes the dashboard of one side, or of several compared with the first.
 
-    A side is a saved result, or the paths of one run; trace files that are each a launch of their
-    own become a side each. `gate` is shown in place of a comparison of the two sides. Returns the
-    warnings that the page shows.
+    Trace files of a side that are each a launch of their own become a side each. `gate` is shown
+    in place of a comparison of the two sides. Returns the warnings that the page shows.
     """
     if not sides or (gate is not None and len(sides) != 2):
         raise InputError("a report needs at least one side, and a gate's report exactly two.")

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import NamedTuple
 
+from dashboards.runs import Side, first_path
 from overlaptrace.api import analyze
 from overlaptrace.model.results import Source, TypicalStep
 from overlaptrace.model.settings import Settings
@@ -19,29 +19,27 @@ _LABEL_WIDTH = 24
 
 class Result(NamedTuple):
     name: str
-    paths: Sequence[Path]
+    side: Side
     source: Source
     typical: TypicalStep
     is_sound: bool
     """False if its own figures cannot be trusted, as when it was cut off."""
 
 
-def read_results(
-    sides: Sequence[Sequence[Path]], settings: Settings
-) -> tuple[list[Result], list[str]]:
+def read_results(sides: Sequence[Side], settings: Settings) -> tuple[list[Result], list[str]]:
     """The results, and why each of the others cannot be read. Raises if none can be."""
     results, errors = [], []
-    for paths in sides:
+    for given in sides:
         try:
-            analysis = analyze(paths, settings=settings).of_kind()
+            analysis = analyze(given, settings=settings).of_kind()
         except InputError as error:
             errors.append(error)
             continue
         commit, skipped = analysis.source.git_commit, settings.gate.skip_steps
-        name = commit[:10] if commit else _stem(paths)
+        name = commit[:10] if commit else _place(given, analysis.source)[0]
         side = SampledRun(analysis, name, launches_of(analysis, skipped))
         is_sound = not side_faults(side, skipped)
-        results.append(Result(name, paths, analysis.source, side.figures.typical, is_sound))
+        results.append(Result(name, given, analysis.source, side.figures.typical, is_sound))
     if not results:
         raise errors[0]
     if are_dated(results):
@@ -62,16 +60,19 @@ def _created(source: Source) -> datetime | None:
     return time if time.tzinfo else time.replace(tzinfo=UTC)
 
 
-def _stem(paths: Sequence[Path]) -> str:
-    return paths[0].name.removesuffix(".json")
+def _place(side: Side, source: Source) -> tuple[str, str]:
+    """The names of its file and its folder. One in memory has only its own."""
+    if (path := first_path(side)) is None:
+        return source.name, ""
+    return path.name.removesuffix(".json"), path.absolute().parent.name
 
 
 def _named_apart(results: Sequence[Result]) -> list[Result]:
     """Results that share a name get the first thing that tells them all apart, or else a number."""
     details: list[Callable[[Result], str]] = [
         lambda result: result.source.variant or "",
-        lambda result: _stem(result.paths),
-        lambda result: result.paths[0].absolute().parent.name,
+        lambda result: _place(result.side, result.source)[0],
+        lambda result: _place(result.side, result.source)[1],
     ]
     names: dict[int, str] = {}
     for name, own in grouped(range(len(results)), lambda at: results[at].name).items():

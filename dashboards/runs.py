@@ -5,21 +5,25 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
-from overlaptrace.analysis.by_kind import explain_kinds, simulation_of
+from overlaptrace.analysis.by_kind import explain_one_kind, simulation_of
 from overlaptrace.analysis.explain import Explained
 from overlaptrace.analysis.overlap.saved import load_result
 from overlaptrace.analysis.overlap.summary import analyze_job
 from overlaptrace.analysis.overlap.timeline import Timeline, timelines
 from overlaptrace.model.explanation import Explanation, Location
-from overlaptrace.model.job import Job
+from overlaptrace.model.job import Job, LoadedJob
 from overlaptrace.model.results import Analysis, RankFigures
 from overlaptrace.model.settings import Settings
+from overlaptrace.model.trace import Trace
 from overlaptrace.regression.drift.removal import GraphSource
 from overlaptrace.runs.discovery import is_saved_result
 from overlaptrace.runs.folder import MANIFEST_NAME, Manifest
 from overlaptrace.tables.job import StoredJob, open_job
+
+Side: TypeAlias = Sequence[Path] | Trace | Analysis
+"""The paths of one run or of a saved result, or either of those in memory."""
 
 
 class Owner(NamedTuple):
@@ -88,17 +92,24 @@ class Run:
             yield from ((each, names) for each in timelines(trace) if Owner.of(each) in owners)
 
 
-def read_run(paths: Sequence[Path], settings: Settings, stack: ExitStack) -> Run:
+def first_path(side: Side) -> Path | None:
+    return side[0] if isinstance(side, Sequence) else None
+
+
+def read_run(side: Side, settings: Settings, stack: ExitStack) -> Run:
     """The run's rows can be read until `stack` is closed."""
-    if len(paths) == 1 and is_saved_result(paths[0]):
-        result = load_result(paths[0])
-        return Run(result.of_kind(), list(paths), every_kind=result)
-    return explained_run(stack.enter_context(open_job(paths, settings)), paths, settings)
+    if isinstance(side, Analysis):
+        return Run(side.of_kind(), [], every_kind=side)
+    if isinstance(side, Trace):
+        return explained_run(LoadedJob(side), [], settings)
+    if len(side) == 1 and is_saved_result(side[0]):
+        return replace(read_run(load_result(side[0]), settings, stack), files=list(side))
+    return explained_run(stack.enter_context(open_job(side, settings)), side, settings)
 
 
-def read_runs(paths: Sequence[Path], settings: Settings, stack: ExitStack) -> list[Run]:
+def read_runs(paths: Side, settings: Settings, stack: ExitStack) -> list[Run]:
     """One run, unless each path is a file from another launch, as are a before and an after."""
-    if len(paths) == 1:
+    if not isinstance(paths, Sequence) or len(paths) == 1:
         return [read_run(paths, settings, stack)]
     job = stack.enter_context(open_job(paths, settings))
     if (
@@ -111,15 +122,18 @@ def read_runs(paths: Sequence[Path], settings: Settings, stack: ExitStack) -> li
 
 
 def explained_run(
-    job: StoredJob,
+    job: Job,
     paths: Sequence[Path],
     settings: Settings,
     unprofiled_ns: Mapping[str | None, int] | None = None,
     kind: str | None = None,
 ) -> Run:
-    own, explained = next(explain_kinds(job, paths, settings, (), unprofiled_ns, kind))
+    own, explained = explain_one_kind(
+        job, paths or [Path("PATH")], settings, unprofiled_ns or {}, kind
+    )
     whole = analyze_job(job) if explained.analysis.source.step_kind else None
-    files = [*job.files, *(path / MANIFEST_NAME for path in paths)]
+    files, manifest = (job.files, job.inputs.manifest) if isinstance(job, StoredJob) else ([], None)
+    files = [*files, *(path / MANIFEST_NAME for path in paths)]
     again = partial(explained_run, job, paths, settings, unprofiled_ns)
     graph = cache(partial(simulation_of, job))
-    return Run(explained.analysis, files, explained, own, job.inputs.manifest, whole, again, graph)
+    return Run(explained.analysis, files, explained, own, manifest, whole, again, graph)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dashboards.packing import shown
-from dashboards.runs import Run, read_runs
+from dashboards.runs import Run, Side, first_path, read_runs
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.ranking import RankedVariant, Ranking
 from overlaptrace.model.settings import Settings
@@ -71,26 +71,26 @@ class Sweep:
 
 
 def read_sides(
-    sides: Sequence[Sequence[Path]], settings: Settings, stack: ExitStack
+    sides: Sequence[Side], settings: Settings, stack: ExitStack
 ) -> tuple[list[Run], list[MeasuredVariant]]:
     """The runs, and the variants of their sweep that failed or cannot be read."""
     # With several variants left, the sides lie in the sweep's folder. With one, they are it.
-    folders = {paths[0].parent if len(sides) > 1 else paths[0] for paths in sides}
+    folders = {path.parent if len(sides) > 1 else path for path in map(first_path, sides) if path}
     failures = read_failures(folders.pop(), settings.limits) if len(folders) == 1 else []
     lost = {
         each.name: MeasuredVariant(each.name, Manifest(swept=each.swept), failure=each.reason)
         for each in failures
     }
     runs, errors = [], []
-    for paths in sides:
+    for side in sides:
         try:
-            runs += read_runs(paths, settings, stack)
+            runs += read_runs(side, settings, stack)
         except InputError as error:
-            manifest = read_manifest(paths[0])
-            if manifest is None or not manifest.swept:
+            path = first_path(side)
+            if path is None or (manifest := read_manifest(path)) is None or not manifest.swept:
                 raise
             errors.append(error)
-            lost.setdefault(paths[0].name, unreadable_variant(paths[0].name, manifest, error))
+            lost.setdefault(path.name, unreadable_variant(path.name, manifest, error))
     if errors and not (runs and _is_sweep(runs, list(lost.values()))):
         raise errors[0]
     return runs, list(lost.values())

@@ -1,6 +1,6 @@
 """Explains and predicts each kind of a server's steps in turn, and joins the results."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -8,7 +8,7 @@ import msgspec
 
 from overlaptrace.analysis.changes.link import AxisLinks
 from overlaptrace.analysis.changes.options import Question
-from overlaptrace.analysis.explain import Explained, explain_job, predict_command
+from overlaptrace.analysis.explain import Explained, Reading, explain_job, predict_command, read_job
 from overlaptrace.analysis.graph.building.join import build_graph
 from overlaptrace.analysis.graph.simulation import Simulation
 from overlaptrace.analysis.overlap.kinds import kinds_of
@@ -54,20 +54,42 @@ def joined(results: Sequence[_Result], warnings: Sequence[TraceWarning] = ()) ->
     return msgspec.structs.replace(results[0], kinds=kinds, warnings=list(every))
 
 
+def read_kinds(job: Job) -> dict[str | None, Reading]:
+    readings = {kind: read_job(own) for kind, own in jobs_by_kind(job).items()}
+    first, *others = (own.simulation for own in readings.values())
+    first.other_kinds = others
+    return readings
+
+
 def explain_kinds(
+    readings: Mapping[str | None, Reading],
+    paths: Sequence[Path],
+    settings: Settings,
+    links: AxisLinks,
+    unprofiled_ns: Mapping[str | None, int],
+) -> Explanation:
+    unprofiled = for_each_kind(unprofiled_ns, list(readings))
+    return joined(
+        [
+            explain_job(own, predict_command(paths, settings, time, kind), links, time).explanation
+            for (kind, own), time in zip(readings.items(), unprofiled, strict=True)
+        ]
+    )
+
+
+def explain_one_kind(
     job: Job,
     paths: Sequence[Path],
     settings: Settings,
-    links: AxisLinks = (),
-    unprofiled_ns: Mapping[str | None, int] | None = None,
-    first: str | None = None,
-) -> Iterator[tuple[Job, Explained]]:
-    """Each kind's job and its explanation, one at a time, with the kind `first` ahead."""
+    unprofiled_ns: Mapping[str | None, int],
+    kind: str | None,
+) -> tuple[Job, Explained]:
+    """The job of that kind, or else of the first, and its explanation. No other is read."""
     jobs = jobs_by_kind(job)
-    unprofiled = dict(zip(jobs, for_each_kind(unprofiled_ns or {}, list(jobs)), strict=True))
-    for kind in sorted(jobs, key=lambda each: each != first):
-        command = predict_command(paths, settings, unprofiled[kind], kind)
-        yield jobs[kind], explain_job(jobs[kind], command, links, unprofiled[kind])
+    kind = kind if kind in jobs else next(iter(jobs))
+    time = for_each_kind(unprofiled_ns, list(jobs))[list(jobs).index(kind)]
+    command = predict_command(paths, settings, time, kind)
+    return jobs[kind], explain_job(read_job(jobs[kind]), command, (), time)
 
 
 def simulation_of(job: Job) -> Simulation:

@@ -64,6 +64,15 @@ class _Rank:
     stacks: Stacks
 
 
+@dataclass(frozen=True)
+class Reading:
+    """All that an explanation needs of a job's traces."""
+
+    analysis: Analysis
+    simulation: Simulation
+    ranks: list[_Rank]
+
+
 def _reduce_rank(trace: Trace) -> tuple[RankGraph, _Rank, list[Breakdown]]:
     own = list(timelines(trace))
     graph = rank_graph(trace, own)
@@ -108,13 +117,7 @@ def predict_command(
     return ["overlaptrace", "predict", *names, *marker, *step]
 
 
-def explain_job(
-    job: Job, command: Sequence[str], links: AxisLinks = (), unprofiled_step_ns: int | None = None
-) -> Explained:
-    """`command` is the job's `predict_command`, to which each finding adds its change.
-
-    `links` are those that the job is said to have.
-    """
+def read_job(job: Job) -> Reading:
     parts, ranks, breakdowns = Parts(), list[_Rank](), list[Breakdown]()
 
     def keep(result: tuple[RankGraph, _Rank, list[Breakdown]]) -> None:
@@ -123,17 +126,29 @@ def explain_job(
         breakdowns.extend(result[2])
 
     reduced = job.reduce(rank_by_rank(_reduce_rank), host=True, keep=keep)
-    each = [device for rank in ranks for device in rank.devices]
-    figures = [own.figures for own in each]
+    figures = [device.figures for rank in ranks for device in rank.devices]
     analysis = analysis_of(figures, reduced.source, reduced.warnings, breakdowns)
     breakdowns.clear()  # Joining needs the room.
+    return Reading(analysis, Simulation(join_ranks(parts, reduced.source, reduced.warnings)), ranks)
+
+
+def explain_job(
+    reading: Reading,
+    command: Sequence[str],
+    links: AxisLinks = (),
+    unprofiled_step_ns: int | None = None,
+) -> Explained:
+    """`command` is the job's `predict_command`, to which each finding adds its change.
+
+    `links` are those that the job is said to have. `reading` is left as it is, for another call.
+    """
+    analysis, simulation, ranks = reading.analysis, reading.simulation, reading.ranks
+    if unprofiled_step_ns is not None:
+        simulation = simulation.with_unprofiled_step(unprofiled_step_ns)
+    each = [device for rank in ranks for device in rank.devices]
     owners = {(entry.launch, entry.rank, entry.device): entry for entry in analysis.ranks}
-    graph = join_ranks(parts, reduced.source, reduced.warnings)
-    devices, simulation, calls = (
-        Devices(graph),
-        Simulation(graph, unprofiled_step_ns),
-        graph.matching.calls,
-    )
+    graph = simulation.graph
+    devices, calls = Devices(graph), graph.matching.calls
     if unprofiled_step_ns is not None and simulation.refusal is None:
         simulation.outcome([])  # It refuses a time that is not this job's.
     stretches = _stretches(devices, ranks)
@@ -150,7 +165,7 @@ def explain_job(
         pipeline,
         links,
     )
-    frameworks = frozenset(reduced.source.frameworks).union(*(rank.frameworks for rank in ranks))
+    frameworks = frozenset(graph.source.frameworks).union(*(rank.frameworks for rank in ranks))
     has_work = graph.row_count and context.step_ns
     findings = search(find_patterns(context), context, frameworks, command) if has_work else []
     warnings = [*analysis.warnings, *_outside_steps(analysis)]

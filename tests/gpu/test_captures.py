@@ -115,4 +115,4 @@ def test_the_commands_read_the_capture(traces, installed, note):
     if trace.intervals["device"].drop_nulls().n_unique() == summary.ranks:
         note(f"replay off by {overlaptrace.predict(trace).fit.step_error_pct:+.1f} %")
     else:
-        note(overlaptrace.load_graph(trace).refusal or "it replays")
+        note(overlaptrace.api.load_simulation(trace).refusal or "it replays")

@@ -10,6 +10,7 @@ import pytest
 
 import overlaptrace
 from overlaptrace.analysis.costs.slowdown import Slowdown
+from overlaptrace.api import load_simulation
 from tests.simulator import Machine, run_programs
 from tests.simulator.distributed import ProcessGroup
 
@@ -52,7 +53,7 @@ def run_steps(step, steps=2, **machine):
 
 def graph_of(path, **options):
     """The graph of a job on a machine where overlap is free, which its trace seldom shows."""
-    graph = overlaptrace.load_graph(path, settings=IN_PROCESS, **options)
+    graph = load_simulation(path, settings=IN_PROCESS, **options)
     graph.slowdown = Slowdown(loss=0, doubt=0, is_measured=True, by_category={})
     return graph
 

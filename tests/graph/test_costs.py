@@ -8,6 +8,7 @@ import pytest
 import overlaptrace
 from overlaptrace import InputError
 from overlaptrace.analysis.graph.simulation import Simulation
+from overlaptrace.api import load_simulation
 from overlaptrace.model.results import Overhead
 from tests.graph.programs import IN_PROCESS, MB, gain, graph_of, ms, reducing, run_steps
 from tests.simulator import DDP, FSDP, simulate
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 
 def loaded(path):
-    return overlaptrace.load_graph(path, settings=IN_PROCESS)
+    return load_simulation(path, settings=IN_PROCESS)
 
 
 def half_covered(host, world):

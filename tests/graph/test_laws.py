@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import overlaptrace
+from overlaptrace.api import load_simulation
 from tests.graph.programs import IN_PROCESS
 from tests.simulator import DDP, FSDP, Pipeline, TensorParallel, simulate
 
@@ -45,7 +46,7 @@ def graphs(tmp_path_factory):
     def graph(number):
         job, waits = JOBS[number]
         folder = simulate(job).write(tmp_path_factory.mktemp("laws"), waits=waits)
-        return overlaptrace.load_graph(folder, settings=IN_PROCESS)
+        return load_simulation(folder, settings=IN_PROCESS)
 
     return graph
 

@@ -13,6 +13,7 @@ import pytest
 import overlaptrace
 from overlaptrace.analysis.changes.durations import Scale
 from overlaptrace.analysis.changes.options import question_from
+from overlaptrace.api import load_simulation
 from overlaptrace.model.trace import split_ranks
 from tests.analysis import timeline_evidence
 from tests.graph import scoring
@@ -38,12 +39,12 @@ WITH_COMMUNICATION = [
 
 @pytest.fixture(scope="module")
 def real(real_trace):
-    return cache(lambda name: overlaptrace.load_graph(real_trace(name)))
+    return cache(lambda name: load_simulation(real_trace(name)))
 
 
 def gains_with_and_without_waits(found, trace, factors):
     with scoring.blind_to_waits():
-        blind = overlaptrace.load_graph(trace)
+        blind = load_simulation(trace)
     return (each.outcome([Scale(tuple(factors.items()))]).gain_ns for each in (found, blind))
 
 
@@ -111,7 +112,7 @@ def test_deepeps_polling_is_not_taken_for_host_work(real):
 def test_recorded_waits_are_found_again_when_hidden(real_traces):
     trace = overlaptrace.load(real_traces / "nsight/ddp_2_ranks.sqlite")
     true, found = (
-        scoring.waits_of(overlaptrace.load_graph(each).graph)
+        scoring.waits_of(load_simulation(each).graph)
         for each in (trace, scoring.without_waits(trace))
     )
     recall, precision = scoring.recall_and_precision(found, true)
@@ -158,5 +159,5 @@ def test_a_host_whose_synchronising_calls_are_missing_is_still_seen_to_wait(real
     name = "nsight/ddp_h100_before.sqlite"
     trace = real_trace(name)
     calls = trace.calls.filter(~pl.col("kind").str.ends_with("sync"))
-    without = overlaptrace.load_graph(replace(trace, calls=calls))
+    without = load_simulation(replace(trace, calls=calls))
     assert gain(without, scale="*=0.5") == pytest.approx(gain(real(name), scale="*=0.5"), rel=0.02)

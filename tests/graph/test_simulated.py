@@ -7,6 +7,7 @@ import pytest
 
 import overlaptrace
 from overlaptrace.analysis.graph.edges import Kind
+from overlaptrace.api import load_simulation
 from tests.graph import scoring
 from tests.graph.programs import IN_PROCESS, graph_of
 from tests.graph.trials import SIZE_TRIALS, TRIALS
@@ -45,7 +46,7 @@ def test_step_within_3_percent_and_gain_within_20(tmp_path, key, waits):
         return simulate(again, profiled=False).steady_step_ns
 
     folder = simulate(replace(trials[0].traced, **costs)).write(tmp_path, waits=waits)
-    graph, before = overlaptrace.load_graph(folder, settings=IN_PROCESS), rerun_ns(trials[0].traced)
+    graph, before = load_simulation(folder, settings=IN_PROCESS), rerun_ns(trials[0].traced)
     for trial in trials:
         result = overlaptrace.predict(graph, **trial.options, unprofiled_step=before)
         after = rerun_ns(trial.changed)
@@ -62,7 +63,7 @@ def test_a_model_in_which_overlap_is_free_would_miss(tmp_path):
     true = run.step_ns - simulate(replace(job, link_gb_s=2 * job.link_gb_s)).step_ns
     free, ours = (
         graph_of(run.write(tmp_path)),
-        overlaptrace.load_graph(tmp_path, settings=IN_PROCESS),
+        load_simulation(tmp_path, settings=IN_PROCESS),
     )
     assert overlaptrace.predict(free, link="2x").gain_ns < 0.7 * true
     assert overlaptrace.predict(ours, link="2x").gain_ns == pytest.approx(true, rel=0.2)
@@ -84,7 +85,7 @@ def test_the_graph_grows_linearly_with_the_ranks(tmp_path):
     sizes = []
     for ranks in (4, 16):
         folder = simulate(DDP(ranks=ranks, layers=1, steps=2)).write(tmp_path / str(ranks))
-        edges = overlaptrace.load_graph(folder, settings=IN_PROCESS).graph.edges
+        edges = load_simulation(folder, settings=IN_PROCESS).graph.edges
         sizes.append((len(edges), (edges.kind == Kind.ARRIVAL).sum()))
     assert [large / small for small, large in zip(*sizes, strict=True)] == pytest.approx(
         [4, 4], abs=0.5

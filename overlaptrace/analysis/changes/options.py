@@ -3,8 +3,11 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from os import PathLike
 from typing import Any, TypeAlias, TypedDict, TypeVar
+
+import numpy as np
 
 from overlaptrace.analysis.changes.buckets import Rebucket
 from overlaptrace.analysis.changes.cuda_graphs import CudaGraphs
@@ -31,7 +34,8 @@ from overlaptrace.support.units import time_ns
 
 Selectors: TypeAlias = str | Sequence[str]
 Factors: TypeAlias = Mapping[str, float] | Selectors
-Links: TypeAlias = Mapping[str, str] | Selectors | PathLike[str] | None
+_Link: TypeAlias = str | float | PathLike[str]
+Links: TypeAlias = Mapping[str, _Link] | Sequence[_Link] | _Link | None
 Number: TypeAlias = float | Selectors | None
 _Value = TypeVar("_Value")
 
@@ -157,18 +161,25 @@ def links_from(given: Links) -> AxisLinks:
         return _speed("--link", text) if _FACTOR.fullmatch(text) else parse_link(text)
 
     forms: dict[str | None, list[str]] = {}
-    for text in _each(given):
+    for text in _each(given, _link_text):
         named = _OF_AN_AXIS.fullmatch(text.strip())
         forms.setdefault(named and named[1].lower(), []).append(named[2] if named else text.strip())
     return tuple((axis, _one("--link", own, read)[0]) for axis, own in forms.items())
 
 
-def _each(given: Any) -> list[str]:
+def _link_text(link: object) -> str:
+    """A number is a speed. Text is not, since `--link 50` more likely lacks its unit."""
+    if isinstance(link, bool | np.bool_):
+        raise InputError(f"link={link}: expected how many times as fast, such as 2, or a link.")
+    return f"{float(link)!r}".removesuffix(".0") + "x" if isinstance(link, Real) else str(link)
+
+
+def _each(given: Any, typed: Callable[[object], str] = str) -> list[str]:
     """The distinct uses of a flag, as they would be typed."""
     if isinstance(given, Mapping):
-        return [f"{key}={value}" for key, value in given.items()]
+        return [f"{key}={typed(value)}" for key, value in given.items()]
     many = isinstance(given, Iterable) and not isinstance(given, str)
-    return list(dict.fromkeys(map(str, given if many else [] if given is None else [given])))
+    return list(dict.fromkeys(map(typed, given if many else [] if given is None else [given])))
 
 
 def _one(flag: str, given: Any, read: Callable[[str], _Value]) -> list[_Value]:

@@ -44,7 +44,7 @@ class Outcome:
 
 
 class Simulation:
-    """A job's dependency graph, built once. Pass it to `predict` to try any number of changes."""
+    """A job's graph with its unchanged replay, on which any number of changes can be tried."""
 
     def __init__(self, graph: Graph, unprofiled_step_ns: int | None = None) -> None:
         self.graph, self._given_ns = graph, unprofiled_step_ns
