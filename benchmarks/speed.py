@@ -276,35 +276,36 @@ def dask(bench: Bench) -> Iterator[Row]:
 
 def for_each_rank(name: str, count: int, result: Measurement) -> Row:
     own = f"{result.own_bytes / 1e6:,.0f} MB in the command's own process"
-    note = f"{1000 * result.seconds / count:.0f} ms a rank, {own}"
+    note = f"{1000 * result.seconds / count:.1f} ms a rank, {own}"
     return f"{name}, {count:,} ranks", result.seconds, result.peak_bytes, note
 
 
 def earlier(bench: Bench) -> Iterator[Row]:
-    """`analyze` beside that of an earlier commit. They take turns, each with an empty cache."""
+    """Commands beside those of an earlier commit. They take turns, each with an empty cache."""
     if bench.against is None:
         return
-    plain = bench.tiled(TILES)
-    inputs = {
-        "torch.profiler trace": plain,
-        "gzipped": bench.made("trace.json.gz", lambda to: tiling.compress(plain, to)),
-        "Nsight export": bench.made(
-            "nsight.sqlite", partial(tiling.tile_sqlite, bench.sqlite, kernels=KERNELS)
-        ),
-        "256 ranks": bench.many_ranks(256),
-    }
-    for name, path in inputs.items():
-        arguments = "analyze", path, "--format", "json"
+    export = partial(tiling.tile_sqlite, bench.sqlite, kernels=KERNELS)
+    work = [
+        ("analyze", "torch.profiler trace", bench.tiled(TILES)),
+        ("analyze", "Nsight export", bench.made("nsight.sqlite", export)),
+    ]
+    for name, count in product(("analyze", "explain"), bench.rank_counts):
+        work.append((name, f"{count:,} ranks", bench.many_ranks(count)))
+    sources = OWN_SOURCE, bench.against
+    for source in sources:  # Compiles the bytecode.
+        bench.run("explain", bench.ranks, memory=False, source=source)
+    for name, what, path in work:
         turns = [
-            [bench.run(*arguments, memory=not turn, source=s) for s in (OWN_SOURCE, bench.against)]
+            [bench.run(name, path, "--format", "json", memory=not turn, source=s) for s in sources]
             for turn in range(1 + bench.repeats)
         ]
         ours, theirs = (median(turn[side].seconds for turn in turns[1:]) for side in (0, 1))
         peak, their_peak = (each.peak_bytes for each in turns[0])
         note = (
-            f"{ours / theirs:.2f} × the earlier commit's time, {peak / their_peak:.2f} × its memory"
+            f"{ours / theirs:.2f} × the earlier commit's {theirs:.1f} s, "
+            f"{peak / their_peak:.2f} × its memory"
         )
-        yield f"`analyze`, {name}", ours, peak, note
+        yield f"`{name}`, {what}", ours, peak, note
 
 
 CASES = {
