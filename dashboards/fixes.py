@@ -123,7 +123,7 @@ class Fix:
             each.steps.select((DURATION * self._shrinkage).round().cast(pl.Int64)).to_series()
             for each in (base, after)
         )
-        weights = steady_weights(base, after)[0]
+        weights = steady_weights(base.program.steps, base.step_durations, after.step_durations)[0]
         return after.steps.with_columns(length=new, gain=old - new, weight=weights)
 
     @cached_property

@@ -46,7 +46,7 @@ def prediction_of(simulation: Simulation, question: Question) -> Prediction:
         steps=graph.steps.group_by("owner").len().select(pl.max("len")).item(),
         changes=[shlex.join(change.arguments) for change in changes],
         measured_step_ns=simulation.measured.step_ns,
-        replayed_step_ns=simulation.replayed.step_ns,
+        replayed_step_ns=simulation.replayed_step_ns,
         base_step_ns=simulation.base_step_ns,
         predicted_step_ns=simulation.base_step_ns - outcome.gain_ns,
         gain_ns=outcome.gain_ns,

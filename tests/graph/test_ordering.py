@@ -1,58 +1,69 @@
 """The longest-path pass, against a plain recursion."""
 
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
-from overlaptrace.analysis.graph.edges import NONE, Edges, Kind
-from overlaptrace.analysis.graph.ordering import (
-    CycleError,
-    deciding_edges,
-    longest_paths,
-    shortest_cycle,
-    topological_order,
-)
+from overlaptrace.analysis.graph.chains import Chains
+from overlaptrace.analysis.graph.edges import NONE, Basis, Edges, Kind
+from overlaptrace.analysis.graph.ordering import CycleError, deciding_edges, shortest_cycle
 
 NODES = 12
 
 
-def edges_of(triples):
-    return Edges.of(Kind.WAIT, *np.array(triples, np.int64).reshape(-1, 3).T)
+def edges_of(triples, basis=Basis.RECORDED):
+    return Edges.of(Kind.WAIT, *np.array(triples, np.int64).reshape(-1, 3).T, basis)
 
 
 @st.composite
 def acyclic(draw):
+    """Edges, the first of which form chains, and an order of the nodes that may follow those."""
     order = [NONE, *draw(st.permutations(range(NODES)))]
+    chain_of = draw(st.lists(st.integers(0, 2), min_size=NODES, max_size=NODES))
+    along = sorted(order[1:], key=chain_of.__getitem__)
+    links = [(a, b) for a, b in pairwise(along) if chain_of[a] == chain_of[b]]
     pair = st.lists(st.integers(0, NODES), min_size=2, max_size=2, unique=True).map(sorted)
-    drawn = draw(st.lists(st.tuples(pair, st.integers(-20, 100)), max_size=40))
-    return [(order[first], order[second], length) for (first, second), length in drawn]
+    drawn = draw(
+        st.lists(st.tuples(pair, st.integers(-20, 100), st.sampled_from(Basis)), max_size=30)
+    )
+    others = [(order[first], order[second], *rest) for (first, second), *rest in drawn]
+    return links, others, draw(st.just(along) | st.permutations(along))
 
 
-@given(acyclic())
-def test_each_node_is_as_early_as_its_edges_allow(triples):
+@given(acyclic(), st.lists(st.integers(0, 50), min_size=NODES), st.sampled_from(Basis))
+@example(([(0, 1)], [(NONE, 1, 2**60, 0), (1, 2, 1, 0)], range(NODES)), [3] * NODES, Basis.LOOSE)
+def test_each_node_is_as_early_as_its_edges_allow(graph, lengths, basis):
+    links, others, nodes = graph
+    lengths = lengths[: len(links)]
+    taken = [(*link, length) for link, length in zip(links, lengths, strict=True)]
+    taken += [edge for *edge, own in others if own <= basis]
+
     @cache
     def time(node):
-        return max([0, *(time(a) + length for a, b, length in triples if b == node)])
+        return max([0, *(time(a) + length for a, b, length in taken if b == node)])
 
-    edges = edges_of(triples)
-    times = longest_paths(edges, topological_order(edges))
-    assert times.tolist() == [*map(time, range(edges.node_count)), 0]
+    every = np.array([*((*link, 7, Basis.RECORDED) for link in links), *others], int).reshape(-1, 4)
+    chains = Chains.of(edges_of(every[:, :3], every[:, 3]), np.array(nodes), len(links))
+    times = chains.longest_paths(np.array(lengths, np.int64), basis)
+    assert times.tolist() == [*map(time, range(NODES)), 0]
 
 
 def test_the_longer_way_round_decides():
     edges = edges_of([(NONE, 0, 1), (0, 1, 2), (0, 2, 5), (1, 3, 4), (2, 3, 2)])
-    times = longest_paths(edges, topological_order(edges))
+    times = Chains.of(edges, np.arange(4)).longest_paths(np.zeros(0, np.int64))
     assert times[:4].tolist() == [1, 3, 6, 8]
     assert deciding_edges(edges, times, np.ones(5, bool))[:4].tolist() == [0, 1, 2, 4]
     assert deciding_edges(edges, times, np.arange(5) % 4 != 0)[:4].tolist() == [NONE, 1, 2, 3]
 
 
-def test_a_cycle_is_told_from_what_only_leads_into_it():
+@given(st.permutations(range(5)))
+def test_a_cycle_is_told_from_what_only_leads_into_it(nodes):
     edges = edges_of([(0, 1, 1), (1, 2, 1), (2, 3, 1), (3, 1, 1), (1, 3, 1), (3, 4, 1)])
     with pytest.raises(CycleError) as caught:
-        topological_order(edges)
+        Chains.of(edges, np.array(nodes))
     assert caught.value.on_cycles.tolist() == [False, True, True, True, True, False]
     assert shortest_cycle(edges, through=3) == [1, 3]

@@ -8,6 +8,7 @@ import pytest
 
 import overlaptrace
 from overlaptrace.analysis.graph.building import parts
+from overlaptrace.analysis.graph.chains import Chains
 from overlaptrace.analysis.graph.edges import NONE, Basis, Kind
 from overlaptrace.analysis.graph.replay import Replay
 from tests.graph.programs import gain, graph_of, kernel, late, ms, reducing
@@ -156,14 +157,15 @@ def test_merging_ranks_as_they_arrive_changes_nothing(tmp_path, monkeypatch):
 
 
 def test_a_replay_is_reused_only_for_a_basis_that_gives_the_same_times(traced):
-    graph = traced(reducing).graph
-    outcomes = set()
+    replayed = traced(reducing).replayed
+    graph, costs, outcomes = replayed.program, replayed.costs, set()
     for edge in np.flatnonzero(np.isin(graph.edges.kind, (Kind.WAIT, Kind.LAUNCH))):
         for known, other in ((Basis.POOLED, Basis.LOOSE), (Basis.TIGHT, Basis.TIGHT)):
-            edges = replace(graph.edges, basis=graph.edges.basis.copy())
+            edges = graph.edges
             edges.basis[edge] = known
+            chains = Chains.of(edges, np.arange(edges.node_count), len(costs))
             first, second = (
-                Replay.of(graph, edges, graph.order, basis) for basis in (Basis.POOLED, other)
+                Replay.of(graph, chains, costs, basis) for basis in (Basis.POOLED, other)
             )
             derived = first.under(other)
             assert derived.times.tolist() == second.times.tolist()

@@ -12,10 +12,11 @@ from overlaptrace.analysis.changes.overlap import IS_MAIN_COMPUTE, issue_after, 
 from overlaptrace.analysis.costs.transfers import GROUP, USUAL, at_other_sizes
 from overlaptrace.analysis.graph.devices import IS_GEMM
 from overlaptrace.analysis.graph.draft import Draft
+from overlaptrace.analysis.graph.program import Program
 from overlaptrace.model.trace import IS_COMPUTE
 from overlaptrace.support.errors import InputError
 
-_MIB = 1 << 20
+MIB = 1 << 20
 # A smaller reduction outside a gradient's hook carries a loss, a flag or statistics.
 SMALLEST_BUCKET_BYTES = 128 << 10
 _CALL, _PHASE = pl.col("call_at"), pl.col("phase")
@@ -23,6 +24,12 @@ _SERIES = ("owner", "device", "step", "pass", "group", "collective")
 # How far the time of a message at a size that was not recorded may be off.
 _DOUBT = 0.05
 _EMPTY_KERNEL_NS = 2_000
+_IS_BUCKET = (
+    pl.col("collective").is_in(["all_reduce", "reduce_scatter"])
+    & (pl.col("axis").fill_null("dp") == "dp")
+    & _PHASE.ne_missing("forward")
+    & (pl.col("accumulates") | (pl.col("bytes") >= SMALLEST_BUCKET_BYTES))
+)
 
 
 @dataclass(frozen=True)
@@ -36,13 +43,7 @@ class Rebucket:
         return ["--bucket-mb", f"{self.size_mb:g}"]
 
     def apply(self, draft: Draft) -> None:
-        is_bucket = draft.where(
-            pl.col("collective").is_in(["all_reduce", "reduce_scatter"])
-            & (pl.col("axis").fill_null("dp") == "dp")
-            & _PHASE.ne_missing("forward")
-            & (pl.col("accumulates") | (pl.col("bytes") >= SMALLEST_BUCKET_BYTES))
-        )
-        old = transfers(draft, is_bucket).drop_nulls(["step", "bytes"])
+        old = transfers(draft, draft.where(_IS_BUCKET)).drop_nulls(["step", "bytes"])
         if old.is_empty():
             raise InputError(
                 "--bucket-mb found no gradient buckets: no all-reduce or reduce-scatter on the dp "
@@ -68,10 +69,16 @@ class Rebucket:
         filled, totals = 0.0, []
         for size, ends in gradients.select("bytes", is_last).iter_rows():
             filled += size
-            closes = ends or round(filled) >= self.size_mb * _MIB
+            closes = ends or round(filled) >= self.size_mb * MIB
             totals.append(round(filled) if closes else None)
             filled *= not closes
         return gradients.with_columns(bytes=pl.Series(totals, dtype=pl.Int64)).drop_nulls("bytes")
+
+
+def largest_bucket_bytes(program: Program) -> int:
+    """No size makes a larger one, since a bucket holds the gradients of one step at most."""
+    steps = program.rows.filter(_IS_BUCKET).group_by("owner", "step").agg(pl.sum("bytes"))
+    return int(steps["bytes"].to_numpy().max(initial=0))
 
 
 def _price(draft: Draft, old: pl.DataFrame, new: pl.DataFrame) -> None:
@@ -117,7 +124,7 @@ def _gradients(draft: Draft, buckets: pl.DataFrame) -> pl.DataFrame:
     found = calls.join(made, on="call_at", how="left", maintain_order="left_right")
     if found["producer"].has_nulls():
         draft.assume("A bucket whose gradients the trace does not show can be cut at any MiB.")
-    cuts = np.where(found["producer"].is_null(), -(-found["bytes"].to_numpy() // _MIB), 1)
+    cuts = np.where(found["producer"].is_null(), -(-found["bytes"].to_numpy() // MIB), 1)
     found = found[np.repeat(np.arange(found.height), cuts.clip(1))]
     nth, weight = pl.int_range(pl.len()).over(_CALL), pl.col("weight").fill_null(1)
     found = found.with_columns(nth=nth, left=pl.len().over(_CALL) - nth - 1)

@@ -18,7 +18,8 @@ from overlaptrace.analysis.findings.frameworks import remedy_for
 from overlaptrace.analysis.findings.pattern import Pattern
 from overlaptrace.analysis.graph.critical_path import critical_path
 from overlaptrace.analysis.graph.draft import Change
-from overlaptrace.analysis.graph.replay import Floats, Replay
+from overlaptrace.analysis.graph.edges import Floats
+from overlaptrace.analysis.graph.replay import Replay
 from overlaptrace.analysis.overlap.exposure import label_family, locate
 from overlaptrace.model.explanation import Finding
 from overlaptrace.support.errors import InputError

@@ -25,18 +25,18 @@ def critical_path(replay: Replay) -> pl.DataFrame:
     step_time_ns            what it adds to the typical step, so the column sums to about one
     """
     edges = replay.edges
-    decided = deciding_edges(edges, replay.times, edges.basis <= replay.basis)
-    sources = np.where(decided == NONE, NONE, edges.source[decided]).data
+    decided = deciding_edges(edges, replay.times, edges.basis <= replay.basis).data
+    sources = edges.source.data
     steps = replay.program.steps.with_columns(
         began=replay.bounds("first"), ended=replay.bounds("last")
     )
     parts = []
     for own in steps.partition_by("launch"):
         last = own.sort("ended", -pl.col("owner")).row(-1, named=True)
-        nodes = [replay.program.first_bound + last["last"]]
-        while sources[nodes[-1]] != NONE:
-            nodes.append(sources[nodes[-1]])
-        path = edges[decided[nodes[-2::-1]]] if len(nodes) > 1 else edges[:0]
+        node, backwards = replay.program.first_bound + last["last"], []
+        while (edge := decided[node]) != NONE and (node := sources[edge]) != NONE:
+            backwards.append(edge)
+        path = edges[np.array(backwards[::-1], np.int64)]
         own = own.with_columns(pl.sum("weight").over("step")).filter(owner=last["owner"])
         parts.append(_stretches(replay, path, own))
     return pl.concat(parts)

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import polars as pl
 
+from overlaptrace.analysis.graph.chains import Chains
 from overlaptrace.analysis.graph.edges import NONE, Basis, Edges, Kind, Mask, Positions
-from overlaptrace.analysis.graph.ordering import CycleError, topological_order
+from overlaptrace.analysis.graph.ordering import CycleError
 from overlaptrace.analysis.graph.program import DELAYS, IS_QUEUED, Program
 from overlaptrace.model.spans import Ints
 from overlaptrace.support.lookup import numbers_of
@@ -18,7 +19,7 @@ def edges_of(program: Program) -> Edges:
     With R rows, row r starts at node r and ends at node R + r. Then come the moments, the bounds of
     steps, and the points at which a collective can begin or a blocked host can go on.
     """
-    count, at = program.row_count, np.arange(program.row_count)
+    count, at = program.row_count, np.arange(program.row_count, dtype=np.int32)
     after_stream, after_enqueue, after_wait, after_sms = map(program.numbers, DELAYS)
     free = program.first_bound + int(program.ranks["bounds"].sum())
     begins, arrivals, free = _collectives(program, free)
@@ -50,7 +51,7 @@ def _collectives(program: Program, free: int) -> tuple[Ints, Edges, int]:
     Each arrival has a node that follows all earlier ones, so the edges grow linearly with a group.
     """
     operation = "collective_id"
-    rows = program.numbered.select("at", operation, "turn", "needs").drop_nulls(operation)
+    rows = program.with_at(operation, "turn", "needs").drop_nulls(operation)
     arrivals = rows.drop_nulls("turn").sort(operation, "turn", "at")
     gates = free + np.arange(arrivals.height)
     follows = np.flatnonzero(np.diff(arrivals[operation].to_numpy()) == 0)
@@ -111,10 +112,10 @@ def _steps(program: Program, previous: Ints) -> Edges:
     return Edges.concat([Edges.of(Kind.ORDER, source, first + own) for source, own in links])
 
 
-def ordered_edges(
-    program: Program, suspects: Callable[[Edges], Iterable[Mask]]
-) -> tuple[Edges, Positions]:
-    """The program's edges, and an order in which to replay them.
+def chains_of(
+    program: Program, suspects: Callable[[Edges], Iterable[Mask]] = lambda _: ()
+) -> Chains:
+    """The program's edges, arranged for replays that give the rows' work and the gaps new times.
 
     To break a cycle, the program loses the waits behind the first of the `suspects` that lie on
     one. Raises `CycleError` if none does.
@@ -122,7 +123,8 @@ def ordered_edges(
     while True:
         edges = edges_of(program)
         try:
-            return edges, topological_order(edges)
+            given = program.row_count + program.moments.height
+            return Chains.of(edges, _along_chains(program, edges), given)
         except CycleError as error:
             found = (each & error.on_cycles for each in suspects(edges))
             if (cut := next((each for each in found if each.any()), None)) is None:
@@ -139,3 +141,18 @@ def ordered_edges(
             needs=pl.when(~work).then("needs"),
             communicator=pl.when(~held).then("communicator"),
         ).drop("at")
+
+
+def _along_chains(program: Program, edges: Edges) -> Positions:
+    """The nodes, stream by stream and then host by host."""
+    count, last = program.row_count, program.first_bound
+    rows = np.lexsort([program.numbers(key) for key in ("order", "lane", "owner")])
+    # The points at which a host can go on are the last nodes. Each stands before its moment.
+    gaps_from = edges.source[count : last - count]
+    blocked = np.flatnonzero(gaps_from >= last)
+    parts = (
+        np.stack([rows, count + rows], axis=1, dtype=np.int32).ravel(),
+        np.insert(np.arange(2 * count, last, dtype=np.int32), blocked, gaps_from[blocked]),
+        np.arange(last, edges.node_count - len(blocked), dtype=np.int32),
+    )
+    return np.concatenate(parts)

@@ -12,6 +12,7 @@ from overlaptrace.analysis import cpu_noise
 from overlaptrace.model.spans import Ints
 
 Mask = NDArray[np.bool_]
+Floats = NDArray[np.floating]
 Positions = NDArray[np.signedinteger[Any]]
 """Of nodes, edges or ranks. A graph holds them in 32 bits, as scipy's searches do."""
 NONE = -1
@@ -70,13 +71,13 @@ class Edges:
     def of(
         cls,
         kind: Kind | NDArray[Any],
-        source: Ints | int,
-        target: Ints,
+        source: Positions | int,
+        target: Positions,
         length: Ints | int = 0,
         basis: Basis | NDArray[Any] = Basis.RECORDED,
     ) -> Self:
         def spread(value: Any, dtype: type[np.integer[Any]]) -> NDArray[Any]:
-            return np.broadcast_to(value, len(target)).astype(dtype)
+            return np.broadcast_to(np.asarray(value).astype(dtype, copy=False), len(target))
 
         return cls(
             spread(source, np.int32),

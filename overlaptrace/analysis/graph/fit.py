@@ -10,6 +10,7 @@ from overlaptrace.analysis.graph.ordering import shortest_cycle
 from overlaptrace.analysis.graph.program import Program
 from overlaptrace.analysis.graph.replay import Timing
 from overlaptrace.model.prediction import Fit
+from overlaptrace.model.spans import Ints
 from overlaptrace.model.warnings import Code
 from overlaptrace.support.lookup import numbers_of
 from overlaptrace.support.text import duration, percent, shorten
@@ -43,7 +44,7 @@ def fit_of(graph: Graph, replay: Timing, measured: Timing) -> Fit:
         step_error_pct=100 * (replay.step_ns / step - 1),
         worst_step_error_pct=float(errors[np.abs(errors).argmax()]) if len(errors) else 0.0,
         exposed_error_pct=100 * (replay.exposed_ns / exposed - 1) if exposed else None,
-        row_start_error_ns=_row_start_error(graph, replay),
+        row_start_error_ns=_row_start_error(graph, replay.times - measured.times),
         unexplained_pct=100
         * float(graph.steps["unexplained_ns"].to_numpy() @ graph.steps["weight"].to_numpy())
         / step,
@@ -52,8 +53,8 @@ def fit_of(graph: Graph, replay: Timing, measured: Timing) -> Fit:
     )
 
 
-def _row_start_error(graph: Graph, replay: Timing) -> int:
-    key, late = ["owner", "step"], replay.times - graph.recorded
+def _row_start_error(graph: Graph, late: Ints) -> int:
+    key = ["owner", "step"]
     rows = graph.rows.select(*key, "row").join(graph.steps.select(*key, "first"), on=key)
     within = late[rows["row"].to_numpy()] - late[graph.first_bound + rows["first"].to_numpy()]
     return int(np.median(np.abs(within))) if len(within) else 0

@@ -6,22 +6,23 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.analysis.graph.draft import Draft
-from overlaptrace.analysis.graph.replay import Floats, Timing
+from overlaptrace.analysis.graph.edges import Floats
+from overlaptrace.model.spans import Ints
 
 # What is left when every cost is known: the share of a gain by which simulated reruns differ.
 _MODEL_DOUBT = 0.08
 _SETTLING_DEVIATIONS = 4
 
 
-def steady_weights(before: Timing, after: Timing) -> tuple[Floats, float]:
-    """Each step's weight in the gain, and two standard errors of that gain.
+def steady_weights(steps: pl.DataFrame, before: Ints, after: Ints) -> tuple[Floats, float]:
+    """From the steps' durations: each one's weight in the gain, and two standard errors of it.
 
     A first step starts from how the job stood before the change, such as a host that had not yet
     run ahead. It is left out if it gains quite otherwise than the rest. A server's steps are
     compared only with those of a like batch.
     """
     gain, weight = pl.col("gain"), pl.col("weight")
-    steps = before.program.steps.with_columns(gain=before.step_durations - after.step_durations)
+    steps = steps.with_columns(gain=before - after)
     each = steps.filter(weight > 0).group_by("launch", "cycle", "step", "batch").agg(gain.mean())
     rest = gain.filter(pl.col("step") > pl.min("step"))
     is_off = (gain - rest.mean()).abs() > _SETTLING_DEVIATIONS * rest.std()

@@ -1,4 +1,4 @@
-"""Orders the edges so that one pass over them is a replay, and finds cycles."""
+"""Orders a graph's nodes, finds its cycles, and says which edge decided a node's time."""
 
 from collections.abc import Iterator
 
@@ -13,48 +13,29 @@ _CHUNK = 1 << 16
 
 
 class CycleError(Exception):
-    def __init__(self, edges: Edges, on_cycles: Mask) -> None:
-        self.edges, self.on_cycles = edges, on_cycles
+    def __init__(self, edges: Edges) -> None:
+        labels = components(edges.source, edges.target, edges.node_count)
+        self.edges = edges
+        self.on_cycles: Mask = (labels[edges.source] == labels[edges.target]) & (
+            edges.source != NONE
+        )
         """For each edge, whether it lies on a cycle."""
 
 
-def _matrix(edges: Edges) -> csr_array:
-    real, nodes = edges.source != NONE, edges.node_count
-    ends = edges.source[real], edges.target[real]
-    return csr_array((np.ones(len(ends[0]), bool), ends), shape=(nodes, nodes))
+def _matrix(sources: Positions, targets: Positions, nodes: int) -> csr_array:
+    real = sources != NONE
+    return csr_array((real[real], (sources[real], targets[real])), shape=(nodes, nodes))
 
 
-def topological_order(edges: Edges) -> Positions:
-    """The edges' positions, each after every edge into its source. Raises `CycleError`."""
-    _, labels = connected_components(_matrix(edges), connection="strong")
+def components(sources: Positions, targets: Positions, nodes: int) -> Positions:
+    """A number for each node that never rises along an edge, and stays only on a cycle."""
     # The search numbers a component once it has numbered all that the component leads to.
-    labels = np.append(labels, np.int32(len(labels)))
-    sources, targets = labels[edges.source], labels[edges.target]
-    if (sources <= targets).any():
-        assert (sources >= targets).all(), "scipy no longer numbers components in order"
-        raise CycleError(edges, sources == targets)
-    del sources
-    return np.argsort(-targets, kind="stable").astype(np.int32)
-
-
-def longest_paths(edges: Edges, order: Positions, known: Ints | None = None) -> Ints:
-    """The earliest time of each node, and then of the origin, which is 0.
-
-    `known` are times for the first nodes, which the edges can only put later.
-    """
-    # Python reads and writes a memoryview faster than an array, and in less memory than a list.
-    result = np.zeros(edges.node_count + 1, np.int64)
-    if known is not None:
-        result[: len(known)] = known
-    times = result.data
-    for first in range(0, len(order), _CHUNK):
-        chunk = order[first : first + _CHUNK]
-        columns = (own[chunk].data for own in (edges.source, edges.target, edges.length))
-        for source, target, length in zip(*columns, strict=True):
-            time = times[source] + length
-            if time > times[target]:
-                times[target] = time
-    return result
+    labels: Positions = connected_components(_matrix(sources, targets, nodes), connection="strong")[
+        1
+    ]
+    falls = (labels[sources] >= labels[targets]) | (sources == NONE)
+    assert falls.all(), "scipy no longer numbers components in order"
+    return labels
 
 
 def deciding_edges(edges: Edges, times: Ints, taken: Mask) -> Ints:
@@ -84,7 +65,7 @@ def deciding_edges(edges: Edges, times: Ints, taken: Mask) -> Ints:
 def shortest_cycle(edges: Edges, through: int) -> list[int]:
     """The nodes of the shortest cycle that holds the edge at position `through`."""
     first, last = int(edges.target[through]), int(edges.source[through])
-    _, before = breadth_first_order(_matrix(edges), first)
+    _, before = breadth_first_order(_matrix(edges.source, edges.target, edges.node_count), first)
     cycle = [last]
     while cycle[-1] != first:
         cycle.append(int(before[cycle[-1]]))

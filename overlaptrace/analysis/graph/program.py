@@ -1,12 +1,14 @@
 """What each rank does, in order, with its own costs and with no times."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import polars as pl
 
-from overlaptrace.analysis.graph.edges import NONE, Basis, Kind, Mask, Positions
+from overlaptrace.analysis.graph.edges import NONE, Basis, Floats, Kind, Mask, Positions
 from overlaptrace.model.spans import Ints
+from overlaptrace.model.trace import IS_COMPUTE
 from overlaptrace.support.lookup import as_text, numbers_of
 
 IS_QUEUED = ~pl.col("inline") & ~pl.col("posted")
@@ -31,6 +33,7 @@ class Program:
     row                 its line in the trace's program, which a row's pieces share
     cost_ns             its own time. A matched collective's is the transfer, without waiting.
     recorded_ns         the same as it was in the trace, which moments have too
+    done_ns             its `end_ns`, unless it was posted and the host looked only later
     order, lane         its place among all that was issued, and its stream
     moment, pinned_ns   its launch; or when it began, if it was queued before the capture
     after_*_ns          its rank's usual delay after each cause of a start
@@ -75,12 +78,19 @@ class Program:
         """The rows, each with its position as `at`."""
         return self.rows.with_columns(at=pl.int_range(pl.len()))
 
+    def with_at(self, *columns: str | pl.Expr, **named: Any) -> pl.DataFrame:
+        """Only these columns, and `at`. To sort or filter all columns would copy the whole job."""
+        return self.rows.select(*columns, at=pl.int_range(pl.len(), dtype=pl.Int32), **named)
+
+    def typical_ns(self, step_durations: Ints) -> int:
+        return round(float(step_durations @ self.steps["weight"].to_numpy()))
+
     def numbers(self, column: str) -> Ints:
         return numbers_of(self.rows[column])
 
     def where(self, condition: pl.Expr) -> Mask:
         """For each row, whether it meets a condition."""
-        return self.rows.with_columns(chosen=condition.fill_null(False))["chosen"].to_numpy()
+        return self.rows.select(condition.fill_null(False)).to_series().to_numpy()
 
     def mask(self, at: Ints) -> Mask:
         return np.bincount(at, minlength=self.row_count) > 0
@@ -91,6 +101,20 @@ class Program:
             pl.col(key).ne_missing(pl.col(key).shift()) for key in ("owner", column)
         )
         return np.cumsum(self.where(changes), dtype=np.int32) - 1
+
+    @property
+    def devices(self) -> Positions:
+        """For each row, a number for its device that no other rank's has."""
+        return self.runs("device")[self.numbers("row")]
+
+    def compute_shares(self) -> Floats:
+        """For each row, the compute on its stream as a share of that on its device's busiest."""
+        lanes, devices = self.numbers("lane"), self.devices
+        lanes = self.numbers("owner") * np.int64(lanes.max(initial=0) + 1) + lanes
+        times = np.bincount(lanes, self.numbers("cost_ns") * self.where(IS_COMPUTE))[lanes]
+        busiest = np.zeros(devices.max(initial=0) + 1)
+        np.maximum.at(busiest, devices, times)
+        return np.asarray(times / busiest[devices].clip(1))
 
     def previous(self, column: str, among: Mask) -> Ints:
         """For each of these rows, the one issued before it with its rank and value, or NONE."""

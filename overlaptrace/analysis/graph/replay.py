@@ -2,18 +2,17 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
-from overlaptrace.analysis.graph.edges import NONE, Basis, Edges, Mask, Positions
-from overlaptrace.analysis.graph.ordering import longest_paths
+from overlaptrace.analysis.graph.chains import Chains
+from overlaptrace.analysis.graph.derivation import edges_of
+from overlaptrace.analysis.graph.edges import NONE, Basis, Edges, Floats, Mask
 from overlaptrace.analysis.graph.program import Program
 from overlaptrace.model.spans import Ints, Spans, one_after_another
 from overlaptrace.model.trace import IS_COMM, IS_COMPUTE
-
-Floats = NDArray[np.floating]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +37,7 @@ class Timing:
     @property
     def step_ns(self) -> int:
         """The typical step of one rank."""
-        return round(float(self.step_durations @ self.program.steps["weight"].to_numpy()))
+        return self.program.typical_ns(self.step_durations)
 
     @cached_property
     def steps(self) -> pl.DataFrame:
@@ -62,7 +61,7 @@ class Timing:
     def _end_to_end(self) -> tuple[Ints, Ints]:
         """The rows' starts and ends, with the devices laid end to end for one search."""
         count = self.program.row_count
-        offsets = self.program.runs("device")[self.program.numbers("row")] * (self.times.max() + 1)
+        offsets = self.program.devices * (self.times.max() + 1)
         return self.times[:count] + offsets, self.times[count : 2 * count] + offsets
 
     def covered(self, among: Mask | bool = True) -> Floats:
@@ -95,28 +94,29 @@ class Timing:
 
 @dataclass(frozen=True, eq=False)
 class Replay(Timing):
-    edges: Edges
-    order: Positions
+    chains: Chains
+    costs: Ints
+    """The time of each row's work, and then of each of the host's gaps."""
     basis: Basis
 
     @classmethod
-    def of(cls, program: Program, edges: Edges, order: Positions, basis: Basis) -> "Replay":
-        times = longest_paths(edges, order[edges.basis[order] <= basis])
-        return cls(program, times, edges, order, basis)
+    def of(cls, program: Program, chains: Chains, costs: Ints, basis: Basis = Basis.POOLED) -> Self:
+        return cls(program, chains.longest_paths(costs, basis), chains, costs, basis)
 
-    def under(self, basis: Basis) -> "Replay":
+    @property
+    def edges(self) -> Edges:
+        edges = edges_of(self.program)
+        edges.length[: len(self.costs)] = self.costs
+        return edges
+
+    def under(self, basis: Basis) -> Self:
         """The replay of another basis: this one, if the edges that differ decide nothing."""
-        low, high = sorted((self.basis, basis))
-        differing = self.edges[(self.edges.basis > low) & (self.edges.basis <= high)]
-        slack = self.times[differing.target] - self.times[differing.source] - differing.length
+        slack = self.chains.slack(self.times, self.costs, *sorted((self.basis, basis)))
         if (slack >= 0 if basis > self.basis else slack > 0).all():
             return replace(self, basis=basis)
-        return Replay.of(self.program, self.edges, self.order, basis)
+        return self.of(self.program, self.chains, self.costs, basis)
 
-    def costing(self, work: Floats, gaps: Floats) -> "Replay":
-        """The replay with these times for the rows' work and the host's gaps."""
-        lengths, own = self.edges.length.copy(), np.rint(np.append(work, gaps))
-        if (lengths[: len(own)] == own).all() and len(self.times):
+    def costing(self, costs: Ints) -> Self:
+        if np.array_equal(costs, self.costs):
             return self
-        lengths[: len(own)] = own
-        return Replay.of(self.program, replace(self.edges, length=lengths), self.order, self.basis)
+        return self.of(self.program, self.chains, costs, self.basis)

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from weakref import WeakSet
 
 import numpy as np
 import polars as pl
@@ -14,16 +15,18 @@ from overlaptrace.analysis.costs.profiler import (
     recorded_unprofiled_step,
 )
 from overlaptrace.analysis.costs.slowdown import Slowdown, like_kernels, slowdown_of
+from overlaptrace.analysis.graph.chains import Chains
 from overlaptrace.analysis.graph.contention import Contention
-from overlaptrace.analysis.graph.derivation import ordered_edges
+from overlaptrace.analysis.graph.derivation import chains_of
 from overlaptrace.analysis.graph.draft import Change, Draft
-from overlaptrace.analysis.graph.edges import Basis, Edges, Kind, Mask
+from overlaptrace.analysis.graph.edges import Basis, Edges, Floats, Kind, Mask
 from overlaptrace.analysis.graph.fit import describe_cycle, fit_of, refusal
 from overlaptrace.analysis.graph.gains import steady_weights, with_range
 from overlaptrace.analysis.graph.graph import Graph
 from overlaptrace.analysis.graph.ordering import CycleError
-from overlaptrace.analysis.graph.replay import Floats, Replay, Timing
+from overlaptrace.analysis.graph.replay import Replay, Timing
 from overlaptrace.model.prediction import Fit
+from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import IS_COMPUTE
 from overlaptrace.support.errors import InputError
 
@@ -43,26 +46,50 @@ class Outcome:
     spares_the_profiler: bool = False
 
 
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """A change that was replayed for its gain alone, which is enough to choose among values.
+
+    For as long as it is kept, the change's `outcome` goes on from it.
+    """
+
+    change: Change
+    gain_ns: float
+    draft: Draft
+    job: Contention
+
+
+@dataclass(frozen=True, eq=False)
+class _Base:
+    """The unchanged job, without the profiler if its cost is known."""
+
+    profiler: ProfilerCost
+    job: Contention
+    step_durations: Ints
+    replayed_step_ns: int
+
+
 class Simulation:
     """A job's graph with its unchanged replay, on which any number of changes can be tried."""
 
     def __init__(self, graph: Graph, unprofiled_step_ns: int | None = None) -> None:
         self.graph, self._given_ns = graph, unprofiled_step_ns
-        self._unchanged: dict[tuple[str, float], Timing] = {}
+        self._trials = WeakSet[Trial]()
         self.other_kinds: Sequence[Simulation] = ()
         """For a server, the same for each further kind of step."""
 
     def with_unprofiled_step(self, step_ns: int) -> "Simulation":
         return self if step_ns == self._given_ns else Simulation(self.graph, step_ns)
 
-    @cached_property
+    @property
     def measured(self) -> Timing:
         return Timing(self.graph, self.graph.recorded)
 
     @cached_property
     def replayed(self) -> Replay:
         """The trace with every cost as recorded, the profiler's included."""
-        return Replay.of(self.graph, self.graph.edges, self.graph.order, Basis.POOLED)
+        costs = np.append(self.graph.rows["cost_ns"], self.graph.moments["gap_ns"])
+        return Replay.of(self.graph, self._chains, costs)
 
     @cached_property
     def fit(self) -> Fit:
@@ -79,34 +106,47 @@ class Simulation:
 
     @cached_property
     def slowdown(self) -> Slowdown:
-        compute_ns = float(self.graph.rows.filter(IS_COMPUTE)["cost_ns"].sum())
+        compute_ns = float(
+            self.graph.rows.select(pl.col("cost_ns").filter(IS_COMPUTE).sum()).item()
+        )
         return slowdown_of(self.like_kernels, compute_ns, self.graph.on_cpu)
 
     @property
     def profiler(self) -> ProfilerCost:
-        return self._unprofiled[0]
+        return self._base.profiler
 
-    @property
+    @cached_property
     def base(self) -> Replay:
         """The unchanged job, without the profiler if its cost is known."""
-        return self._base.replay
+        job = self._base.job
+        return Replay.of(job.program, self._chains, job.costs())
+
+    @property
+    def replayed_step_ns(self) -> int:
+        return self._base.replayed_step_ns
 
     @property
     def base_step_ns(self) -> int:
-        return self.profiler.unprofiled_step_ns or self.replayed.step_ns
+        return self.profiler.unprofiled_step_ns or self.replayed_step_ns
 
     def shrinkage(self, unchanged: Timing) -> float:
         """The factor on all parts alike for what the profiler's events do not explain."""
-        return min(self.base_step_ns / max(unchanged.step_ns, 1), 1)
+        return self._shrinkage(unchanged.step_durations)
 
     def outcome(self, changes: Sequence[Change]) -> Outcome:
         """Makes the changes together. Raises InputError for one that cannot be made."""
         if not changes:
             return Outcome(self.base, 0, (0, 0), False, [], {})
-        draft, after = self._changed(changes)
-        weights, error = steady_weights(self.base, after.replay)
-        gain, slowdown = self._gain(self.base, after.replay, weights), self.slowdown
-        moves = [(name, self._gain(a, b, weights) - gain) for name, a, b in self._extremes(after)]
+        before, others = self._base.step_durations, self._base_at_extremes
+        draft, job, replay = self._changed(changes)
+        weights, error = steady_weights(draft.steps, before, replay.step_durations)
+        gain, slowdown = self._gain(before, replay.step_durations, weights), self.slowdown
+        moves = [
+            (name, self._gain(unchanged, changed, weights) - gain)
+            for (_, unchanged), (name, changed) in zip(
+                others, self._at_extremes(job, replay), strict=True
+            )
+        ]
         if draft.spares_the_profiler and self.profiler.unprofiled_step_ns is None:
             # Its cost is not known, so the estimate takes the middle of the usual costs.
             half = sum(move for name, move in moves if name == "profiler") / 2
@@ -117,66 +157,89 @@ class Simulation:
         moves += [(name, -less * move) for name, move in moves if name == "slowdown"]
         ranged = with_range(draft, gain, [move for _, move in moves], error, self._limits(draft))
         doubts = {name: abs(move) for name, move in sorted(moves, key=lambda each: abs(each[1]))}
-        return Outcome(after.replay, *ranged, draft.assumptions, doubts, draft.spares_the_profiler)
+        return Outcome(replay, *ranged, draft.assumptions, doubts, draft.spares_the_profiler)
 
-    def rough_gain_ns(self, change: Change) -> float:
-        """The gain without its range, which is enough to choose among values."""
-        after = self.timing_after([change])
-        return self._gain(self.base, after, steady_weights(self.base, after)[0])
-
-    def _gain(self, before: Timing, after: Timing, weights: Floats) -> float:
-        saved = float((before.step_durations - after.step_durations) @ weights)
-        return self.shrinkage(before) * saved
+    def trial(self, change: Change) -> Trial:
+        """Raises InputError if the change cannot be made."""
+        draft, job, replay = self._changed([change])
+        before, after = self._base.step_durations, replay.step_durations
+        weights, _ = steady_weights(draft.steps, before, after)
+        self._trials.add(trial := Trial(change, self._gain(before, after, weights), draft, job))
+        return trial
 
     def timing_after(self, changes: Sequence[Change]) -> Timing:
         """The times of the `outcome`'s replay, without its range and its edges."""
-        replay = self._changed(changes)[1].replay
+        *_, replay = self._changed(changes)
         return Timing(replay.program, replay.times)
 
+    def _gain(self, before: Ints, after: Ints, weights: Floats) -> float:
+        return self._shrinkage(before) * float((before - after) @ weights)
+
+    def _shrinkage(self, step_durations: Ints) -> float:
+        return min(self.base_step_ns / max(self.graph.typical_ns(step_durations), 1), 1)
+
     @cached_property
-    def _unprofiled(self) -> tuple[ProfilerCost, Contention]:
+    def _chains(self) -> Chains:
+        return chains_of(self.graph)
+
+    @cached_property
+    def _base(self) -> _Base:
         known = self._given_ns or recorded_unprofiled_step(self.graph.source, self.measured.step_ns)
-        job = Contention.of(self.replayed, self.slowdown)
+        slowdown, replayed = self.slowdown, self.replayed
+        job = Contention.of(replayed, slowdown)
+        replay = replace(replayed, program=job.program)
         # A faster host changes what overlaps, so the cost may have to be solved for again.
         for _ in range(2):
-            cost = profiler_cost(self.graph.moments, job.step_at, known)
-            solved = replace(job, event_ns=cost.event_ns, replay=job.again(event_ns=cost.event_ns))
-            job = solved.settled()
-            if abs(job.replay.step_ns / max(solved.replay.step_ns, 1) - 1) <= _SOLVED:
+            cost = profiler_cost(self.graph.moments, partial(job.step_ns, replay), known)
+            job = replace(job, event_ns=cost.event_ns)
+            solved = replay.costing(job.costs())
+            job, replay = job.settled(solved)
+            if abs(replay.step_ns / max(solved.step_ns, 1) - 1) <= _SOLVED:
                 break
         if self._given_ns is not None:
-            check_unprofiled_step(self._given_ns, job.replay.step_ns, self.replayed.step_ns)
-        return cost, job
+            check_unprofiled_step(self._given_ns, replay.step_ns, replayed.step_ns)
+        return _Base(cost, job, replay.step_durations, replayed.step_ns)
 
-    @property
-    def _base(self) -> Contention:
-        return self._unprofiled[1]
+    def _forget(self, *names: str) -> None:
+        """Makes room for a change's replay. A large job has none for all that could be cached."""
+        for name in names:
+            vars(self).pop(name, None)
 
-    def _changed(self, changes: Sequence[Change]) -> tuple[Draft, Contention]:
-        draft = Draft(**vars(self.base.program), graph=self.graph)
+    def _changed(self, changes: Sequence[Change]) -> tuple[Draft, Contention, Replay]:
+        base = self._base.job
+        self._forget("replayed", "base")
+        for known in self._trials:
+            if [known.change] == list(changes):
+                return known.draft, known.job, self._replay(known.draft, known.job)
+        draft = Draft(**vars(base.program), graph=self.graph)
         for change in changes:
             change.apply(draft)
         draft.bounds_loss &= len(changes) == 1
-        replay = replace(self.base, program=draft)
-        if draft.is_reordered:
-            try:
-                edges, order = ordered_edges(draft, _presumed)
-            except CycleError as error:
-                raise InputError(describe_cycle(draft, error.edges[error.on_cycles])) from None
-            replay = Replay(draft, np.zeros(0, np.int64), edges, order, Basis.POOLED)
-        covered = self._base.covered[draft.numbers("row")]
-        return draft, replace(self._base, replay=replay, covered=covered).settled()
+        job = replace(base, program=draft, covered=base.covered[draft.numbers("row")])
+        return draft, *job.settled(self._replay(draft, job))
 
-    def _extremes(self, after: Contention) -> Iterator[tuple[str, Timing, Timing]]:
-        """The job before and after, with one thing that the trace does not show at an extreme."""
-        readings = [("waits", basis) for basis in (Basis.LOOSE, Basis.TIGHT)]
-        costs = set(self.profiler.range_ns) - {self.profiler.event_ns}
-        others = [("slowdown", self.slowdown.doubt), *(("profiler", cost) for cost in costs)]
-        for name, value in (*readings, *others, ("costs", -1), ("costs", 1)):
-            if (name, value) not in self._unchanged:
-                replay = _read(self._base, name, value)
-                self._unchanged[name, value] = Timing(replay.program, replay.times)
-            yield name, self._unchanged[name, value], _read(after, name, value)
+    def _replay(self, draft: Draft, job: Contention) -> Replay:
+        if not draft.is_reordered:
+            return Replay.of(draft, self._chains, job.costs())
+        self._forget("_chains")
+        try:
+            return Replay.of(draft, chains_of(draft, _presumed), job.costs())
+        except CycleError as error:
+            raise InputError(describe_cycle(draft, error.edges[error.on_cycles])) from None
+
+    @cached_property
+    def _base_at_extremes(self) -> list[tuple[str, Ints]]:
+        return list(self._at_extremes(self._base.job, self.base))
+
+    def _at_extremes(self, job: Contention, replay: Replay) -> Iterator[tuple[str, Ints]]:
+        """The steps' durations, with one thing that the trace does not show at an extreme."""
+        for basis in (Basis.LOOSE, Basis.TIGHT):
+            yield "waits", replay.under(basis).step_durations
+        yield "slowdown", replay.costing(job.costs(loss=self.slowdown.doubt)).step_durations
+        for cost in sorted(set(self.profiler.range_ns) - {self.profiler.event_ns}):
+            yield "profiler", replay.costing(job.costs(event_ns=cost)).step_durations
+        for side in (-1, 1):
+            yield "costs", replay.costing(job.costs(side=side)).step_durations
 
     def _limits(self, draft: Draft) -> tuple[float, float]:
         """The least and the most that a change can gain.
@@ -184,7 +247,7 @@ class Simulation:
         One that only adds time can win a little by luck, in what overlaps or where a step is cut.
         That is nothing to plan by, and nor is the opposite.
         """
-        most, old = min(self.base_step_ns, self.replayed.step_ns), self.base.program
+        most, old = min(self.base_step_ns, self.replayed_step_ns), self._base.job.program
         if draft.is_reordered:
             return -np.inf, most
         added = np.append(
@@ -204,14 +267,3 @@ def _presumed(edges: Edges) -> Iterator[Mask]:
     # Rows that waited for SMs or a place in the queue would just have found others.
     yield np.isin(edges.kind, (Kind.SMS, Kind.QUEUE))
     yield edges.basis == Basis.POOLED
-
-
-def _read(job: Contention, name: str, value: float) -> Replay:
-    match name:
-        case "waits":
-            return job.replay.under(Basis(int(value)))
-        case "slowdown":
-            return job.again(loss=value)
-        case "profiler":
-            return job.again(event_ns=value)
-    return job.again(side=int(value))

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from overlaptrace.analysis.graph.contention import Contention
 from overlaptrace.analysis.graph.edges import NONE
-from overlaptrace.analysis.graph.replay import Timing
+from overlaptrace.analysis.graph.replay import Replay, Timing
 from overlaptrace.analysis.graph.simulation import Simulation
 from overlaptrace.model.results import Analysis, RankFigures, StepFigures
 from overlaptrace.model.trace import IS_COMM, IS_COMPUTE
@@ -65,10 +65,10 @@ def by_replay(side: SampledRun, simulation: Simulation, paces: Paces) -> Retimin
     host = np.where(graph.moments["before"] == NONE, 1, host)  # That gap says when a rank began.
     # A rank that waits less in a collective also has its kernels slowed less by it.
     job = Contention.of(before, simulation.slowdown)
-    program = job.replay.program
+    program = job.program
     program.rows = program.rows.with_columns(pl.col("cost_ns") / slower)
     program.moments = program.moments.with_columns(pl.col("gap_ns") / host)
-    after = job.settled().replay
+    _, after = job.settled(Replay.of(program, before.chains, job.costs()))
     shifts = {key: defaultdict[int, StepShift](StepShift) for key in owners}
     steps = graph.steps.select("owner", "step", ns=after.step_durations - before.step_durations)
     for owner, step, change in steps.iter_rows():

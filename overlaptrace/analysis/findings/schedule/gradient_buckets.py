@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from overlaptrace.analysis.changes.buckets import Rebucket
+from overlaptrace.analysis.changes.buckets import MIB, Rebucket, largest_bucket_bytes
 from overlaptrace.analysis.changes.order import Hide
 from overlaptrace.analysis.changes.overlap import IssueEarly
 from overlaptrace.analysis.changes.selection import enqueued_in_ranges
@@ -21,7 +21,6 @@ from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import count_of, size
 
 _SIZES_MB = (1, 2, 5, 10, 25, 50, 100, 200, 500)
-_MIB = 1 << 20
 
 
 def find(context: Context) -> Iterator[Pattern]:
@@ -60,7 +59,7 @@ def find(context: Context) -> Iterator[Pattern]:
     elif (in_hooks if is_one else not gradients["is_blocking"].all()) and (
         best := _best_size(context, gradients)
     ):
-        is_smaller = best * _MIB < gradients["bytes"].to_numpy().max()
+        is_smaller = best * MIB < gradients["bytes"].to_numpy().max()
         yield Pattern(
             code="late_gradient_all_reduce",
             message=late if is_smaller else f"{late} Each call has a fixed cost.",
@@ -103,17 +102,19 @@ def _best_size(context: Context, gradients: pl.DataFrame) -> int | None:
     sizes = gradients["bytes"].drop_nulls()
     if context.simulation.refusal is not None or sizes.is_empty():
         return None
-    now, least = float(np.median(sizes)) / _MIB, context.least_gain_ns
+    now, least = float(np.median(sizes)) / MIB, context.least_gain_ns
+    whole = largest_bucket_bytes(context.graph) / MIB
     larger, smaller = ([s for s in _SIZES_MB if (s > now) == side] for side in (True, False))
     for ladder in (smaller[::-1], larger):
         gains, best = dict[int, float](), 0.0
         for size_mb in ladder:
             try:
-                gains[size_mb] = context.simulation.rough_gain_ns(Rebucket(size_mb))
+                gains[size_mb] = context.simulation.trial(Rebucket(size_mb)).gain_ns
             except InputError:  # The job has no buckets.
                 return None
             best = max(best, gains[size_mb])
-            if gains[size_mb] < best - least / 2:
+            # Past a size that holds all gradients, each makes the same buckets.
+            if gains[size_mb] < best - least / 2 or (ladder is larger and size_mb >= whole):
                 break
         if best > least:
             return next(size for size, gain in gains.items() if gain > max(best - least / 2, least))
@@ -123,4 +124,4 @@ def _best_size(context: Context, gradients: pl.DataFrame) -> int | None:
 def _values(size_mb: int, gradients: pl.DataFrame) -> dict[str, str]:
     """Gradients of no known type are taken for fp32."""
     element_bytes = 2 if gradients.select(HAS_16_BITS.all()).item() else 4
-    return {"bucket_mb": str(size_mb), "bucket_elements": str(size_mb * _MIB // element_bytes)}
+    return {"bucket_mb": str(size_mb), "bucket_elements": str(size_mb * MIB // element_bytes)}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,10 @@ import polars as pl
 
 from overlaptrace.analysis.graph.building.parts import Parts, RankFacts
 from overlaptrace.analysis.graph.building.rank_graph import rank_graph
-from overlaptrace.analysis.graph.derivation import ordered_edges
+from overlaptrace.analysis.graph.chains import Chains
+from overlaptrace.analysis.graph.derivation import chains_of, edges_of
 from overlaptrace.analysis.graph.edges import GPU, NONE, Basis, Edges, Kind, Mask
-from overlaptrace.analysis.graph.graph import Graph
-from overlaptrace.analysis.graph.ordering import longest_paths
+from overlaptrace.analysis.graph.graph import Graph, recorded_times
 from overlaptrace.analysis.graph.program import Program
 from overlaptrace.analysis.overlap.sampling import batch_sizes
 from overlaptrace.analysis.overlap.typical import weighted_steps
@@ -40,32 +41,38 @@ def join_ranks(parts: Parts, source: Source, warnings: Sequence[TraceWarning] = 
     program.rows = _with_collectives(program.rows, program.ranks, matching)
     if source.step_kind is not None:
         matching = _in_steps(matching, program)
-    timed = [(program.rows, "start_ns"), (program.rows, "end_ns"), (program.moments, "time_ns")]
-    times = np.concatenate([own[key] + program.shifts[own["owner"]] for own, key in timed])
-    _take_out_waiting_for_ranks(program, times)
-    _take_out_blocking(program, times)
-
-    def suspects(edges: Edges) -> Iterator[Mask]:
-        """Clock error or a wrong inference can make a cycle. The fit shows what a cut costs."""
-        known = np.append(times, np.zeros(edges.node_count + 1 - len(times), np.int64))
-        for _ in range(2):  # Any other node follows a known one, or another such node.
-            np.maximum.at(
-                known, (later := edges[edges.target >= len(times)]).target, known[later.source]
-            )
-        backwards, is_inferred = (
-            known[edges.target] < known[edges.source],
-            edges.basis > Basis.RECORDED,
-        )
-        is_wait = np.isin(edges.kind, (Kind.WAIT, Kind.COMMUNICATOR, Kind.SYNC, Kind.QUEUE))
-        is_wait |= (edges.kind == Kind.WORK) & (edges.source >= len(times))
-        yield from (is_inferred & backwards, is_wait & backwards, is_inferred, is_wait)
-
+    program.rows = program.rows.with_columns(done_ns="end_ns")
+    _take_out_waiting_for_ranks(program)
+    _take_out_blocking(program)
     program.rows = program.rows.with_columns(recorded_ns="cost_ns")
     program.moments = program.moments.with_columns(recorded_ns="gap_ns")
-    edges, order = ordered_edges(program, suspects)
-    recorded = longest_paths(edges, order[edges.target[order] >= len(times)], times)
+    chains_of(program, partial(_suspects, program))  # It cuts what cannot be replayed.
     known: dict[str, Any] = {"source": source, "warnings": list(warnings), "matching": matching}
-    return Graph(**vars(program), **known, edges=edges, order=order, recorded=recorded)
+    return Graph(**vars(program), **known, meetings=_meetings(program))
+
+
+def _suspects(program: Program, edges: Edges) -> Iterator[Mask]:
+    """Clock error or a wrong inference can make a cycle. The fit shows what a cut costs."""
+    first = program.first_bound
+    known = np.append(recorded_times(program), np.zeros(edges.node_count + 1 - first, np.int64))
+    later = edges[edges.target >= first]
+    for _ in range(2):  # Any other node follows a known one, or another such node.
+        np.maximum.at(known, later.target, known[later.source])
+    backwards, is_inferred = known[edges.target] < known[edges.source], edges.basis > Basis.RECORDED
+    is_wait = np.isin(edges.kind, (Kind.WAIT, Kind.COMMUNICATOR, Kind.SYNC, Kind.QUEUE))
+    is_wait |= (edges.kind == Kind.WORK) & (edges.source >= first)
+    yield from (is_inferred & backwards, is_wait & backwards, is_inferred, is_wait)
+
+
+def _meetings(program: Program) -> Ints:
+    """Replays the nodes that have no recorded time, from those that have one."""
+    edges, first = edges_of(program), program.first_bound
+    nodes, edges = np.arange(edges.node_count - first), edges[edges.target >= first]
+    is_known = edges.source < first
+    since = np.append(recorded_times(program), 0)[np.where(is_known, edges.source, NONE)]
+    sources = np.where(is_known, NONE, edges.source - first)
+    own = Edges.of(edges.kind, sources, edges.target - first, since + edges.length)
+    return Chains.of(own, nodes).longest_paths(np.zeros(0, np.int64))
 
 
 def _in_steps(matching: Matching, program: Program) -> Matching:
@@ -158,12 +165,12 @@ def _with_collectives(rows: pl.DataFrame, ranks: pl.DataFrame, matching: Matchin
     )
 
 
-def _take_out_waiting_for_ranks(program: Program, times: Ints) -> None:
+def _take_out_waiting_for_ranks(program: Program) -> None:
     """Gives each row its cost: for a matched collective, the time after the arrival that it needs.
 
     A member that can leave early, such as a broadcast's root, needs the last before it left.
     """
-    rows, count = program.rows, program.row_count
+    rows, count, times = program.rows, program.row_count, recorded_times(program)
     member, operation = ("owner", "device", "call"), "collective_id"
     matched = (
         rows.select(
@@ -216,17 +223,19 @@ def _take_out_waiting_for_ranks(program: Program, times: Ints) -> None:
         turn=unset.clone().scatter(members["row"], members["turn"]),
         needs=unset.clone().scatter(at, waiting["needs"]),
     )
-    posted = waiting.filter("posted")
-    times[count + posted["row"].to_numpy()] = posted["arrival"] + posted["tail"]
+    if (posted := waiting.filter("posted")).height:
+        done = posted["arrival"] + posted["tail"] - program.shifts[posted["owner"]]
+        program.rows = program.rows.with_columns(rows["done_ns"].scatter(posted["row"], done))
 
 
-def _take_out_blocking(program: Program, times: Ints) -> None:
+def _take_out_blocking(program: Program) -> None:
     """Gives each moment its gap: the time since the one before, less what the host was blocked.
 
     A wait that is only presumed takes nothing out.
     """
     count, waits, moments = program.row_count, program.host_waits, program.moments
     row, moment, kind, basis = (each.to_numpy() for each in waits)
+    times = recorded_times(program)
     happened, before = times[2 * count :], moments["before"].to_numpy()
     is_sync = kind == Kind.SYNC
     # A CUDA call that returned before its row had ended waited only for the row's turn.
