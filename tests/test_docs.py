@@ -99,3 +99,22 @@ def test_every_finding_is_documented():
     assert len(codes) > 15
     codes |= {code for code, _ in STALLS.values()}
     assert [code for code in codes if f"`{code}`" not in page] == []
+
+
+def test_the_table_of_layers_follows_the_contracts():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    outer, inner = (own["layers"] for own in contracts["contracts"] if own["type"] == "layers")
+    held = []
+    for layer in outer:
+        rows, prefix = (inner, "analysis/") if layer == "overlaptrace.analysis" else ([layer], "")
+        held += [{prefix + name.split(".")[-1] for name in row.split(" | ")} for row in rows]
+    table = (ROOT / "docs/architecture.md").read_text().split("\n## Layers")[1].split("\n## ")[0]
+    cells = re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
+    assert [set(re.findall(r"`([\w/]+)(?:\.py)?`", cell)) for cell in cells] == held
+
+
+def test_the_paths_in_the_architecture_exist():
+    paths = re.findall(r"`(\w+/[\w/.]+)`", (ROOT / "docs/architecture.md").read_text())
+    assert len(paths) > 20
+    folders = ROOT, ROOT / "overlaptrace"
+    assert [path for path in paths if not any((top / path).exists() for top in folders)] == []

@@ -3,26 +3,14 @@
 In place of each `record` stands the frozen recording that the same command made.
 """
 
-import re
-import shlex
 import shutil
 
 import pytest
 
 from tests.conftest import ROOT
 from tests.recordings.catalogue import EXAMPLES, FROZEN
-from tests.test_docs import blocks
+from tests.test_recipes import WIDTH, examples, first_missing
 from tests.traces import cli
-
-
-def words(text):
-    """The words in order, without the figures and units that differ from run to run."""
-    return re.findall(r"(?<![\w#])[A-Za-z]{3,}(?![\w…])", text)
-
-
-def first_missing(shown, printed):
-    remaining = iter(words(printed))
-    return next((word for word in words(shown) if word not in remaining), None)
 
 
 def copy_recording(arguments, folder):
@@ -34,17 +22,15 @@ def copy_recording(arguments, folder):
 
 
 @pytest.mark.slow
-def test_the_tutorial(tmp_path):
-    text = "".join(blocks(ROOT / "docs/tutorial.md", "console")).replace("\\\n", " ")
+def test_the_tutorial(tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", WIDTH)
     statuses = []
-    for entry in re.split(r"^\$ overlaptrace ", text, flags=re.MULTILINE)[1:]:
-        command, _, shown = entry.partition("\n")
-        arguments = shlex.split(command)
+    for arguments, shown in examples(ROOT / "docs/tutorial.md"):
         if arguments[0] == "record":
             copy_recording(arguments, tmp_path)
             continue
         done = cli(*arguments, cwd=tmp_path)
-        assert first_missing(shown, done.stdout) is None, f"{command}\n{done.stdout}"
+        assert first_missing(shown, done.stdout) is None, done.stdout
         statuses.append((arguments[0], done.returncode))
     assert statuses == [
         ("analyze", 0),
