@@ -25,6 +25,10 @@ class Result(NamedTuple):
     is_sound: bool
     """False if its own figures cannot be trusted, as when it was cut off."""
 
+    @property
+    def file_name(self) -> str:
+        return path.name if (path := first_path(self.side)) else self.source.name
+
 
 def read_results(sides: Sequence[Side], settings: Settings) -> tuple[list[Result], list[str]]:
     """The results, and why each of the others cannot be read. Raises if none can be."""

@@ -1,3 +1,5 @@
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -6,6 +8,7 @@ import click
 from overlaptrace.cli.common import PATH, format_option, print_result, reading_options
 
 if TYPE_CHECKING:
+    from overlaptrace.model.results import Analysis
     from overlaptrace.model.settings import Settings
 
 
@@ -20,18 +23,18 @@ def command(
     """Overlap and exposed communication for each rank, for each step and overall.
 
     PATH is a torch.profiler trace, an Nsight Systems report or export, a folder of them, a folder
-    of such folders, or a run folder. The JSON output can stand for the traces in compare, gate
-    and report.
+    of such folders, or a run folder. The output of --format json can stand for the traces in
+    compare, gate and report; that of --brief cannot.
     """
     from overlaptrace.api import analyze
 
-    analysis = analyze(paths, settings=settings)
+    print_analysis(analyze(paths, settings=settings), paths, output_format, every_row)
+
+
+def print_analysis(
+    analysis: "Analysis", paths: Sequence[Path], output_format: str, every_row: bool = False
+) -> None:
     from overlaptrace.output.analysis.figures import analysis_csv, analysis_document
 
-    print_result(
-        output_format,
-        analysis,
-        analysis.warnings,
-        document=lambda: analysis_document(analysis, every_row),
-        csv=lambda: analysis_csv(analysis),
-    )
+    document = partial(analysis_document, every_row=every_row)
+    print_result(output_format, analysis, document, analysis_csv, [paths])

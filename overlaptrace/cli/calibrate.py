@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @click.command("calibrate")
 @click.argument("path", type=PATH)
-@format_option()
+@format_option(brief=False)
 @click.option(
     "--launches",
     type=click.IntRange(3, 10_000),
@@ -56,10 +56,4 @@ def command(
         launches=launches,
         drop=detect,
     )
-    print_result(
-        output_format,
-        result,
-        result.warnings,
-        document=lambda: calibration_document(result),
-        csv=lambda: calibration_csv(result),
-    )
+    print_result(output_format, result, calibration_document, calibration_csv)

@@ -1,11 +1,13 @@
 """`overlaptrace compare`, and the options that it shares with `gate`."""
 
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from overlaptrace.cli.common import PATH, Command, format_option, print_result, reading_options
+from overlaptrace.cli.common import PATH, format_option, print_result, reading_options, stacked
 
 if TYPE_CHECKING:
     from overlaptrace.model.comparison import Comparison
@@ -14,7 +16,8 @@ if TYPE_CHECKING:
 skip_steps_option = click.option(
     "--skip-steps", type=click.IntRange(min=0), metavar="N", help="Warm-up steps to leave out."
 )
-_JUDGING_OPTIONS = (
+# Each is named after a field of the gate's settings, and is None unless it is given.
+judging_options = stacked(
     click.option(
         "--overlap-tolerance",
         type=click.FloatRange(0, 100),
@@ -79,13 +82,6 @@ _JUDGING_OPTIONS = (
 )
 
 
-def judging_options(command: Command) -> Command:
-    """Adds flags named after fields of the gate's settings; one that is not given is None."""
-    for option in reversed(_JUDGING_OPTIONS):
-        command = option(command)
-    return command
-
-
 def with_gate_options(settings: "Settings", options: dict[str, Any]) -> "Settings":
     from msgspec.structs import replace
 
@@ -120,9 +116,11 @@ def command(
 
     base, *candidates = (side for path in paths for side in split_variants(path, settings.limits))
     if not candidates:
-        raise InputError(
-            f"{base}: there is nothing to compare it with. Give a candidate too, or a run of "
-            "several variants."
+        raise InputError.about(
+            base,
+            "usage",
+            "there is nothing to compare it with.",
+            "Give a candidate too, or a run of several variants.",
         )
     if html is not None:
         refuse_to_overwrite(html, paths)
@@ -134,16 +132,16 @@ def command(
             sides = [[side] for side in (base, *candidates)]
             write_report(sides, html, settings=with_gate_options(settings, options))
     finally:
-        print_comparison(result, output_format)
+        print_comparison(result, [base, *candidates], output_format, sys.exception())
 
 
-def print_comparison(comparison: "Comparison", output_format: str) -> None:
+def print_comparison(
+    comparison: "Comparison",
+    runs: Sequence[Path],
+    output_format: str,
+    error: BaseException | None = None,
+) -> None:
     from overlaptrace.output.regression.comparison import comparison_csv, comparison_document
 
-    print_result(
-        output_format,
-        comparison,
-        comparison.warnings,
-        document=lambda: comparison_document(comparison),
-        csv=lambda: comparison_csv(comparison),
-    )
+    sides = [[run] for run in runs]
+    print_result(output_format, comparison, comparison_document, comparison_csv, sides, error=error)

@@ -34,13 +34,9 @@ def print_experiment(
     except InputError as error:
         raise error.reworded(f"{error}\nThe traces are kept in {recorded.folder}.") from None
     ranking = rank_variants(variants, settings.gate, comparison)
-    print_result(
-        output_format,
-        ranking,
-        ranking.warnings,
-        document=lambda: ranking_document(ranking),
-        csv=lambda: ranking_csv(ranking),
-    )
+    folders = {each.name: each.folder.path for each in recorded.variants}
+    sides = [[folders[each.name]] for each in ranking.variants]
+    print_result(output_format, ranking, ranking_document, ranking_csv, sides)
 
 
 def is_clear(runs: Sequence[Path], settings: Settings, *, looks: int, by_ranking: bool) -> bool:

@@ -1,3 +1,4 @@
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -45,20 +46,27 @@ def command(
 
     PATH is a trace, a folder of traces or a run folder. Give all ranks to have waiting told apart
     from transfer.
+
+    Findings are ranked by what a replay of their remedy gains in one step. Gains do not add up.
+    ≤ marks a bound, and "Candidate" a remedy that the trace cannot prove to apply. Modules and
+    lines need `record --stacks`, or torch.profiler's with_stack=True.
     """
-    from overlaptrace.api import explain
+    from overlaptrace.api import can_be_replayed, explain_graph
     from overlaptrace.output.analysis.explanation import explanation_csv, explanation_document
     from overlaptrace.output.analysis.user_code import why_no_code
     from overlaptrace.output.render.terminal import console
 
-    explanation = explain(paths, settings=settings, link=link, unprofiled_step=unprofiled_step)
-    if output_format in ("json", "csv") and (reason := why_no_code(explanation, by)):
+    explanation, graph = explain_graph(paths, None, settings, None, link, unprofiled_step)
+    is_replayed = output_format != "brief" or can_be_replayed(graph)
+    del graph  # Printing needs the room.
+    if output_format in ("json", "brief", "csv") and (reason := why_no_code(explanation, by)):
         click.echo(reason, err=True)
     width = console().width if output_format == "table" else 120
     print_result(
         output_format,
         explanation,
-        explanation.warnings,
-        document=lambda: explanation_document(explanation, every_row, width, by),
-        csv=lambda: explanation_csv(explanation, by),
+        partial(explanation_document, every_row=every_row, width=width, by=by),
+        partial(explanation_csv, by=by),
+        [paths],
+        can_be_replayed=is_replayed,
     )

@@ -1,5 +1,6 @@
 """`overlaptrace gate`."""
 
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -37,6 +38,11 @@ def command(
 
     Each is a trace, a folder of traces, a run folder or a saved `analyze --format json` result.
 
+    Overlap, exposed time and step time are judged for the typical step, overall and on the worst
+    rank. A faster step excuses more exposed time, unless --strict. Nothing excuses a broken
+    budget. Launches are the samples, so record several a side with `record --repeats`; with one,
+    only a large change is certain. Flags win over [gate] in the settings file.
+
     \b
     Exit codes: 0 pass, 1 regression, 2 cannot be judged, 3 inconclusive.
     """
@@ -44,6 +50,8 @@ def command(
     from overlaptrace.output.files import refuse_to_overwrite, remove_earlier_verdict
 
     outputs = {flag: path for flag in _OUTPUT_FLAGS if (path := options.pop(flag.lstrip("-")))}
+    if output_format in ("json", "brief") and outputs.get("--json") == Path("/dev/stdout"):
+        del outputs["--json"]  # Standard output gets one document.
     # Every mistake in the command is found before any file is touched.
     settings = with_gate_options(settings, options)
     config = click.get_current_context().params["config"]
@@ -63,7 +71,7 @@ def command(
 
             write_report([[base], [candidate]], html, settings=settings, gate=result)
     finally:
-        _print(result, output_format)
+        _print(result, [[base], [candidate]], output_format, sys.exception())
     click.get_current_context().exit(result.exit_code)
 
 
@@ -102,7 +110,9 @@ def _write_verdict(outputs: Mapping[str, Path], result: "GateResult") -> None:
         write_text(path, to_junit(result))
 
 
-def _print(result: "GateResult", output_format: str) -> None:
+def _print(
+    result: "GateResult", sides: list[list[Path]], output_format: str, error: BaseException | None
+) -> None:
     from overlaptrace.output.regression.junit import to_junit
     from overlaptrace.output.regression.verdict import verdict_csv, verdict_document
     from overlaptrace.output.render.terminal import print_warnings
@@ -111,10 +121,4 @@ def _print(result: "GateResult", output_format: str) -> None:
         print_warnings(result.warnings)
         click.echo(to_junit(result), nl=False)
     else:
-        print_result(
-            output_format,
-            result,
-            result.warnings,
-            document=lambda: verdict_document(result),
-            csv=lambda: verdict_csv(result),
-        )
+        print_result(output_format, result, verdict_document, verdict_csv, sides, error=error)

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 import click
 
-from overlaptrace.support.errors import ExitCode, InputError, OverlaptraceError
-from overlaptrace.support.text import printable
+from overlaptrace.cli.failure import Reply, report_failure
+from overlaptrace.support.errors import ExitCode
 
 # Each is a module of this package with a click command named `command`.
 COMMANDS = (
@@ -57,9 +57,14 @@ class _Commands(click.Group):
             _leave_broken_pipe()
 
 
-def _leave_broken_pipe() -> NoReturn:
+def _drop_output() -> None:
+    """Or Python would fail to flush it on leaving, and change the exit code."""
     for stream in (sys.stdout, sys.stderr):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _leave_broken_pipe() -> NoReturn:
+    _drop_output()
     sys.exit(_BROKEN_PIPE)
 
 
@@ -70,7 +75,22 @@ def cli() -> None:
 
     \b
     Exit codes: 0 success, 1 regression, 2 unusable input or usage,
-    3 inconclusive, 4 the profiled job failed.
+    3 inconclusive, 4 the profiled job failed, 130 interrupted.
+
+    Programs and agents: add --brief for a short JSON answer that names the next command. With
+    --brief or --format json, a failure is also one line of JSON on standard output, whose `error`
+    has a code, a message, the file and a remedy.
+
+    \b
+    The codes, by what is at fault:
+      the command   usage, bad_settings, no_match, bad_ref, bad_workload
+      an input      not_found, unreadable, wrong_format, damaged, too_large,
+                    incomplete, mixed_inputs
+      an output     cannot_write, would_overwrite
+      the question  change_refused, not_replayed, not_judged
+      the job       job_failed, nothing_captured
+      the machine   missing_dependency, worker_failed, system, interrupted
+      overlaptrace  internal
     """
 
 
@@ -80,43 +100,20 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             stream.reconfigure(errors="backslashreplace")
     try:
         code = _exit_code(arguments)
-    except OSError:  # Standard error is closed, so the failure could not even be reported.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+    except OSError:  # An output is closed or full, so the failure could not be reported.
+        _drop_output()
         code = ExitCode.UNUSABLE
     gc.freeze()  # Spares the interpreter a last search for garbage among polars' objects.
     sys.exit(code)
 
 
 def _exit_code(arguments: Sequence[str] | None) -> int:
+    reply = Reply.guessed_from(sys.argv[1:] if arguments is None else arguments)
     try:
-        return int(cli.main(arguments, prog_name="overlaptrace", standalone_mode=False) or 0)
-    except click.ClickException as error:
-        error.show()
-        return ExitCode.UNUSABLE
-    except (click.Abort, KeyboardInterrupt):
-        click.echo("Interrupted.", err=True)
-        return ExitCode.INTERRUPTED
-    except OverlaptraceError as error:
-        return _fail(error)
-    except OSError as error:
-        return _fail(InputError(f"{error.filename or 'input or output'}: {error.strerror}."))
-    except SystemExit as error:
+        code = cli.main(arguments, prog_name="overlaptrace", standalone_mode=False, obj=reply)
+        return int(code or 0)
+    except BaseException as error:  # A panic in polars is not an Exception.
         # A user's workload may call sys.exit; only a verdict may exit 1.
-        if error.code in (None, 0, _BROKEN_PIPE):
+        if isinstance(error, SystemExit) and error.code in (None, 0, _BROKEN_PIPE):
             raise
-        return _fail(InputError(f"something that this command imported exited with {error.code}."))
-    except BaseException as error:  # noqa: BLE001 - a panic in polars is not an Exception
-        if os.environ.get("OVERLAPTRACE_DEBUG"):
-            sys.excepthook(type(error), error, error.__traceback__)
-        return _fail(
-            InputError(
-                f"unexpected {type(error).__name__}: {error}\nThis is a bug in overlaptrace. "
-                "Set OVERLAPTRACE_DEBUG=1 for a traceback to report."
-            )
-        )
-
-
-def _fail(error: OverlaptraceError) -> int:
-    message = "\n".join(map(printable, str(error).split("\n")))
-    click.echo(f"{click.style('error:', fg='red', bold=True)} {message}", err=True)
-    return error.exit_code
+        return report_failure(error, reply)

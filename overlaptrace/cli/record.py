@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from overlaptrace.cli.common import PATH, config_option, format_option
+from overlaptrace.cli.common import PATH, config_option, format_option, stacked
 
 if TYPE_CHECKING:
     from overlaptrace.model.settings import Settings
@@ -24,6 +24,15 @@ sync_events_option = click.option(
     "--sync-events/--no-sync-events",
     default=None,
     help="Record which CUDA event each wait is for [default: with torch, not with nsight].",
+)
+emulate_options = stacked(
+    click.option(
+        "--emulate",
+        type=int,
+        metavar="N",
+        help="Run one process as a rank of N, on one GPU or none, and end it once it is measured.",
+    ),
+    click.option("--emulate-rank", type=int, metavar="R", help="Which rank that is [default: 0]."),
 )
 
 
@@ -49,10 +58,7 @@ sync_events_option = click.option(
     "--stacks", is_flag=True, help="Record modules and Python stacks too, which slows the host."
 )
 @click.option("--stop", is_flag=True, help="End the job once it has been captured and timed.")
-@click.option(
-    "--emulate", type=int, metavar="N", help="Run one process as a rank of N. Implies --stop."
-)
-@click.option("--emulate-rank", type=int, metavar="R", help="Which rank that is [default: 0].")
+@emulate_options
 @click.option(
     "--link",
     "links",
@@ -110,8 +116,10 @@ def command(
 ) -> int:
     """Profile an unmodified PyTorch job, or compare variants of it.
 
-    Steps are found from its optimiser. Standard output stays the job's own. On several nodes,
-    run this on each with the same --out. An experiment carries on from what --out holds.
+    Steps are found from its optimiser. Standard output stays the job's own, so a program should
+    read --brief or --format json from a --figures file; an error in JSON is its last line. On
+    several nodes, run this on each with the same --out. An experiment carries on from what --out
+    holds.
 
     \b
     overlaptrace record -- torchrun --nproc-per-node 2 train.py
@@ -168,7 +176,9 @@ def _repeats(
         least = least or settings.gate.launches or 1
         return Repeats(least, least, lambda runs: True)
     if len(design) < 2:
-        raise InputError("--max-repeats needs variants to compare. Give --sweep, or --ref twice.")
+        raise InputError(
+            "--max-repeats needs variants to compare.", "Give --sweep, or --ref twice."
+        )
     if least is not None and least > most:
         raise InputError(f"--repeats {least} is more than --max-repeats {most}.")
     from overlaptrace.cli.experiment import is_clear
@@ -199,7 +209,9 @@ def _check_figures(path: Path | None) -> None:
     if path is None or path == _STANDARD_OUTPUT:
         return
     if path.exists():
-        raise InputError(f"{path}: it exists already. Give --figures a new file, or -.")
+        raise InputError.about(
+            path, "would_overwrite", "it exists already.", "Give --figures a new file, or -."
+        )
     make_folder(path.parent)
     check_writable(path.parent)
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 import click
 
 from overlaptrace.cli.common import PATH, config_option, format_option
-from overlaptrace.cli.record import sync_events_option
+from overlaptrace.cli.failure import Reply
+from overlaptrace.cli.record import emulate_options, sync_events_option
 
 if TYPE_CHECKING:
     from overlaptrace.model.settings import Settings
@@ -42,10 +43,7 @@ _ONE_OR_MORE = click.IntRange(min=1)
     type=_ONE_OR_MORE,
     help="Launches of each variant, in turn [default: the setting gate.launches, or 1].",
 )
-@click.option(
-    "--emulate", type=int, metavar="N", help="Run one process as a rank of N, on one GPU or none."
-)
-@click.option("--emulate-rank", type=int, metavar="R", help="Which rank that is [default: 0].")
+@emulate_options
 @click.option(
     "--link",
     "links",
@@ -111,6 +109,7 @@ def command(
     workload = Workload(name)
     emulation = choose_emulation(workload, emulate, emulate_rank, links, device)
     cluster = find_cluster(ranks, timeout, emulation)
+    Reply.current().is_given = not cluster.leads  # The processes share one standard output.
     with cluster.sharing_failures():
         chosen = choose_device(device, cluster)
         setup = planning.Setup(

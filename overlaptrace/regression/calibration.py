@@ -18,7 +18,7 @@ from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import count_of
 from overlaptrace.support.units import time_ns
 
-_FEWEST_MEASURED = 3
+FEWEST_MEASURED = 3
 _ENOUGH_MEASURED = 8
 _FEWEST_ADVISED = 5
 _POWER = 0.9
@@ -91,10 +91,10 @@ def calibrate_result(
 def _require_repeats(side: SampledRun, settings: GateSettings) -> None:
     if faults := side_faults(side, settings.skip_steps):
         raise InputError("\n".join(faults), code="not_judged")
-    if len(side.launches) < _FEWEST_MEASURED:
+    if len(side.launches) < FEWEST_MEASURED:
         raise InputError(
             f"{side.name} has {count_of(len(side.launches), 'launch')}, and measuring the noise "
-            f"between launches takes at least {_FEWEST_MEASURED}.",
+            f"between launches takes at least {FEWEST_MEASURED}.",
             "Record one build about 10 times, for example with `overlaptrace run --repeats 10`.",
             code="not_judged",
         )

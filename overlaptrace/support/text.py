@@ -1,5 +1,6 @@
 """Numbers and names as people read them. Rounding happens here and nowhere else."""
 
+import json
 import re
 from collections.abc import Iterable
 
@@ -49,6 +50,20 @@ def count_of(count: int, noun: str) -> str:
 
 def shorten(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def clipped(text: str, width: int) -> str:
+    """At most `width` bytes as JSON. The middle goes, since a line number or remedy comes last."""
+    half, shown = width // 2, text
+    while len(json.dumps(shown)) > width:
+        half = half * 7 // 8
+        shown = f"{text[:half]}…{text[-half:]}"
+    return shown
+
+
+def shell_path(path: object) -> str:
+    """A path as an argument, which must not be taken for an option."""
+    return f"./{path}" if str(path).startswith("-") else str(path)
 
 
 def number_ranges(numbers: Iterable[int], most: int = 6) -> str:

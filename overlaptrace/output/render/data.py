@@ -17,23 +17,9 @@ FORMULA_START = r"^[=+\-@\t\r]"
 Record = Mapping[str, str | int | float | bool | None]
 
 
-def to_json(result: msgspec.Struct) -> str:
-    """Indented, but with each flat object on one line, so that saved results diff well."""
-    return _json(msgspec.to_builtins(result), "") + "\n"
-
-
-def _json(value: object, indent: str) -> str:
-    inner = indent + "  "
-    if isinstance(value, dict) and (len(indent) < 4 or any(map(_holds_objects, value.values()))):
-        lines = [f"{inner}{json.dumps(key)}: {_json(item, inner)}" for key, item in value.items()]
-        return "{\n" + ",\n".join(lines) + f"\n{indent}}}" if lines else "{}"
-    if isinstance(value, list | tuple) and _holds_objects(value):
-        return "[\n" + ",\n".join(inner + _json(item, inner) for item in value) + f"\n{indent}]"
-    return json.dumps(value, allow_nan=False)
-
-
-def _holds_objects(value: object) -> bool:
-    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], dict)
+def to_json(result: object) -> str:
+    """Indented, and in ASCII: msgspec's own encoder refuses a file name that is not UTF-8."""
+    return msgspec.json.format(json.dumps(msgspec.to_builtins(result), allow_nan=False)) + "\n"
 
 
 def to_csv(columns: Sequence[str], records: Iterable[Record]) -> str:

@@ -1,0 +1,1 @@
+"""What `--brief` prints: the top of a result, and the command to run next."""
