@@ -3,7 +3,7 @@
     PYTHONPATH=. python benchmarks/predict.py --traces FOLDER --work FOLDER [PART]...
 
 The parts are replay, inference, laws, reruns, pairs, speed and size. `--traces` holds
-the real traces of docs/predict.md. Launches and generated inputs are kept in `--work` for reuse.
+the traces of `make traces`. Launches and generated inputs are kept in `--work` for reuse.
 """
 
 import shutil

@@ -1,4 +1,16 @@
-"""Tensor-parallel linears whose collectives overlap their GEMMs, in high precision or MXFP8."""
+"""Tensor-parallel linears whose collectives overlap their GEMMs, in high precision or MXFP8.
+
+`config.py` lists the methods that each GEMM can use:
+- `ring_exchange` multiplies one rank's tokens while another's travel. With `aggregate`, neighbours
+  first swap shards, which stays exposed, and a ring of half the ranks moves double shards.
+- `pipeline` cuts the GEMM into `num_splits` blocks. The last one's reduce-scatter stays exposed.
+- `bulk` runs a whole collective beside a whole GEMM that does not need it.
+
+Unlike in NeMo and TransformerEngine:
+- Transfers are NCCL or gloo calls on one side stream. Keys that tune userbuffers are refused.
+- A misspelt GEMM, or the knob without sequence parallelism, is an error.
+- There are no finer switches such as `tp_comm_overlap_ag`, and wgrad cannot be delayed.
+"""
 
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any

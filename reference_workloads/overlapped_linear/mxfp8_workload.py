@@ -1,4 +1,12 @@
-"""The `mxfp8-linear` workload: the column-wise gather for wgrad, after dgrad and under it."""
+"""The `mxfp8-linear` workload: the column-wise gather for wgrad, after dgrad and under it.
+
+Test changes on data with outliers. On Gaussian data both quantised forms hold the same values, so
+a wgrad that wrongly reuses the row-wise gather passes.
+
+It follows TransformerEngine at d90ced7; later versions gather through userbuffers. Unlike there,
+the GEMMs are emulated, scales are not padded, there is no E5M2, X and W are saved in high
+precision, and scales and elements are two gathers.
+"""
 
 from dataclasses import dataclass
 from typing import Any
