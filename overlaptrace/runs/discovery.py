@@ -82,7 +82,7 @@ class Inputs:
 def discover(paths: Sequence[Path], limits: Limits, scratch: Path) -> Inputs:
     """The trace files under `paths`. Archives are unpacked into `scratch`, the caller's own."""
     if not paths:
-        raise InputError(f"no input was given. {EXPECTED}")
+        raise InputError("no input was given.", EXPECTED, code="usage")
     paths = list({os.path.realpath(path): path for path in paths}.values())
     common = paths[0] if len(paths) == 1 else os.path.commonpath([p.absolute() for p in paths])
     inputs = Inputs(Path(os.path.abspath(common)).name)  # noqa: PTH100 - keeps a link's own name

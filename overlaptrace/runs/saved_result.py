@@ -58,12 +58,15 @@ def read_result(path: Path) -> SavedResult:
     envelope = decode_stored(path, text, _Envelope, SAVE_AGAIN)
     check_version(path, envelope.schema_version, SCHEMA_VERSION)
     if not envelope.ranks:
-        raise InputError(
-            f"{path}: this is the output of another command than analyze. {SAVE_AGAIN}"
+        raise InputError.about(
+            path,
+            "wrong_format",
+            "this is the output of another command than analyze, or a brief.",
+            SAVE_AGAIN,
         )
     result = decode_stored(path, text, SavedResult, SAVE_AGAIN)
     if (fault := _fault_in(result)) is not None:
-        raise InputError(f"{path}: {fault}. {SAVE_AGAIN}")
+        raise InputError.about(path, "damaged", f"{fault}.", SAVE_AGAIN)
     return result
 
 

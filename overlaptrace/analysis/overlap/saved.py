@@ -31,7 +31,9 @@ def load_result(path: Path) -> Analysis:
     try:
         summary = msgspec.convert(saved.summary, Summary, strict=False)
     except msgspec.ValidationError as error:
-        raise InputError(f"{path}: its summary is damaged: {error}. {SAVE_AGAIN}") from None
+        raise InputError.about(
+            path, "damaged", f"its summary is damaged: {error}.", SAVE_AGAIN
+        ) from None
     fields = asdict(saved)
     fields["summary"] = summary
     return Analysis(**fields)
