@@ -62,7 +62,7 @@ def named_as(path: Path, shown: Path) -> Iterator[None]:
 class ByteStream:
     """A file's content in blocks. Iterating gives text as UTF-8; `raw` gives any content."""
 
-    def __init__(self, path: Path, max_bytes: int, block_size: int = BLOCK_BYTES) -> None:
+    def __init__(self, path: Path, max_bytes: int, block_size: int | None = None) -> None:
         self.path = path
         self.position = 0
         """How much of the file on disk has been read."""
@@ -73,7 +73,7 @@ class ByteStream:
         self.is_plain = False
         """Set once the file has proved to be UTF-8 as it stands, so that offsets carry over."""
         self._max_bytes = max_bytes
-        self._block_size = block_size
+        self._block_size = block_size or BLOCK_BYTES
 
     def __iter__(self) -> Iterator[bytes]:
         rest = self.raw()

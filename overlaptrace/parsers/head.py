@@ -1,5 +1,6 @@
 """The start of a file, from which its format is told."""
 
+import json
 import re
 import sqlite3
 import sys
@@ -38,6 +39,8 @@ class Head:
     @cached_property
     def text(self) -> bytes:
         """The first text, as UTF-8 and without leading space."""
+        if json.detect_encoding(self.raw) == "utf-8":
+            return self.raw.lstrip()
         return _first(ByteStream(self.path, sys.maxsize, HEAD_BYTES), HEAD_BYTES).lstrip()
 
     @cached_property

@@ -1,6 +1,5 @@
 """Message sizes from what torch records about a collective."""
 
-import json
 import math
 from typing import Any
 
@@ -33,10 +32,10 @@ def byte_count(elements: int | None, dtype: Any) -> int | None:
     return natural(elements * size) if elements is not None and size else None
 
 
-def input_bytes(dims: bytes, types: bytes) -> int | None:
+def input_bytes(dims: Any, types: Any) -> int | None:
     """The size of an op's input tensors, where shapes were recorded."""
     try:
-        inputs = list(zip(json.loads(dims), json.loads(types), strict=True))
+        inputs = list(zip(dims, types, strict=True))
         sizes = [
             byte_count(math.prod(map(int, shape[:16])), dtype) for shape, dtype in inputs if dtype
         ]

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 import overlaptrace
 from overlaptrace.model.settings import Limits, Settings
+from overlaptrace.parsers import content as streams
 from overlaptrace.parsers.chrome import repair, scanner, segments
 from overlaptrace.parsers.chrome.file import scan_file
-from overlaptrace.parsers.kineto.columns import Columns
+from overlaptrace.parsers.kineto.columns import Columns, Detail
 from overlaptrace.parsers.reader import ReadOptions
 from tests.traces import ALL_REDUCE, GEMM, LAYOUTS, Builder, codes, simple
 
@@ -115,10 +116,18 @@ def test_segments_read_apart_give_the_same_columns(tmp_path, monkeypatch, layout
 
     def read(segment_map):
         options = ReadOptions(shown=path, limits=Limits(), segment_map=segment_map)
-        file = scan_file(path, options, Columns, lambda columns: columns.tables["kernel"].ts)
-        return [time for part in file.parts for time in part], file.repaired, file.tail
+        file = scan_file(path, options, lambda header: Columns(Detail()))
+        kernels = file.collected.tables["kernel"]
+        return kernels.columns, list(kernels.names), file.repaired, file.tail
 
-    assert read(map) == read(None)
+    def while_unpacking(function, items):  # Each is read before the next has been written.
+        return list(map(function, items))
+
+    whole = read(None)
+    assert read(while_unpacking) == whole
+    path.write_bytes(gzip.compress(path.read_bytes(), 1))
+    monkeypatch.setattr(streams, "BLOCK_BYTES", 100)
+    assert read(while_unpacking) == whole
 
 
 @pytest.mark.slow

@@ -1,21 +1,21 @@
 """The fields that every event of a Chrome trace has, and what takes the events of a scan."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 ABSENT = -1
 
 
 class Event(Struct, gc=False):
-    """A format adds `args`, a struct of the arguments that it needs. All others are skipped."""
-
     cat: str = ""
     name: str = ""
     pid: int | str = ABSENT
     tid: int | str = ABSENT
     ts: float = ABSENT
     dur: float = ABSENT
+    args: Raw = Raw(b"{}")
+    """Left as text, for `decode_args`: they are most of a file, and few events' are needed."""
 
     @property
     def is_work(self) -> bool:
@@ -30,3 +30,6 @@ class Collector(Protocol):
     def event_type(self) -> type[Event]: ...
 
     def add(self, events: list[Any]) -> None: ...
+
+    def extend(self, following: Self) -> None:
+        """Takes in what was kept of the next stretch."""

@@ -2,12 +2,18 @@
 
 import json
 import re
+from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from overlaptrace.parsers.chrome.events import ABSENT, Event
+
+_S = TypeVar("_S", bound=msgspec.Struct)
+
+REFUSALS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+"""What the typed decoder raises."""
 
 _KEYS = rb"(?:ph|cat|name|pid|tid|ts|dur|args|id|bp|s)"
 EVENT_OPENING = rb'\{\s*+"' + _KEYS + rb'"\s*+:'
@@ -60,6 +66,25 @@ def read_event(data: bytes, start: int, at_end: bool, model: type[Event]) -> Rea
     has_no_duration = fields.get("ph") in ("M", "i", "I", "s", "t", "f", "C")
     is_whole = event.cat and event.name and event.ts != ABSENT and event.dur != ABSENT
     return Reading(end - start, event, True, bool(is_whole or has_no_duration))
+
+
+def decode_args(events: Sequence[Event], model: type[_S]) -> tuple[list[_S], int]:
+    """The arguments of each event, and how many of the events had a damaged one among them."""
+    try:
+        return list_decoder(model).decode(b"[%b]" % b",".join([each.args for each in events])), 0
+    except REFUSALS:
+        if len(events) > 1:
+            apart = [decode_args([event], model) for event in events]
+            return [args for (args,), _ in apart], sum(damaged for _, damaged in apart)
+    text = bytes(events[0].args).decode(errors="replace")
+    given = _value(text)
+    args, whole = _convert(given if isinstance(given, dict) else {}, model)
+    return [args], not whole or "\ufffd" in text
+
+
+@cache
+def list_decoder(model: type[_S]) -> "msgspec.json.Decoder[list[_S]]":
+    return msgspec.json.Decoder(list[model], strict=False)  # type: ignore[valid-type]
 
 
 def nests_deeper(data: bytes, limit: int) -> bool:
@@ -146,25 +171,15 @@ def _salvage(text: str) -> dict[str, Any]:
 def _value(text: str) -> Any:
     try:
         return _JSON.decode(text)
-    except json.JSONDecodeError:
+    except (json.JSONDecodeError, RecursionError):
         return None
-
-
-def _convert(fields: dict[str, Any], model: type[Event]) -> tuple[Event, bool]:
-    """The event, and whether every field had a usable type."""
-    given = fields.get("args")
-    args_type = next(field.type for field in _fields(model) if field.name == "args")
-    args, args_whole = _sound_fields(given if isinstance(given, dict) else {}, args_type)
-    own, whole = _sound_fields({key: fields[key] for key in fields if key != "args"}, model)
-    return model(**own | {"args": args_type(**args)}), whole and args_whole
 
 
 _fields = cache(msgspec.structs.fields)
 
 
-def _sound_fields(
-    given: dict[str, Any], model: type[msgspec.Struct]
-) -> tuple[dict[str, Any], bool]:
+def _convert(given: dict[str, Any], model: type[_S]) -> tuple[_S, bool]:
+    """The fields that have a usable type, and whether all had."""
     sound: dict[str, Any] = {}
     whole = True
     for field in _fields(model):
@@ -180,4 +195,4 @@ def _sound_fields(
                 sound[field.name] = msgspec.convert(value, field.type, strict=False)
         except (msgspec.ValidationError, RecursionError):
             whole = False
-    return sound, whole
+    return model(**sound), whole

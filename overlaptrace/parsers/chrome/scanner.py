@@ -10,13 +10,13 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-import msgspec
-
 from overlaptrace.model.settings import Limits
 from overlaptrace.parsers.chrome.events import Event
 from overlaptrace.parsers.chrome.repair import (
     EVENT_OPENING,
     LIST_END,
+    REFUSALS,
+    list_decoder,
     nests_deeper,
     read_event,
 )
@@ -57,6 +57,11 @@ class Scanner:
     def offset(self) -> int:
         return self._data_offset + self._at
 
+    @property
+    def file_end(self) -> int | None:
+        """The content's length, once all of it has been read."""
+        return self._data_offset + len(self._data) if self._exhausted else None
+
     def read_header(self) -> bytes | None:
         """Moves to the first event and returns what came before; None for a bare list."""
         self._fill(_LOOKAHEAD)
@@ -85,7 +90,6 @@ class Scanner:
 
     def events(self, model: type[Event], stop: int | None = None) -> Iterator[list[Event]]:
         """Yields events up to the first that follows a boundary at or after `stop`."""
-        decoder = msgspec.json.Decoder(list[model], strict=False)  # type: ignore[valid-type]
         chunk_bytes = CHUNK_BYTES
         suspect_end = 0
         while (stop is None or self.offset <= stop) and self._at_event():
@@ -93,7 +97,7 @@ class Scanner:
             size = chunk_bytes if suspect <= 0 else suspect // 2 if suspect > _SMALLEST_CHUNK else 0
             if stop is not None:
                 size = max(0, min(size, stop - self.offset))
-            events = self._decode_chunk(decoder, size)
+            events = self._decode_chunk(model, size)
             if events is not None:
                 yield events
                 chunk_bytes = min(2 * chunk_bytes, CHUNK_BYTES) if suspect <= 0 else chunk_bytes
@@ -102,9 +106,7 @@ class Scanner:
             else:
                 yield self._read_one(model)
 
-    def _decode_chunk(
-        self, decoder: "msgspec.json.Decoder[list[Event]]", size: int
-    ) -> list[Event] | None:
+    def _decode_chunk(self, model: type[Event], size: int) -> list[Event] | None:
         self._fill(size + _LOOKAHEAD)
         earliest = self._at + size
         boundary = _BOUNDARY.search(self._data, earliest, earliest + _LOOKAHEAD)
@@ -116,8 +118,8 @@ class Scanner:
         if limit < _DECODER_DEPTH and nests_deeper(chunk, limit + 1):
             return None
         try:
-            events = decoder.decode(chunk)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            events = list_decoder(model).decode(chunk)
+        except REFUSALS:
             return None
         self._at = boundary.end()
         return events

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,6 +30,11 @@ class KinetoReader(Reader):
         return bool(_FIRST_KEY.match(head.text)) and is_cut_in_its_first_lines
 
     def read(self, path: Path, options: ReadOptions) -> "list[RawProcess]":
-        from overlaptrace.parsers.kineto.reader import read_kineto
+        from overlaptrace.parsers.chrome.file import scan_file
+        from overlaptrace.parsers.kineto.columns import columns_for
 
-        return read_kineto(path, options)
+        file = scan_file(path, options, partial(columns_for, options.host))
+        # This brings in polars, which workers need not wait for.
+        from overlaptrace.parsers.kineto.reader import processes_of
+
+        return processes_of(file, path, options)

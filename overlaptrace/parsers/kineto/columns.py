@@ -1,29 +1,34 @@
-"""Turns decoded events into compact columns, a chunk at a time.
+"""Turns decoded events into compact columns, a batch at a time.
 
 Nothing here imports numpy or polars, so that a worker process starts quickly.
 """
 
 import re
+import struct
 import zlib
-from array import array
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, Self, TypeVar
 
 from overlaptrace.parsers.chrome.events import ABSENT
+from overlaptrace.parsers.chrome.repair import decode_args
 from overlaptrace.parsers.collectives import collective_of
 from overlaptrace.parsers.kineto import events as kinds
-from overlaptrace.parsers.kineto.events import Args, AutogradEvent, ExactEvent, KinetoEvent
+from overlaptrace.parsers.kineto.events import Args, ExactEvent, HostArgs, KinetoEvent, Shapes
 from overlaptrace.parsers.runtime_calls import call_kind
 from overlaptrace.parsers.sizes import byte_count, input_bytes, natural
 
 _K = TypeVar("_K")
+_Id = int | str
 
 _NO_STREAM = 2**32 - 1
 # The profiler lists it among the Python functions, even where it records none of those.
 _GARBAGE_COLLECTION = "Python GC"
 _MARKS = "overlaptrace:"
+_LISTS_A_GPU = re.compile(rb'"(device|compute)Properties"\s*:\s*\[\s*\{')
+_WITH_STACK = re.compile(rb'"with_stack"\s*:\s*(1|true)')
 
 
 class Message(NamedTuple):
@@ -41,8 +46,8 @@ class Message(NamedTuple):
 class Origin(NamedTuple):
     """All that an event says of the process that it came from."""
 
-    pid: int | str
-    rank: int | str | None
+    pid: _Id
+    rank: _Id | None
 
 
 class _Numbering(dict[_K, int]):
@@ -58,13 +63,12 @@ class Rows:
 
     def __init__(self) -> None:
         self.names = _Numbering[str]()
-        self.ts = array("d")
-        self.dur = array("d")
-        self.integers: defaultdict[str, array[int]] = defaultdict(_integers)
+        self.columns: defaultdict[str, bytearray] = defaultdict(bytearray)
+        """Eight bytes a row: floats in `ts` and `dur`, and integers in the others."""
         self.messages: list[Message] = []
 
     def __len__(self) -> int:
-        return len(self.ts)
+        return len(self.columns["ts"]) // 8
 
     def add(self, events: list[KinetoEvent], exact_times: bool, **integers: list[int]) -> None:
         names = self.names
@@ -74,17 +78,30 @@ class Rows:
             parts = [_whole_and_fraction(time) for time in times]
             times = [whole for whole, _ in parts]
             integers["fraction_ns"] = [fraction for _, fraction in parts]
-        self.ts.fromlist(times)
-        self.dur.fromlist([event.dur for event in events])
+        # `struct` packs three times as fast as `array`.
+        floats = struct.Struct(f"{len(events)}d")
+        self.columns["ts"] += floats.pack(*times)
+        self.columns["dur"] += floats.pack(*[event.dur for event in events])
         for column, values in integers.items():
-            try:
-                self.integers[column].fromlist(values)
-            except OverflowError:
-                self.integers[column].fromlist(list(map(_in_63_bits, values)))
+            self.columns[column] += _packed(values)
+
+    def extend(self, following: Self, origins: list[int]) -> None:
+        """`origins` has the number here of each origin there."""
+        first = len(self)
+        self.messages += [each._replace(row=first + each.row) for each in following.messages]
+        numberings = {"name": [self.names[name] for name in following.names], "origin": origins}
+        for column, values in following.columns.items():
+            numbers = numberings.get(column)
+            self.columns[column] += (
+                _packed([numbers[i] for i in memoryview(values).cast("q")]) if numbers else values
+            )
 
 
-def _integers() -> "array[int]":
-    return array("q")
+def _packed(integers: list[int]) -> bytes:
+    try:
+        return struct.pack(f"{len(integers)}q", *integers)
+    except struct.error:
+        return _packed(list(map(_in_63_bits, integers)))
 
 
 def _in_63_bits(identifier: int) -> int:
@@ -99,7 +116,7 @@ def _whole_and_fraction(time: float | Decimal) -> tuple[float, int]:
     return int(exact), round(exact % 1 * 1000)
 
 
-def id_number(identifier: int | str) -> int:
+def id_number(identifier: _Id) -> int:
     """An id as a number. Old files write them as text, such as `stream 7`."""
     if isinstance(identifier, int):
         return _in_63_bits(identifier)
@@ -107,8 +124,23 @@ def id_number(identifier: int | str) -> int:
     return int(digits[1]) if digits else zlib.crc32(identifier.encode())
 
 
-def _devices(events: list[KinetoEvent]) -> list[int]:
-    return [e.args.device if e.args.device >= 0 else id_number(e.pid) for e in events]
+def _devices(events: list[KinetoEvent], args: list[Args]) -> list[int]:
+    return _or_from([each.device for each in args], (event.pid for event in events))
+
+
+def _or_from(numbers: list[int], ids: Iterable[_Id]) -> list[int]:
+    """`numbers`, of which those that are absent come from `ids`."""
+    if min(numbers) >= 0:
+        return numbers
+    return [n if n >= 0 else id_number(each) for n, each in zip(numbers, ids, strict=True)]
+
+
+def _host_args(events: list[KinetoEvent]) -> list[HostArgs]:
+    return decode_args(events, HostArgs)[0]
+
+
+def _origins(events: list[KinetoEvent], args: list[HostArgs]) -> set[tuple[_Id, _Id | None]]:
+    return {(event.pid, own.rank) for event, own in zip(events, args, strict=True)}
 
 
 def _text(value: object) -> str | None:
@@ -119,32 +151,50 @@ def _number(value: object) -> int:
     return ABSENT if (number := natural(value)) is None else number
 
 
-@dataclass
-class Columns:
-    """What a stretch of the event list holds. Each option costs time."""
+class Detail(NamedTuple):
+    """What to keep beyond the least. Each costs time."""
 
     exact_times: bool = False
-    with_origins: bool = False
-    """Gives each row an `origin`, its position in `origins`."""
-    with_ops: bool = True
+    origins: bool = False
+    """Gives each row an `origin`, its position in `Columns.origins`."""
+    ops: bool = True
     """Without, only the ops that may be steps, labels or collectives are kept."""
-    with_autograd: bool = False
+    autograd: bool = False
+
+
+@dataclass
+class Columns:
+    """What a stretch of the event list holds."""
+
+    detail: Detail
     tables: defaultdict[str, Rows] = field(default_factory=lambda: defaultdict(Rows))
     origins: _Numbering[Origin] = field(default_factory=_Numbering)
     groups: set[tuple[str, str | None, int | None, str | None]] = field(default_factory=set)
     """Name, description, size and members, as the arguments of collectives give them."""
-    kernel_sources: set[tuple[int | str, int | str | None, int]] = field(default_factory=set)
+    kernel_sources: set[tuple[_Id, _Id | None, int]] = field(default_factory=set)
     """The pid, rank and device of the kernels."""
-    call_sources: set[tuple[int | str, int | str | None]] = field(default_factory=set)
-    op_sources: set[tuple[int | str, int | str | None]] = field(default_factory=set)
+    call_sources: set[tuple[_Id, _Id | None]] = field(default_factory=set)
+    op_sources: set[tuple[_Id, _Id | None]] = field(default_factory=set)
     categories: set[str] = field(default_factory=set)
-    pid: int | None = None
+    pid: int = ABSENT
+    repaired: int = 0
+    """How much of the device work had a damaged argument."""
 
     @property
     def event_type(self) -> type[KinetoEvent]:
-        if self.exact_times:
-            return ExactEvent
-        return AutogradEvent if self.with_autograd else KinetoEvent
+        return ExactEvent if self.detail.exact_times else KinetoEvent
+
+    def extend(self, following: Self) -> None:
+        origins = [self.origins[each] for each in following.origins]
+        for name, rows in following.tables.items():
+            self.tables[name].extend(rows, origins)
+        self.groups |= following.groups
+        self.kernel_sources |= following.kernel_sources
+        self.call_sources |= following.call_sources
+        self.op_sources |= following.op_sources
+        self.categories |= following.categories
+        self.pid = following.pid if self.pid < 0 else self.pid
+        self.repaired += following.repaired
 
     def add(self, events: list[KinetoEvent]) -> None:
         by_category: defaultdict[str, list[KinetoEvent]] = defaultdict(list)
@@ -157,10 +207,13 @@ class Columns:
 
     def _add_work(self, events: list[KinetoEvent]) -> None:
         activity = kinds.WORK_CATEGORIES[kinds.category_of(events[0].cat)]
-        args = [event.args for event in events]
+        args, damaged = decode_args(events, Args)
+        self.repaired += damaged
         if activity == "kernel":
             self._add_messages(activity, args)
-            self.kernel_sources |= {(e.pid, e.args.rank, e.args.device) for e in events}
+            self.kernel_sources |= {
+                (e.pid, a.rank, a.device) for e, a in zip(events, args, strict=True)
+            }
             own = {
                 "grid": [(grid := each.grid).x * grid.y * grid.z for each in args],
                 "block": [(block := each.block).x * block.y * block.z for each in args],
@@ -170,41 +223,54 @@ class Columns:
         self._add_rows(
             activity,
             events,
-            device=_devices(events),
-            stream=[e.args.stream if e.args.stream >= 0 else id_number(e.tid) for e in events],
+            device=_devices(events, args),
+            stream=_or_from([each.stream for each in args], (event.tid for event in events)),
             correlation=[each.correlation for each in args],
             **own,
         )
 
     def _add_calls(self, events: list[KinetoEvent]) -> None:
         calls = [event for event in events if call_kind(event.name)]
-        self.call_sources |= {(event.pid, event.args.rank) for event in calls}
-        self._add_host_rows("calls", calls, correlation=[e.args.correlation for e in calls])
+        args = _host_args(calls)
+        self.call_sources |= _origins(calls, args)
+        self._add_host_rows("calls", calls, correlation=[each.correlation for each in args])
 
     def _add_annotations(self, events: list[KinetoEvent]) -> None:
         self._add_host_rows("annotations", events, bytes=list(map(_message_bytes, events)))
 
     def _add_ops(self, events: list[KinetoEvent]) -> None:
-        if self.with_ops:
-            if not self.call_sources:  # Ops tell processes apart only where nothing is launched.
-                self.op_sources |= {(event.pid, event.args.rank) for event in events}
-            self._add_host_rows("ops", events)
-            if self.with_autograd:
-                self._add_autograd(cast("list[AutogradEvent]", events))
-        else:
-            self._note_pid(events)
-            self._add_host_rows("ops", [event for event in events if "::" not in event.name])
-        if described := [event for event in events if event.args.collective is not None]:
-            self._add_messages("messages", [event.args for event in described])
-            self._add_host_rows("messages", described)
+        self._note_pid(events)
+        # `record_param_comms`, which describes a collective, is one of these.
+        bare = [event for event in events if "::" not in event.name]
+        self._add_host_rows("ops", events if self.detail.ops else bare)
+        if self.detail.ops and not self.call_sources:
+            self._note_op_sources(events)
+        if self.detail.autograd:
+            self._add_autograd(events)
+        args, _ = decode_args(bare, Args)
+        if described := [row for row, each in enumerate(args) if each.collective is not None]:
+            self._add_messages("messages", [args[row] for row in described])
+            self._add_host_rows("messages", [bare[row] for row in described])
 
-    def _add_autograd(self, ops: list[AutogradEvent]) -> None:
-        own = [op for op in ops if op.args.sequence is not None or "autograd::" in op.name]
+    def _note_op_sources(self, ops: list[KinetoEvent]) -> None:
+        """Ops tell processes apart where nothing is enqueued."""
+        # A script that adds ranks adds them to all of a trace's events.
+        if any(each.rank is not None for each in _host_args([ops[0], ops[-1]])):
+            self.op_sources |= _origins(ops, _host_args(ops))
+        else:
+            self.op_sources |= {(pid, None) for pid in {op.pid for op in ops}}
+
+    def _add_autograd(self, ops: list[KinetoEvent]) -> None:
+        own = [
+            (op, args)
+            for op, args in zip(ops, _host_args(ops), strict=True)
+            if args.sequence is not None or "autograd::" in op.name
+        ]
         self._add_host_rows(
             "autograd",
-            list(own),
-            sequence=[_number(op.args.sequence) for op in own],
-            forward_thread=[_number(op.args.forward_thread) for op in own],
+            [op for op, _ in own],
+            sequence=[_number(args.sequence) for _, args in own],
+            forward_thread=[_number(args.forward_thread) for _, args in own],
         )
 
     def _add_python_functions(self, events: list[KinetoEvent]) -> None:
@@ -212,7 +278,7 @@ class Columns:
         if collections := [event for event in events if event.name == _GARBAGE_COLLECTION]:
             self._add_annotations(collections)
             events = [event for event in events if event.name != _GARBAGE_COLLECTION]
-        if self.with_ops:
+        if self.detail.ops:
             for table, is_mark in (("python", False), ("marks", True)):
                 own = [e for e in events if e.name.startswith(_MARKS) == is_mark]
                 self._add_host_rows(table, own)
@@ -222,14 +288,15 @@ class Columns:
             numbers = (each if type(each) is int else natural(each) for each in values)
             return [ABSENT if each in (None, _NO_STREAM) else each or 0 for each in numbers]
 
+        args, _ = decode_args(events, Args)
         self._add_rows(
             "syncs" if kinds.category_of(events[0].cat) == kinds.SYNC else "records",
             events,
-            device=_devices(events),
-            correlation=[event.args.correlation for event in events],
-            own_stream=known([event.args.stream for event in events]),
-            on_stream=known([event.args.on_stream for event in events]),
-            on_correlation=known([event.args.on_correlation for event in events]),
+            device=_devices(events, args),
+            correlation=[each.correlation for each in args],
+            own_stream=known([each.stream for each in args]),
+            on_stream=known([each.on_stream for each in args]),
+            on_correlation=known([each.on_correlation for each in args]),
         )
 
     def _add_messages(self, table: str, args: list[Args]) -> None:
@@ -242,7 +309,7 @@ class Columns:
                     self.groups.add((message.group, description, message.group_size, ranks))
 
     def _note_pid(self, events: list[KinetoEvent]) -> None:
-        if self.pid is None:
+        if self.pid < 0:
             self.pid = id_number(events[0].pid)
 
     def _add_host_rows(self, table: str, events: list[KinetoEvent], **integers: list[int]) -> None:
@@ -252,9 +319,17 @@ class Columns:
             self._add_rows(table, events, thread=threads, **integers)
 
     def _add_rows(self, table: str, events: list[KinetoEvent], **integers: list[int]) -> None:
-        if self.with_origins:
-            integers["origin"] = [self.origins[Origin(e.pid, e.args.rank)] for e in events]
-        self.tables[table].add(events, self.exact_times, **integers)
+        if self.detail.origins:
+            pairs = zip(events, _host_args(events), strict=True)
+            integers["origin"] = [self.origins[Origin(e.pid, args.rank)] for e, args in pairs]
+        self.tables[table].add(events, self.detail.exact_times, **integers)
+
+
+def columns_for(host: bool, header: bytes) -> Columns:
+    """Empty columns, with the detail that a file with this header will likely need."""
+    # On a CPU the ops are the work. Elsewhere they are most of the file, and no figure needs them.
+    ops = host or not _LISTS_A_GPU.search(header)
+    return Columns(Detail(ops=ops, autograd=ops and bool(_WITH_STACK.search(header))))
 
 
 _READERS = {
@@ -271,7 +346,8 @@ _READERS = {
 def _message_bytes(event: KinetoEvent) -> int:
     if not event.name.startswith(("nccl:", "gloo:")):
         return ABSENT
-    size = input_bytes(bytes(event.args.input_dims), bytes(event.args.input_types))
+    (shapes,), _ = decode_args([event], Shapes)
+    size = input_bytes(shapes.dims, shapes.types)
     return ABSENT if size is None else size
 
 

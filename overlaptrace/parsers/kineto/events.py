@@ -1,9 +1,9 @@
-"""The fields of a trace event that are worth decoding. The decoder skips all others."""
+"""The fields and arguments of an event that are worth decoding. All others are skipped."""
 
 from decimal import Decimal
 from typing import Annotated, Any
 
-from msgspec import Meta, Raw, Struct, field
+from msgspec import Meta, Struct, field
 
 from overlaptrace.parsers.chrome.events import ABSENT, Event
 
@@ -46,17 +46,31 @@ class Dimensions(Struct, array_like=True, frozen=True, gc=False):
     z: MinorExtent = 1
 
 
-class Args(Struct, frozen=True, gc=False):
-    """The rare fields are untyped: writers disagree on them, and they are checked on use."""
+class HostArgs(Struct, gc=False):
+    """All that is needed of most ops and calls. Every field slows the search for every key."""
 
     correlation: int = ABSENT
+    rank: int | str | None = None
+    """Added by scripts that merge the traces of several ranks."""
+    sequence: Any = field(default=None, name="Sequence number")
+    forward_thread: Any = field(default=None, name="Fwd thread id")
+
+
+class Shapes(Struct, gc=False):
+    dims: Any = field(default=None, name="Input Dims")
+    types: Any = field(default=None, name="Input type")
+
+
+class Args(Struct, gc=False):
+    """The rare fields are untyped: writers disagree on them, and they are checked on use."""
+
     device: int = ABSENT
     stream: int = ABSENT
+    correlation: int = ABSENT
     grid: Dimensions = Dimensions(0)
     block: Dimensions = Dimensions(0)
     bytes: int = ABSENT
     rank: int | str | None = None
-    """Added by scripts that merge the traces of several ranks."""
     collective: Any = field(default=None, name="Collective name")
     elements_in: Any = field(default=None, name="In msg nelems")
     elements_out: Any = field(default=None, name="Out msg nelems")
@@ -70,31 +84,15 @@ class Args(Struct, frozen=True, gc=False):
     seq: Any = field(default=None, name="Seq")
     on_stream: Any = field(default=None, name="wait_on_stream")
     on_correlation: Any = field(default=None, name="wait_on_cuda_event_record_corr_id")
-    # Every op carries these, and only a collective's are needed.
-    input_dims: Raw = field(default=Raw(), name="Input Dims")
-    input_types: Raw = field(default=Raw(), name="Input type")
 
 
 class KinetoEvent(Event, gc=False):
-    args: Args = Args()
-
     @property
     def is_work(self) -> bool:
         return category_of(self.cat) in WORK_CATEGORIES
 
 
-class AutogradArgs(Args, frozen=True, gc=False):
-    sequence: Any = field(default=None, name="Sequence number")
-    forward_thread: Any = field(default=None, name="Fwd thread id")
-
-
-class AutogradEvent(KinetoEvent, gc=False):
-    """For a trace with stacks, in which backward work is tied to the forward that made it."""
-
-    args: AutogradArgs = AutogradArgs()
-
-
-class ExactEvent(AutogradEvent, gc=False):
+class ExactEvent(KinetoEvent, gc=False):
     """For fractional microseconds since the epoch, which a float resolves only to 250 ns."""
 
     ts: Decimal = Decimal(ABSENT)  # type: ignore[assignment]

@@ -8,7 +8,7 @@ import polars as pl
 
 from overlaptrace.parsers.chrome.events import ABSENT
 from overlaptrace.parsers.kineto.columns import Columns, Origin, id_number
-from overlaptrace.parsers.kineto.tables import ACTIVITIES, Frames, Part, joined
+from overlaptrace.parsers.kineto.tables import ACTIVITIES, Frames
 from overlaptrace.parsers.sizes import natural
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.grouping import grouped
@@ -19,35 +19,28 @@ _RANK_IN_PID = re.compile(r"(?i)rank\W?_?([0-9]{1,7})")
 _PLACE_IN_PID = re.compile(r"\[TP(?P<tp>\d{1,7})(-DP(?P<dp>\d+))?(-PP(?P<pp>\d+))?(-EP\d+)?\] ")
 
 
-def is_merged(parts: Sequence[Columns]) -> bool:
-    kernels = {source for part in parts for source in part.kernel_sources}
-    hosts = {each for part in parts for each in (part.call_sources if kernels else part.op_sources)}
+def is_merged(columns: Columns) -> bool:
+    kernels = columns.kernel_sources
+    hosts = columns.call_sources if kernels else columns.op_sources
     ranks = {natural(source[1]) for source in (*kernels, *hosts)} - {None}
     pids = {str(pid) for pid, _ in hosts if pid != ABSENT}
-    return len(ranks) > 1 or len(pids) > 1 or _share_a_device(parts)
+    return len(ranks) > 1 or len(pids) > 1 or _share_a_device(columns)
 
 
-def _share_a_device(parts: Sequence[Columns]) -> bool:
+def _share_a_device(columns: Columns) -> bool:
     """Whether several pids claim one device. In one rank's own trace, a device has one pid."""
-    claims = {(str(pid), device) for part in parts for pid, _, device in part.kernel_sources}
+    claims = {(str(pid), device) for pid, _, device in columns.kernel_sources}
     devices = [device for _, device in claims if device != ABSENT]
     return len(set(devices)) < len(devices)
 
 
 def split_ranks(
-    path: Path, parts: Sequence[Part], base_ns: int
+    path: Path, columns: Columns, frames: Frames
 ) -> Iterator[tuple[Frames, int | None, int | None]]:
-    """Each rank's frames, with its rank and pid where known. `parts` have their origins."""
-    origins = list(dict.fromkeys(each for part in parts for each in part.columns.origins))
-    numbers = {origin: number for number, origin in enumerate(origins)}
-    for part in parts:
-        renumbered = pl.Series([numbers[each] for each in part.columns.origins], dtype=pl.Int64)
-        for name, frame in part.frames.items():
-            part.frames[name] = frame.with_columns(origin=renumbered.gather(frame["origin"]))
-    origins = _with_ranks_from_places(origins)
-    frames = joined([part.frames for part in parts], base_ns)
+    """Each rank's frames, with its rank and pid where known. `columns` has their origins."""
+    origins = _with_ranks_from_places(list(columns.origins))
     working = _present(frames, ACTIVITIES if "kernel" in frames else ["ops"])
-    members = _members(path, frames, origins, working, [part.columns for part in parts])
+    members = _members(path, frames, origins, working, columns)
     for own in members:
         kept = {name: frame.filter(_ORIGIN.is_in(own)) for name, frame in frames.items()}
         kept = {name: frame for name, frame in kept.items() if frame.height}
@@ -88,12 +81,12 @@ def _rank(origin: Origin) -> int | None:
 
 
 def _members(
-    path: Path, frames: Frames, origins: list[Origin], working: list[int], parts: list[Columns]
+    path: Path, frames: Frames, origins: list[Origin], working: list[int], columns: Columns
 ) -> list[list[int]]:
     """For each rank, the origins that belong to it; one that did work comes first."""
     ranks = {_rank(origins[number]) for number in working}
     key = _rank if len(ranks) > 1 and None not in ranks else lambda origin: str(origin.pid)
-    if key is not _rank and "kernel" in frames and not _share_a_device(parts):
+    if key is not _rank and "kernel" in frames and not _share_a_device(columns):
         processes = len({origins[number].pid for number in _present(frames, ["calls"])})
         raise InputError.about(
             path,

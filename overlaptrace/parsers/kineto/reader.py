@@ -1,10 +1,7 @@
 """One torch.profiler file in, the events of its process, or of those merged in it, out."""
 
-import dataclasses
-import re
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -13,9 +10,8 @@ from overlaptrace.model.trace import empty
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.parsers.chrome.file import ScannedFile, scan_file
 from overlaptrace.parsers.foreign import refuse_foreign_events
-from overlaptrace.parsers.head import Head
 from overlaptrace.parsers.identity import Group, Identity
-from overlaptrace.parsers.kineto.columns import Columns
+from overlaptrace.parsers.kineto.columns import Columns, Detail
 from overlaptrace.parsers.kineto.events import (
     ANNOTATION,
     PYTHON_FUNCTION,
@@ -24,71 +20,66 @@ from overlaptrace.parsers.kineto.events import (
 )
 from overlaptrace.parsers.kineto.merged import is_merged, split_ranks
 from overlaptrace.parsers.kineto.metadata import Metadata, parse_metadata, process_group
-from overlaptrace.parsers.kineto.tables import Part, joined, raw_process, to_part
+from overlaptrace.parsers.kineto.tables import Frames, Tables, raw_process, to_tables
 from overlaptrace.parsers.raw import HOST_EVENT, NO_USABLE_TIME, OPS, RawProcess
 from overlaptrace.parsers.reader import ReadOptions
+from overlaptrace.parsers.sizes import natural
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import count_of
 
-_LISTS_A_GPU = re.compile(rb'"(device|compute)Properties"\s*:\s*\[\s*\{')
-_WITH_STACK = re.compile(rb'"with_stack"\s*:\s*(1|true)')
 
-
-def read_kineto(path: Path, options: ReadOptions) -> list[RawProcess]:
-    # On a CPU the ops are the work. Elsewhere they are most of the file, and no figure needs them.
-    head = Head(path).text
-    with_ops = options.host or not _LISTS_A_GPU.search(head)
-    says_stacks = bool(_WITH_STACK.search(head))
-    columns = partial(Columns, with_ops=with_ops, with_autograd=with_ops and says_stacks)
-    file = scan_file(path, options, columns, to_part)
-    categories = {category for part in file.parts for category in part.columns.categories}
-    refuse_foreign_events(options.shown, categories)
-    merged = is_merged([part.columns for part in file.parts])
-    exact_times = any(part.lost_precision for part in file.parts)
-    has_kernels = any(len(part.frames.get("kernel", ())) for part in file.parts)
-    if not with_ops and not has_kernels:
-        file.parts.clear()
-        return read_kineto(path, dataclasses.replace(options, host=True))
-    has_stacks = with_ops and PYTHON_FUNCTION in categories
-    if merged or exact_times or (has_stacks and not says_stacks):
-        file.parts.clear()
-        columns = partial(Columns, exact_times, merged, with_ops, has_stacks)
-        file = scan_file(path, options, columns, to_part)
+def processes_of(file: ScannedFile[Columns], path: Path, options: ReadOptions) -> list[RawProcess]:
+    """The processes of a scanned file, which is scanned again if too little of it was kept."""
+    columns = file.collected
+    refuse_foreign_events(options.shown, columns.categories)
     metadata = parse_metadata(file.header, file.tail)
+    tables = to_tables(columns, metadata.base_ns)
+    if (needed := _detail_needed(columns, tables)) != columns.detail:
+        del tables
+        return processes_of(scan_file(path, options, lambda _: Columns(needed)), path, options)
     warnings = _damage_warnings(options.shown, file, metadata)
-    dropped = _dropped(file)
-    identity = _identity(file, metadata)
-    if "kernel" in categories and not has_kernels:
+    dropped = _dropped(file, tables)
+    identity = _identity(columns, metadata)
+    if "kernel" in columns.categories and not tables.has_kernels:
         raise InputError.about(
             options.shown,
             "damaged",
             "none of its GPU kernels has a usable start and duration.",
             "Record it again.",
         )
-    processes = list(_merged_processes(options.shown, file, metadata, identity)) if merged else []
-    if not processes:  # A merged file has none if it holds no work.
-        frames = joined([part.frames for part in file.parts], metadata.base_ns)
-        processes = [raw_process(frames, identity)]
+    merged = _merged_processes(options.shown, columns, tables.frames, identity)
+    # A merged file has none if it holds no work.
+    processes = list(merged if needed.origins else []) or [raw_process(tables.frames, identity)]
     for process in processes:
         process.warnings, process.dropped = list(warnings), dropped
-        if not with_ops:
+        if not needed.ops:
             process.ops, process.has_host = empty(OPS), False
         if process.work.is_empty():
             _refuse_gpu_job(options.shown, process, metadata)
     return processes
 
 
-def _identity(file: ScannedFile[Part], metadata: Metadata) -> Identity:
-    pids = (part.columns.pid for part in file.parts)
+def _detail_needed(columns: Columns, tables: Tables) -> Detail:
+    kept = columns.detail
+    ops = kept.ops or not tables.has_kernels
+    return Detail(
+        exact_times=kept.exact_times or tables.lost_precision,
+        origins=kept.origins or is_merged(columns),
+        ops=ops,
+        autograd=kept.autograd or (ops and PYTHON_FUNCTION in columns.categories),
+    )
+
+
+def _identity(columns: Columns, metadata: Metadata) -> Identity:
     groups: dict[str, Group] = {}
-    for fields in sorted({each for part in file.parts for each in part.columns.groups}, key=repr):
+    for fields in sorted(columns.groups, key=repr):
         groups.setdefault(fields[0], process_group(*fields, metadata.world_size))
     groups |= {group.name: group for group in metadata.groups}
     return Identity(
         profiler="torch",
         rank=metadata.rank,
         world_size=metadata.world_size,
-        pid=next((pid for pid in pids if pid is not None and pid >= 0), None),
+        pid=natural(columns.pid),
         host=metadata.host,
         devices=metadata.devices,
         groups=tuple(groups.values()),
@@ -97,10 +88,10 @@ def _identity(file: ScannedFile[Part], metadata: Metadata) -> Identity:
 
 
 def _merged_processes(
-    path: Path, file: ScannedFile[Part], metadata: Metadata, first: Identity
+    path: Path, columns: Columns, merged: Frames, first: Identity
 ) -> Iterator[RawProcess]:
     """The file's metadata is that of one of its ranks, so only what holds for all is kept."""
-    ranks = list(split_ranks(path, file.parts, metadata.base_ns))
+    ranks = list(split_ranks(path, columns, merged))
     world_size = first.world_size if (first.world_size or 0) >= len(ranks) else None
     for frames, rank, pid in ranks:
         groups = tuple(
@@ -113,16 +104,17 @@ def _merged_processes(
         )
 
 
-def _dropped(file: ScannedFile[Part]) -> dict[str, dict[str, int]]:
+def _dropped(file: ScannedFile[Columns], tables: Tables) -> dict[str, dict[str, int]]:
     damaged = Counter[str]()
     for (category, name), count in file.dropped.items():
         could_be_work = category_of(category) in ("", ANNOTATION, *WORK_CATEGORIES)
         damaged[name if could_be_work else HOST_EVENT] += count
-    untimed = sum((part.untimed for part in file.parts), Counter[str]())
-    return {"damaged beyond repair": damaged, NO_USABLE_TIME: untimed}
+    return {"damaged beyond repair": damaged, NO_USABLE_TIME: tables.untimed}
 
 
-def _damage_warnings(path: Path, file: ScannedFile[Part], metadata: Metadata) -> list[TraceWarning]:
+def _damage_warnings(
+    path: Path, file: ScannedFile[Columns], metadata: Metadata
+) -> list[TraceWarning]:
     tail = file.tail
     if tail and (b'"traceEvents"' in tail or (metadata.damaged and b'"ph"' in tail)):
         raise InputError.about(
@@ -141,8 +133,8 @@ def _damage_warnings(path: Path, file: ScannedFile[Part], metadata: Metadata) ->
     elif metadata.damaged:
         message = "the metadata is not valid JSON; its readable parts were used."
         warnings.append(TraceWarning(Code.DAMAGED_METADATA, message))
-    if file.repaired:
-        message = f"repaired {count_of(file.repaired, 'malformed event')}."
+    if repaired := file.repaired + file.collected.repaired:
+        message = f"repaired {count_of(repaired, 'malformed event')}."
         warnings.append(TraceWarning(Code.REPAIRED_EVENTS, message))
     return warnings
 

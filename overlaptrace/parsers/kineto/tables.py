@@ -1,8 +1,8 @@
 """From scanned columns to the frames that all readers hand over."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 import polars as pl
@@ -45,36 +45,39 @@ Frames = Mapping[str, pl.DataFrame]
 
 
 @dataclass
-class Part:
-    """One stretch of the event list as frames, with times from the file's base time."""
+class Tables:
+    """A file's events as frames, with times since the epoch."""
 
-    columns: Columns
-    frames: dict[str, pl.DataFrame]
-    untimed: Counter[str]
+    frames: dict[str, pl.DataFrame] = field(default_factory=dict)
+    untimed: Counter[str] = field(default_factory=Counter)
     """The names of the rows that were dropped for want of a usable time."""
-    lost_precision: bool
+    lost_precision: bool = False
+
+    @property
+    def has_kernels(self) -> bool:
+        return len(self.frames.get("kernel", ())) > 0
 
 
-def to_part(columns: Columns) -> Part:
+def to_tables(columns: Columns, base_ns: int) -> Tables:
     """Moves the rows out of `columns`, so that a large file is never held twice."""
-    part = Part(columns, {}, Counter(), False)
+    tables = Tables()
     while columns.tables:
         name, rows = columns.tables.popitem()
         if len(rows):
-            part.frames[name] = _frame(name, rows, part)
-    return part
+            tables.frames[name] = _frame(name, rows, base_ns, tables)
+    return tables
 
 
-def _frame(table: str, rows: Rows, part: Part) -> pl.DataFrame:
-    integers = {name: np.frombuffer(values, np.int64) for name, values in rows.integers.items()}
-    ts, dur = np.frombuffer(rows.ts), np.frombuffer(rows.dur)
+def _frame(table: str, rows: Rows, base_ns: int, tables: Tables) -> pl.DataFrame:
+    ts, dur = np.frombuffer(rows.columns.pop("ts")), np.frombuffer(rows.columns.pop("dur"))
+    integers = {name: np.frombuffer(values, np.int64) for name, values in rows.columns.items()}
     timed = (ts > 0) & (ts < LATEST_MICROSECOND) & (dur >= 0) & (dur < _LONGEST_MICROSECONDS)
     if not timed.all():
         ts, dur = np.where(timed, ts, 0), np.where(timed, dur, 0)
     # Durations count too: a small fraction of such a time may have been rounded away.
-    if ts.max() > _EXACT_FLOAT_LIMIT and (np.modf(ts)[0].any() or np.modf(dur)[0].any()):
-        part.lost_precision = True
-    start = _nanoseconds(ts) + integers.pop("fraction_ns", 0)
+    if ts.max() > _EXACT_FLOAT_LIMIT and any((np.floor(each) != each).any() for each in (ts, dur)):
+        tables.lost_precision = True
+    start = _nanoseconds(ts) + (base_ns + integers.pop("fraction_ns", 0))
     names = values_at(pl.Series("name", list(rows.names), pl.String), integers.pop("name"))
     series = [pl.Series("start_ns", start), pl.Series("end_ns", start + _nanoseconds(dur)), names]
     for name, values in integers.items():
@@ -85,14 +88,14 @@ def _frame(table: str, rows: Rows, part: Part) -> pl.DataFrame:
     frame = pl.DataFrame(series)
     if rows.messages:
         messages = pl.DataFrame(rows.messages, {"row": pl.Int64, **MESSAGE}, orient="row")
-        found = positions(messages["row"], pl.Series(np.arange(len(rows))))
+        found = positions(messages["row"], pl.Series(np.arange(len(ts))))
         frame = frame.hstack(take(messages.drop("row"), found))
     if timed.all():
         return frame
     if table in ("syncs", "records"):  # Their order still holds.
         return frame.with_columns(pl.when(pl.Series(timed)).then(pl.col("start_ns", "end_ns")))
     if table in (*ACTIVITIES, "calls", "annotations"):
-        part.untimed.update(names.filter(pl.Series(~timed)))
+        tables.untimed.update(names.filter(pl.Series(~timed)))
     return frame.filter(pl.Series(timed))
 
 
@@ -100,19 +103,6 @@ def _nanoseconds(microseconds: NDArray[np.float64]) -> Ints:
     """Whole and fractional parts are converted apart: scaling their sum can be a unit off."""
     whole = np.floor(microseconds)
     return whole.astype(np.int64) * 1000 + np.rint((microseconds - whole) * 1000).astype(np.int64)
-
-
-def joined(parts: Sequence[dict[str, pl.DataFrame]], base_ns: int) -> Frames:
-    """Empties the parts into one frame for each table, with times since the epoch."""
-    frames = {}
-    for name in dict.fromkeys(name for part in parts for name in part):
-        own = [part.pop(name) for part in parts if name in part]
-        frame = own[0] if len(own) == 1 else pl.concat(own, how="diagonal", rechunk=False)
-        del own
-        if base_ns:
-            frame = frame.with_columns(frame["start_ns"] + base_ns, frame["end_ns"] + base_ns)
-        frames[name] = frame
-    return frames
 
 
 def raw_process(frames: Frames, identity: Identity) -> RawProcess:
