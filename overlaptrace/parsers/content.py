@@ -23,7 +23,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports.zstd import ZstdError
 
-BLOCK_BYTES = 512 << 10
+BLOCK_BYTES = 128 << 10
 _ISAL_ERROR = cast("type[Exception]", IsalError)  # Its stub declares an instance.
 STREAM_ERRORS = (EOFError, OSError, _ISAL_ERROR, ZstdError, lzma.LZMAError, zlib.error)
 """What the decompressors raise for a stream that is cut off or corrupt."""

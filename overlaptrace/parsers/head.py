@@ -15,7 +15,7 @@ from overlaptrace.parsers.content import BLOCK_BYTES, ByteStream
 HEAD_BYTES = 16 << 10
 # User metadata can push a trace's event list far down, but not this far.
 _LONG_HEAD_BYTES = 16 << 20
-_MOST_SCHEMA_BLOCKS = 4096
+_MOST_SCHEMA_BLOCKS = (2 << 30) // BLOCK_BYTES
 _TABLE_NAME = re.compile(rb"CREATE TABLE (?:IF NOT EXISTS )?[\"'`\[]?(\w+)")
 # Only stored tables: a view or a virtual table could compute without end.
 STORED_TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage > 0"
@@ -48,7 +48,7 @@ class Head:
         """The first megabytes of text."""
         if self.is_whole:
             return self.text
-        return _first(ByteStream(self.path, sys.maxsize, BLOCK_BYTES), _LONG_HEAD_BYTES)
+        return _first(ByteStream(self.path, sys.maxsize), _LONG_HEAD_BYTES)
 
     @cached_property
     def tables(self) -> list[str] | None:

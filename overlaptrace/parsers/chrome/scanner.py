@@ -8,6 +8,7 @@ until one event is left, which `repair` reads.
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from overlaptrace.model.settings import Limits
@@ -35,10 +36,20 @@ _BARE_LIST = re.compile(rb"\s*+\[")
 _LIST_OPENING = re.compile(rb'(?<!\\)"traceEvents"\s*+:\s*+\[')
 
 
+@cache
+def _keep_freed_memory() -> None:
+    """Spares each chunk the page faults of fresh memory, which cost a fifth of a small file's time.
+
+    glibc holds on to twice the largest block that was ever freed (see mallopt(3)).
+    """
+    bytes(4 << 20)
+
+
 class Scanner:
     """Reads from `blocks`, which begin `offset` bytes into the file's content."""
 
     def __init__(self, path: Path, blocks: Iterator[bytes], limits: Limits, offset: int = 0):
+        _keep_freed_memory()
         self._path = path
         self._blocks = blocks
         self._limits = limits

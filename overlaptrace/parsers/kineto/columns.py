@@ -1,6 +1,6 @@
 """Turns decoded events into compact columns, a batch at a time.
 
-Nothing here imports numpy or polars, so that a worker process starts quickly.
+Workers run this, so it imports neither numpy nor polars at its start.
 """
 
 import re
@@ -87,14 +87,17 @@ class Rows:
 
     def extend(self, following: Self, origins: list[int]) -> None:
         """`origins` has the number here of each origin there."""
+        import numpy as np
+
         first = len(self)
         self.messages += [each._replace(row=first + each.row) for each in following.messages]
         numberings = {"name": [self.names[name] for name in following.names], "origin": origins}
         for column, values in following.columns.items():
-            numbers = numberings.get(column)
-            self.columns[column] += (
-                _packed([numbers[i] for i in memoryview(values).cast("q")]) if numbers else values
-            )
+            if numbers := numberings.get(column):
+                renumbered = np.array(numbers, np.int64)[np.frombuffer(values, np.int64)]
+                self.columns[column] += renumbered.tobytes()
+            else:
+                self.columns[column] += values
 
 
 def _packed(integers: list[int]) -> bytes:
