@@ -20,11 +20,9 @@ from overlaptrace.model.settings import Settings
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.output.regression.verdict import drift_lines, verdict_text
 from overlaptrace.regression.checks.metrics import SEVERITY
-from overlaptrace.regression.checks.refusals import side_faults
 from overlaptrace.regression.compare import compare_results
 from overlaptrace.regression.drift.removal import GraphSource
 from overlaptrace.regression.statistics.lasting import Level, find_levels
-from overlaptrace.regression.statistics.samples import SampledRun, launches_of
 from overlaptrace.regression.verdict import PAIR_CODES
 from overlaptrace.support.grouping import grouped
 from overlaptrace.support.text import count_of, duration, percent
@@ -186,9 +184,7 @@ def _points(
         current = _Read(result, analysis, *graph_sources([result.side], settings, None))
         point = Point(result, analysis.warnings)
         if not result.is_sound:
-            yield point._replace(
-                verdict="not judged", tone="caution", lines=_faults(current, rules)
-            )
+            yield point._replace(verdict="not judged", tone="caution", lines=result.faults)
             continue
         verdicts = [(base, _judge(base, current, rules)) for base in bases]
         base, verdict = next((each for each in verdicts if each[1].verdict), None) or (
@@ -214,12 +210,6 @@ def _points(
 
 def _badness(figure: str, earlier: _Read) -> float:
     return _WORSE[figure] * (getattr(earlier.result.typical, figure) or 0)
-
-
-def _faults(read: _Read, rules: GateSettings) -> list[str]:
-    analysis = read.analysis.of_kind()
-    side = SampledRun(analysis, read.result.name, launches_of(analysis, rules.skip_steps))
-    return side_faults(side, rules.skip_steps)
 
 
 def _judge(base: _Read, current: _Read, rules: GateSettings) -> GateResult:

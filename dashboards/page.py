@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from functools import partial
-from importlib.util import find_spec
+from importlib.metadata import distribution
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -21,11 +21,12 @@ from overlaptrace.output.regression.next_step import next_steps
 from overlaptrace.output.render.document import as_text
 from overlaptrace.regression.differences.moves import collectives_text, overlap_text
 from overlaptrace.support import text
-from overlaptrace.support.errors import InputError
 from overlaptrace.tables.rows.kernel_names import short_name
 
 _HERE = Path(__file__).parent
 _STATIC = _HERE / "static"
+# Found without importing plotly, which would take longer than most reports do.
+_PLOTLY = "plotly/package_data/plotly.min.js"
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./(\w+\.js)";\n', re.MULTILINE)
 
 
@@ -49,7 +50,7 @@ def write_page(output: Path, template: str, context: Mapping[str, object], data:
             data=Markup(pack(data)),
             styles=Markup("\n".join(map(_read, sorted((_HERE / "styles").glob("*.css"))))),
             scripts=Markup(_bundle("main.js", set())),
-            plotly=Markup(_read(_plotly_path())),
+            plotly=Markup(_read(Path(str(distribution("plotly").locate_file(_PLOTLY))))),
         )
     )
     write_text(output, page)
@@ -65,8 +66,11 @@ def _environment() -> Environment:
         finalize=lambda value: shown(value) if type(value) is str else value,
     )
     # The terminal's own formatting, so that a number reads the same in both.
-    environment.globals |= {"verdict": verdict, "analysis": figures, "changes": changes}
     environment.globals |= {
+        "verdict": verdict,
+        "analysis": figures,
+        "changes": changes,
+        "meanings": CAUSE_MEANINGS,
         "code_text": user_code.code_text,
         "gain_text": explanation.gain_text,
         "without_a_finding": explanation.without_a_finding,
@@ -76,7 +80,6 @@ def _environment() -> Environment:
         "user_code": user_code,
         "next_steps": next_steps,
     }
-    environment.globals |= {"meanings": CAUSE_MEANINGS}
     for function in (
         text.duration,
         text.percent,
@@ -87,6 +90,7 @@ def _environment() -> Environment:
         text.printable,
         text.number_ranges,
         told_apart,
+        short_name,
         as_text,
         figures.kind_name,
         collectives_text,
@@ -95,7 +99,6 @@ def _environment() -> Environment:
     ):
         environment.filters[function.__name__] = function
     environment.filters["emulation_mark"] = _emulation_mark
-    environment.filters["short_name"] = short_name
     environment.filters["largest_first"] = partial(sorted, key=lambda shift: -abs(shift.change_ns))
     environment.tests["block"] = lambda block, kind: type(block).__name__ == kind
     return environment
@@ -115,18 +118,6 @@ def _bundle(name: str, seen: set[str]) -> str:
     source = _read(_STATIC / name)
     imported = (_bundle(each, seen) for each in _IMPORT.findall(source))
     return "".join([*imported, _IMPORT.sub("", source)])
-
-
-def _plotly_path() -> Path:
-    """Found without importing plotly, which would take longer than most reports do."""
-    spec = find_spec("plotly")
-    if spec is None or spec.origin is None:
-        raise InputError(
-            "a report needs plotly, which is not installed.",
-            "Run `pip install plotly`.",
-            code="missing_dependency",
-        )
-    return Path(spec.origin).parent / "package_data" / "plotly.min.js"
 
 
 def _read(path: Path) -> str:

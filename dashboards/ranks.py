@@ -148,26 +148,26 @@ class Ranks:
         place = Place(_owner(call), call["start_ns"], call["end_ns"])
         return Scene(stages or self._with_partner(place.owner, call[_ID]), step, place, call[_ID])
 
-    def located(self, moment: Location) -> Location:
-        """The moment in the step that its device was running, which need not be the host's."""
-        entry = self.entries[self._known(Owner.of(moment))]
-        return locate(entry, moment.start_ns, moment.end_ns, moment.kernels)
+    def located(self, location: Location) -> Location:
+        """The location in the step that its device was running, which need not be the host's."""
+        entry = self.entries[self._known(Owner.of(location))]
+        return locate(entry, location.start_ns, location.end_ns, location.kernels)
 
-    def scene(self, moment: Location, finding: Finding | None = None) -> Scene:
-        """The moment, beside the rank that it waited for."""
-        moment = self.located(moment)
-        owner = Owner.of(moment)
+    def scene(self, location: Location, finding: Finding | None = None) -> Scene:
+        """The location, beside the rank that it waited for."""
+        location = self.located(location)
+        owner = Owner.of(location)
         inside = self.calls(owner).filter(
-            pl.col("start_ns") <= moment.start_ns,
-            pl.col("end_ns") >= moment.end_ns,
-            pl.col("name").is_in(moment.kernels[:1]),
+            pl.col("start_ns") <= location.start_ns,
+            pl.col("end_ns") >= location.end_ns,
+            pl.col("name").is_in(location.kernels[:1]),
         )
         call = inside[_ID][-1] if inside.height else None
         owners = self._with_partner(owner, call)
         at_fault = finding.ranks if finding else []
         if at_fault and not any(each.rank in at_fault for each in owners):
             owners = (*self.of_ranks(owner.launch, at_fault[:1]), owner)
-        return Scene(owners, moment.step, Place(owner, moment.start_ns, moment.end_ns), call)
+        return Scene(owners, location.step, Place(owner, location.start_ns, location.end_ns), call)
 
     @property
     def opening_pair(self) -> Scene:

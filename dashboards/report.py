@@ -20,6 +20,7 @@ from overlaptrace.model.results import TypicalStep
 from overlaptrace.model.settings import Settings
 from overlaptrace.model.warnings import TraceWarning
 from overlaptrace.output.files import refuse_to_overwrite
+from overlaptrace.regression.compare import compare_results
 from overlaptrace.support.errors import InputError
 from overlaptrace.tables.job import open_job
 
@@ -52,8 +53,6 @@ def write_report(
         sweep = sweep_of(runs, lost, settings.gate)
         if len(runs) == 1:
             return _write_kinds(runs[0], output, sweep)
-        from overlaptrace.regression.compare import compare_results
-
         base, *candidates = (run.whole for run in runs)
         comparison = compare_results(base, candidates, settings.gate, [run.graph for run in runs])
         return _write_comparison(runs, comparison, output, settings, sweep=sweep)

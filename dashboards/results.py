@@ -9,7 +9,7 @@ from overlaptrace.api import analyze
 from overlaptrace.model.results import Source, TypicalStep
 from overlaptrace.model.settings import Settings
 from overlaptrace.regression.checks.refusals import side_faults
-from overlaptrace.regression.statistics.samples import SampledRun, launches_of
+from overlaptrace.regression.statistics.pairing import Sampler
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.grouping import grouped
 
@@ -22,8 +22,12 @@ class Result(NamedTuple):
     side: Side
     source: Source
     typical: TypicalStep
-    is_sound: bool
-    """False if its own figures cannot be trusted, as when it was cut off."""
+    faults: list[str]
+    """Why its own figures cannot be trusted, as when it was cut off."""
+
+    @property
+    def is_sound(self) -> bool:
+        return not self.faults
 
     @property
     def file_name(self) -> str:
@@ -41,9 +45,9 @@ def read_results(sides: Sequence[Side], settings: Settings) -> tuple[list[Result
             continue
         commit, skipped = analysis.source.git_commit, settings.gate.skip_steps
         name = commit[:10] if commit else _place(given, analysis.source)[0]
-        side = SampledRun(analysis, name, launches_of(analysis, skipped))
-        is_sound = not side_faults(side, skipped)
-        results.append(Result(name, given, analysis.source, side.figures.typical, is_sound))
+        side = Sampler(skipped).alone(analysis, name)
+        faults = side_faults(side, skipped)
+        results.append(Result(name, given, analysis.source, side.figures.typical, faults))
     if not results:
         raise errors[0]
     if are_dated(results):

@@ -35,7 +35,7 @@ class Cause(NamedTuple):
     collective: str | None
     cause: str | None
     exposed_ns: int
-    moment: Location | None = None
+    location: Location | None = None
     next_kernel: str | None = None
 
 
@@ -68,9 +68,9 @@ class RunView:
             return Detail()
         explanation = self.ranks.explanation
         lists: list[list[tuple[Location, Finding | None]]] = [
-            [(moment, each) for each in explanation.findings for moment in each.evidence[:2]],
+            [(location, each) for each in explanation.findings for location in each.evidence[:2]],
             [(each.example, None) for each in self.ranks.waits],
-            [(each.moment, None) for each in self.causes if each.moment],
+            [(each.location, None) for each in self.causes if each.location],
             [(each.longest, None) for each in first_rows(self.path_rows)],
             [(each.example, None) for each in explanation.collectives],
         ]
@@ -112,7 +112,7 @@ class RunView:
             Cause(
                 **each.key,
                 exposed_ns=each.exposed_ns,
-                moment=each.rows[0].longest,
+                location=each.rows[0].longest,
                 next_kernel=each.rows[0].next_kernel,
             )
             for each in exposed_by(self.run.explanation.exposed, fields)
@@ -170,17 +170,19 @@ class RunView:
     def _several_devices(self) -> bool:
         return any(device is not None for _, device in self.grid.rows)
 
-    def link(self, moment: Location, finding: Finding | None = None) -> dict[str, Any] | None:
+    def link(self, location: Location, finding: Finding | None = None) -> dict[str, Any] | None:
         """It sets the axis to count from where `where` does."""
-        if self.ranks is None or not (link := self.detail.link(self.ranks.scene(moment, finding))):
+        if self.ranks is None or not (
+            link := self.detail.link(self.ranks.scene(location, finding))
+        ):
             return None
-        mark, offset = link["mark"], self.ranks.located(moment).offset_ns
+        mark, offset = link["mark"], self.ranks.located(location).offset_ns
         return link | {"origin": {"track": mark["track"], "time": mark["start"] - offset}}
 
-    def where(self, moment: Location) -> str:
-        moment = self.ranks.located(moment) if self.ranks else moment
-        launch = f"launch {moment.launch}, " * (self.run.analysis.summary.launches > 1)
-        return f"{launch}{self._rank_name(Owner.of(moment))}, {when_text(moment)}"
+    def where(self, location: Location) -> str:
+        location = self.ranks.located(location) if self.ranks else location
+        launch = f"launch {location.launch}, " * (self.run.analysis.summary.launches > 1)
+        return f"{launch}{self._rank_name(Owner.of(location))}, {when_text(location)}"
 
     def _rank_name(self, owner: Owner) -> str:
         named = self._several_devices and owner.device is not None

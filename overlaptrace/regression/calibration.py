@@ -12,7 +12,8 @@ from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.regression.checks.metrics import check_level, rank_levels
 from overlaptrace.regression.checks.refusals import side_faults
 from overlaptrace.regression.statistics.inference import launches_to_detect, planned, t_above
-from overlaptrace.regression.statistics.samples import SampledRun, launches_of
+from overlaptrace.regression.statistics.pairing import Sampler
+from overlaptrace.regression.statistics.samples import SampledRun
 from overlaptrace.regression.verdict import side_warnings
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import count_of
@@ -36,9 +37,7 @@ def calibrate_result(
 ) -> Calibration:
     """Tolerances for `launches` a side, or for as many as it takes to detect `drop` points."""
     analysis = analysis.of_kind()
-    side = SampledRun(
-        analysis, analysis.source.name or "this run", launches_of(analysis, settings.skip_steps)
-    )
+    side = Sampler(settings.skip_steps).alone(analysis, analysis.source.name or "this run")
     _require_repeats(side, settings)
     ranks = len(side.entries)
     level = check_level(settings, ranks)

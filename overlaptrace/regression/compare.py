@@ -7,7 +7,7 @@ from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import Analysis
 from overlaptrace.regression.drift.removal import GraphSource
 from overlaptrace.regression.kinds import judge_sides
-from overlaptrace.regression.statistics.pairing import sampled_pair, unique_names
+from overlaptrace.regression.statistics.pairing import Sampler, unique_names
 from overlaptrace.regression.verdict import PAIR_CODES, side_warnings
 
 
@@ -22,14 +22,11 @@ def compare_results(
     `graphs` has one for each side, the base first. Without them the sides count as saved results.
     """
     first, *names = unique_names([base, *candidates])
-    pairs = [
-        sampled_pair(base.of_kind(), candidate.of_kind(), (first, name), settings.skip_steps)
-        for candidate, name in zip(candidates, names, strict=True)
-    ]
-    results = [
-        judge_sides(base, candidate, (first, name), settings, graphs and (graphs[0], graphs[at]))
-        for at, (candidate, name) in enumerate(zip(candidates, names, strict=True), start=1)
-    ]
+    sampler, pairs, results = Sampler(settings.skip_steps), [], []
+    for at, (candidate, name) in enumerate(zip(candidates, names, strict=True), start=1):
+        own_graphs = graphs and (graphs[0], graphs[at])
+        results.append(judge_sides(base, candidate, (first, name), settings, own_graphs, sampler))
+        pairs.append(sampler.pair(base.of_kind(), candidate.of_kind(), (first, name)))
     sides = [pairs[0][0], *(candidate for _, candidate in pairs)]
     of_pairs = [each for result in results for each in result.warnings if each.code in PAIR_CODES]
     warnings = list(dict.fromkeys([*side_warnings(sides), *of_pairs]))

@@ -7,7 +7,7 @@ from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import Analysis
 from overlaptrace.regression.drift.removal import GraphSource
 from overlaptrace.regression.kinds import deciding_kind_first, judge_sides
-from overlaptrace.regression.statistics.pairing import unique_names
+from overlaptrace.regression.statistics.pairing import Sampler, unique_names
 from overlaptrace.support.errors import InputError
 
 
@@ -16,7 +16,7 @@ def gate_results(
 ) -> GateResult:
     """Raises InputError for what it cannot judge, so the verdict is never null."""
     names = unique_names([base, candidate])
-    result = judge_sides(base, candidate, names, settings, graphs)
+    result = judge_sides(base, candidate, names, settings, graphs, Sampler(settings.skip_steps))
     if result.refusals:
         raise InputError(
             "\n".join(["the gate cannot judge this.", *result.refusals]), code="not_judged"

@@ -11,7 +11,7 @@ from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import Analysis
 from overlaptrace.regression.checks.metrics import STEP_TIME
 from overlaptrace.regression.drift.removal import GraphSource
-from overlaptrace.regression.statistics.pairing import has_steps, sampled_pair
+from overlaptrace.regression.statistics.pairing import Sampler, has_steps
 from overlaptrace.regression.statistics.samples import SampledRun
 from overlaptrace.regression.verdict import exit_code_of, judge, verdict_of
 from overlaptrace.support.errors import ExitCode
@@ -30,11 +30,12 @@ def judge_sides(
     names: Sequence[str],
     settings: GateSettings,
     graphs: Sequence[GraphSource],
+    sampler: Sampler,
 ) -> GateResult:
     """With several kinds, it has the checks of all and the other figures of the first."""
 
     def plainly(one: Analysis, other: Analysis) -> GateResult:
-        return judge(*sampled_pair(one, other, names, settings.skip_steps), settings, graphs)
+        return judge(*sampler.pair(one, other, names), settings, graphs)
 
     before, after = _by_kind(base), _by_kind(candidate)
     if not (has_steps(base) and has_steps(candidate)):
@@ -45,13 +46,13 @@ def judge_sides(
     if not shared:
         reason = (
             f"The sides have no kind of step in common: {_listed(before)} in {names[0]}, "
-            f"{_listed(after)} in {names[1]}. Send both the same requests, and save any result "
-            "without kinds again."
+            f"{_listed(after)} in {names[1]}. Send both the same requests. If a side with none "
+            "is a saved result, save it again."
         )
         return _refused(plainly(base.of_kind(), candidate.of_kind()), [reason])
     whole_ns = sum(map(_total_ns, after.values())) or 1
     rules = replace(settings, significance=settings.significance / len(shared))
-    pairs = {k: sampled_pair(before[k], after[k], names, settings.skip_steps) for k in shared}
+    pairs = {k: sampler.pair(before[k], after[k], names) for k in shared}
     # A rare kind may have no step left after the warm-up.
     judged = [k for k, pair in pairs.items() if all(_has_enough(side, rules) for side in pair)]
     results = {

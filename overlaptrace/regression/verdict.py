@@ -34,7 +34,7 @@ from overlaptrace.regression.checks.refusals import (
 from overlaptrace.regression.differences.moves import find_moves
 from overlaptrace.regression.differences.parts import part_changes
 from overlaptrace.regression.differences.traffic import traffic_changes
-from overlaptrace.regression.drift.removal import GraphSource, Levelled, without_drift
+from overlaptrace.regression.drift.removal import GraphSource, Normalized, without_drift
 from overlaptrace.regression.statistics.inference import MIN_LAUNCHES, estimate
 from overlaptrace.regression.statistics.samples import OperationFigures, SampledRun
 from overlaptrace.support.errors import ExitCode
@@ -58,20 +58,22 @@ def judge(
     # A side of one step does not show how far a step strays, which no control takes out.
     if plain.refusals or plain.basis == "tolerance" or is_settled:
         return plain
-    if (levelled := without_drift(base, candidate, graphs, settings)) is None:
+    if (normalized := without_drift(base, candidate, graphs, settings)) is None:
         return plain
-    result = _judge(base, candidate, settings, levelled)
+    result = _judge(base, candidate, settings, normalized)
     return plain if has_launches and result.verdict != "regression" else result
 
 
 def _judge(
-    base: SampledRun, candidate: SampledRun, settings: GateSettings, levelled: Levelled | None
+    base: SampledRun, candidate: SampledRun, settings: GateSettings, normalized: Normalized | None
 ) -> GateResult:
     refusals = _refusals(base, candidate, settings)
     # Changes are taken between these two. Budgets and doubts are about what was measured.
-    before, after = (levelled.base, levelled.candidate) if levelled else (base, candidate)
-    drift = levelled.drift if levelled else None
-    measured = change_checks(before, after, settings, levelled.leeway if levelled else None)
+    before, after = (normalized.base, normalized.candidate) if normalized else (base, candidate)
+    drift = normalized.drift if normalized else None
+    measured = change_checks(
+        before, after, settings, normalized.uncertainty if normalized else None
+    )
     step_time = measured[2]
     has_times = not settings.budgets_only
     faster = has_times and not settings.strict and is_faster(before, after, step_time)

@@ -16,7 +16,7 @@ from overlaptrace.output.regression.verdict import verdict_csv, verdict_document
 from overlaptrace.output.render.data import to_json
 from overlaptrace.output.render.markdown import to_markdown
 from overlaptrace.output.render.terminal import print_document
-from overlaptrace.regression.drift.control import pace_of, pace_of_kernels
+from overlaptrace.regression.drift.control import factor_of, factor_of_kernels
 from tests.regression import jobs
 from tests.regression.results import outcomes
 from tests.simulator import DDP, Pipeline, Serving, simulate
@@ -221,18 +221,18 @@ def test_every_format_reports_the_drift(gate, capsys):
 
 
 @given(st.floats(0.7, 1.4), st.floats(0.1, 10), st.floats(1, 1000))
-def test_one_kernel_cannot_move_the_control_however_long_it_is(pace, change, time):
-    ratios, times = [pace * change, *[pace] * 6], [time, *[30] * 6]
-    assert pace_of(ratios, times).factor == pytest.approx(pace)
+def test_one_kernel_cannot_move_the_control_however_long_it_is(drift, change, time):
+    ratios, times = [drift * change, *[drift] * 6], [time, *[30] * 6]
+    assert factor_of(ratios, times).factor == pytest.approx(drift)
 
 
 def test_a_clock_that_slows_only_matrix_kernels_counts_by_their_time():
     kinds = ["gemm", "attention", "norm", "softmax", "elementwise"]
-    pace = pace_of_kernels([1.1, 1.1, 1, 1, 1], [55, 33, 4, 4, 4], kinds)
-    assert pace.factor == pytest.approx(100 / 92)
+    drift = factor_of_kernels([1.1, 1.1, 1, 1, 1], [55, 33, 4, 4, 4], kinds)
+    assert drift.factor == pytest.approx(100 / 92)
 
 
 def test_a_slower_kernel_does_not_hide_a_faster_clock():
     kinds = [*["gemm"] * 3, "attention", "attention", "norm", "softmax", "elementwise"]
-    pace = pace_of_kernels([0.9] * 4 + [1.8, 1, 1, 1], [18] * 5 + [4, 3, 3], kinds)
-    assert pace.factor == pytest.approx(100 / 110)
+    drift = factor_of_kernels([0.9] * 4 + [1.8, 1, 1, 1], [18] * 5 + [4, 3, 3], kinds)
+    assert drift.factor == pytest.approx(100 / 110)

@@ -3,6 +3,7 @@
 import math
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -15,6 +16,7 @@ from overlaptrace.output.regression.ranking import ranking_csv, ranking_document
 from overlaptrace.output.render.markdown import to_markdown
 from overlaptrace.profiling.experiments import loop
 from overlaptrace.profiling.launch.supervisor import Variant
+from overlaptrace.regression.experiments import ranking as ranking_module
 from overlaptrace.regression.experiments.ranking import MeasuredVariant, rank_variants
 from overlaptrace.regression.experiments.stopping import ranking_is_clear, verdict_is_clear
 from overlaptrace.runs.failures import stored_reason
@@ -82,6 +84,15 @@ def test_two_variants_are_tied_unless_the_gate_fails_one_against_the_other(seed)
             sides = variants[row.name].analysis, variants[later.name].analysis
             assert (later.name in row.step.tied_with) == (gate(*sides).verdict != "regression")
             assert gate(*reversed(sides)).verdict != "regression"
+
+
+def test_a_pair_is_judged_one_way_unless_the_other_could_differ():
+    variants = [variant(str(n), [99 + n, 100 + n, 101 + n]) for n in (3, 0, 40, 1, 20, 2)]
+    with mock.patch.object(ranking_module, "judge_sides", wraps=ranking_module.judge_sides) as gate:
+        rows = ranked(*variants).variants
+    assert [row.name for row in rows] == ["0", "1", "2", "3", "20", "40"]
+    # Each of the 15 pairs, and the first against each other one for its budgets.
+    assert gate.call_count == 15 + 5
 
 
 def test_the_outcome_is_said():

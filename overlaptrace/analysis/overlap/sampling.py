@@ -36,7 +36,7 @@ _CAP_FACTOR = 1.5
 _UNLIKE = 3
 # One stall often spills into the next step.
 _STEPS_OF_ONE_STALL = 2
-_DEVIATION_OVER_MAD = 1.48
+DEVIATION_OVER_MAD = 1.48
 # Batches count as one size within this factor, which lies well inside the gate's tolerances.
 _LIKE_BATCHES = 1.03
 
@@ -205,7 +205,7 @@ def _outliers(launches: Sequence[LaunchSteps], cycle: int) -> Iterator[Outlier]:
             continue
         found = [_residuals(*pair) for pair in zip(of_launches, peers, strict=True)]
         sizes = [abs(residual) for own in found for residual in own.values()]
-        limit = DEVIATIONS * _DEVIATION_OVER_MAD * median_low(sizes or [0])
+        limit = DEVIATIONS * DEVIATION_OVER_MAD * median_low(sizes or [0])
         for launch, (signal, residuals) in enumerate(zip(of_launches, found, strict=True)):
             far = {at: r for at, r in residuals.items() if abs(r) > max(limit, signal.floor)}
             if (steps := launches[launch]).kind and figure != "comm_rows":

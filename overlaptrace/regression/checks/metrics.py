@@ -59,7 +59,7 @@ def rank_levels(level: float, ranks: int) -> tuple[float, float]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Leeway:
+class Uncertainty:
     """What could still set unchanged sides apart once their drift is taken out, in a step."""
 
     noise_ns: float
@@ -79,11 +79,14 @@ class Leeway:
 
 
 def change_checks(
-    base: SampledRun, candidate: SampledRun, settings: GateSettings, leeway: Leeway | None = None
+    base: SampledRun,
+    candidate: SampledRun,
+    settings: GateSettings,
+    uncertainty: Uncertainty | None = None,
 ) -> list[Check]:
     """Overlap, exposed time and step time in that order; then, given several, the worst rank.
 
-    `leeway` is for sides whose drift was taken out.
+    `uncertainty` is for sides whose drift was taken out.
     """
     if settings.budgets_only:
         return [OVERLAP, EXPOSED, STEP_TIME]
@@ -97,7 +100,7 @@ def change_checks(
         removal_level=level,
         removed_overall=share_removed(base.overall, candidate.overall, level),
         drift_deviations=drift_deviations(base, candidate, settings),
-        leeway=leeway,
+        uncertainty=uncertainty,
         added_ns=exposed_by_new_traffic(base, candidate),
     )
 
@@ -176,7 +179,7 @@ class _Judge:
     removed_overall: float
     """Removal may show in the mean of all ranks, yet be lost in the noise of one."""
     drift_deviations: float
-    leeway: Leeway | None
+    uncertainty: Uncertainty | None
     added_ns: float
     """Exposed time that new calls and bytes bring to every rank."""
 
@@ -231,9 +234,9 @@ class _Judge:
         return replace(check, change_pct=100 * found.change / found.base if found.base else None)
 
     def _drift(self, metric: Metric, found: Estimate, comm_ns: float) -> _Allowance:
-        if found.basis == "launches" and self.leeway is None:
+        if found.basis == "launches" and self.uncertainty is None:
             return _Allowance(0.0, 0.0, 0.0)
-        drift, leeway = self.settings.drift_of(metric), self.leeway
+        drift, uncertainty = self.settings.drift_of(metric), self.uncertainty
         if metric == "overlap_pct":
             worse = better = drift * self.drift_deviations
         else:
@@ -241,14 +244,14 @@ class _Judge:
             stray = drift / 100 * self.drift_deviations
             worse, better = found.base * math.expm1(stray), -found.base * math.expm1(-stray)
             drift *= found.base / 100
-        if leeway is None:
+        if uncertainty is None:
             return _Allowance(drift, worse, better)
         unit = 100 / comm_ns if metric == "overlap_pct" else 1
-        up, down = (unit * each for each in leeway.noise_of(metric))
+        up, down = (unit * each for each in uncertainty.noise_of(metric))
         return _Allowance(
             min(drift, up / self.drift_deviations),
-            min(worse, up) + unit * leeway.worse_ns,
-            min(better, down) + unit * leeway.better_ns,
+            min(worse, up) + unit * uncertainty.worse_ns,
+            min(better, down) + unit * uncertainty.better_ns,
         )
 
     def _check(self, blank: Check, found: Estimate, tolerance: float, comm_ns: float = 0) -> Check:

@@ -11,7 +11,7 @@ from overlaptrace.model.comparison import Check
 from overlaptrace.regression.statistics.samples import RankKey, SampledRun
 
 
-class _Departure(NamedTuple):
+class _Mismatch(NamedTuple):
     rank: RankKey
     calls: Sequence[str]
     nearest: Sequence[str]
@@ -23,7 +23,7 @@ def order_check(base: SampledRun, candidate: SampledRun) -> Check:
     check = Check(name="budget", title="Budget: order", metric="order", outcome="skipped")
     if not (_has_orders(base) and _has_orders(candidate)):
         return replace(check, candidate=0 if _has_orders(candidate) else None)
-    ranks = len({each.rank for each in _departures(base, candidate)})
+    ranks = len({each.rank for each in _mismatches(base, candidate)})
     return replace(
         check, outcome="regression" if ranks else "pass", base=0, candidate=ranks, budget=0
     )
@@ -31,7 +31,7 @@ def order_check(base: SampledRun, candidate: SampledRun) -> Check:
 
 def order_text(base: SampledRun, candidate: SampledRun) -> str:
     """The first call that differs, for sides whose `order_check` has failed."""
-    rank, calls, nearest = next(_departures(base, candidate))
+    rank, calls, nearest = next(_mismatches(base, candidate))
     at = _common_start(calls, nearest)
     instead = f"{nearest[at]} there" if at < len(nearest) else f"only {len(nearest):,}"
     return f"On {rank}, call {at + 1:,} of a step is {calls[at]}, and {base.name} has {instead}"
@@ -46,14 +46,14 @@ def _orders(side: SampledRun, rank: RankKey) -> list[list[str]]:
     return list(map(calls_in, dict.fromkeys(texts)))
 
 
-def _departures(base: SampledRun, candidate: SampledRun) -> Iterator[_Departure]:
+def _mismatches(base: SampledRun, candidate: SampledRun) -> Iterator[_Mismatch]:
     for rank in candidate.entries:
         # Under `--allow ranks`, a rank that the base lacks may be like any that it has.
         peers = [rank] if rank in base.entries else base.entries
         known = [order for peer in peers for order in _orders(base, peer)] or [[]]
         for calls in _orders(candidate, rank):
             if not any(_is_subsequence(calls, order) for order in known):
-                yield _Departure(rank, calls, max(known, key=partial(_common_start, calls)))
+                yield _Mismatch(rank, calls, max(known, key=partial(_common_start, calls)))
 
 
 def _is_subsequence(part: Sequence[str], whole: Sequence[str]) -> bool:

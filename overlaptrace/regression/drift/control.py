@@ -11,6 +11,7 @@ import polars as pl
 
 from overlaptrace.analysis.graph.edges import NONE
 from overlaptrace.analysis.graph.simulation import Simulation
+from overlaptrace.analysis.overlap.sampling import DEVIATION_OVER_MAD
 from overlaptrace.model.results import OTHER_KERNELS
 from overlaptrace.model.trace import IS_COMM, IS_COMPUTE
 from overlaptrace.regression.differences.parts import kernel_times
@@ -29,13 +30,12 @@ _SAME_CALLS = 0.02
 LONG_GAP_NS = 200_000
 """A longer gap may be a wait for a disk or a data loader, which a faster host does not shorten."""
 _FOLLOW_THE_CLOCK = ("gemm", "attention", "convolution")
-_DEVIATION_OVER_MAD = 1.48
 
 Owner = tuple[int, int]
 """A launch and a rank."""
 
 
-class Pace(NamedTuple):
+class DriftFactor(NamedTuple):
     factor: float
     """How many times as long the same work took as in the base."""
     error: float
@@ -45,46 +45,46 @@ class Pace(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Paces:
+class DriftFactors:
     """Those of one side against the base. One that nothing shows is left out."""
 
-    compute: Mapping[Owner, Pace]
-    host: Mapping[Owner, Pace] = field(default_factory=dict)
-    link: Mapping[Owner, Pace] = field(default_factory=dict)
+    compute: Mapping[Owner, DriftFactor]
+    host: Mapping[Owner, DriftFactor] = field(default_factory=dict)
+    link: Mapping[Owner, DriftFactor] = field(default_factory=dict)
     long_gaps: Mapping[Owner, float] = field(default_factory=dict)
     """How many times as long the host's gaps of over `LONG_GAP_NS` took."""
 
 
-def pace_of(ratios: Sequence[float], times: Sequence[float]) -> Pace:
+def factor_of(ratios: Sequence[float], times: Sequence[float]) -> DriftFactor:
     """What most agree on, of each name's ratio of times. Their scatter gives its error."""
     logs, shares = np.log(ratios), np.divide(times, sum(times))
     votes = shares.clip(max=_FULL_VOTE)
     middle = _median(logs, votes)
-    scatter = _DEVIATION_OVER_MAD * _median(np.abs(logs - middle), votes)
+    scatter = DEVIATION_OVER_MAD * _median(np.abs(logs - middle), votes)
     # Each name strays on its own, and so does the median of them.
     variance = shares @ shares + math.pi / 2 * (votes @ votes) / votes.sum() ** 2
-    return Pace(math.exp(middle), scatter * math.sqrt(variance), len(ratios))
+    return DriftFactor(math.exp(middle), scatter * math.sqrt(variance), len(ratios))
 
 
-def pace_of_kernels(
+def factor_of_kernels(
     ratios: Sequence[float], times: Sequence[float], categories: Sequence[str | None]
-) -> Pace:
-    """As `pace_of`, but what all kinds of matrix kernel have in common is drift too.
+) -> DriftFactor:
+    """As `factor_of`, but what all kinds of matrix kernel have in common is drift too.
 
     A GPU's clock sets their speed, and hardly that of the kernels which wait for memory.
     """
     logs, kinds = np.log(ratios), np.array(categories, object)
     clocked = np.isin(kinds, _FOLLOW_THE_CLOCK)
     if len(set(kinds[clocked])) < 2 or (~clocked).sum() < FEWEST_KERNELS:
-        return pace_of(ratios, times)
+        return factor_of(ratios, times)
     votes = np.divide(times, sum(times)).clip(max=_FULL_VOTE)
     usual, rest = (_median(logs[own], votes[own]) for own in (clocked, ~clocked))
     # A kind speaks through its most usual kernel, as another of its few may be what changed.
     of_kinds = (logs[kinds == kind] for kind in set(kinds[clocked]))
     apart = [own[np.abs(own - usual).argmin()] - rest for own in of_kinds]
     clock = np.exp(clocked * np.clip(0, min(apart), max(apart)))
-    pace = pace_of((ratios / clock).tolist(), times)
-    return pace._replace(factor=pace.factor * sum(times) / float((times / clock).sum()))
+    drift = factor_of((ratios / clock).tolist(), times)
+    return drift._replace(factor=drift.factor * sum(times) / float((times / clock).sum()))
 
 
 def _median(values: np.ndarray, weights: np.ndarray) -> float:
@@ -93,7 +93,7 @@ def _median(values: np.ndarray, weights: np.ndarray) -> float:
     return float(np.interp(weights.sum() / 2, centres, values[order]))
 
 
-def paces_from_tables(base: SampledRun, side: SampledRun) -> Paces:
+def factors_from_tables(base: SampledRun, side: SampledRun) -> DriftFactors:
     """From what a saved result has: kernels by name for the mean rank, and each rank's compute."""
     before, after = kernel_times(base), kernel_times(side)
     calls = [{each.name: each.calls for each in own.analysis.kernels} for own in (base, side)]
@@ -108,15 +108,17 @@ def paces_from_tables(base: SampledRun, side: SampledRun) -> Paces:
     times = [after[name] for name in same]
     usual, own = compute_times(base), compute_times(side)
     if not _is_enough(times, sum(after.values())) or not all([*usual.values(), *own.values()]):
-        return Paces({})
+        return DriftFactors({})
     category = {each.name: each.category for each in side.analysis.kernels}
     ratios = [after[name] / before[name] for name in same]
-    pace = pace_of_kernels(ratios, times, [category[name] for name in same])
-    # What the mean rank's compute did beyond the control is the change, and is no rank's pace.
-    beyond = fmean(own.values()) / fmean(usual.values()) / pace.factor
+    drift = factor_of_kernels(ratios, times, [category[name] for name in same])
+    # What the mean rank's compute did beyond the control is the change, and is no rank's drift.
+    beyond = fmean(own.values()) / fmean(usual.values()) / drift.factor
     by_rank = grouped(usual, lambda key: key[1])
     means = {rank: fmean(usual[key] for key in keys) for rank, keys in by_rank.items()}
-    return Paces({key: pace._replace(factor=own[key] / means[key[1]] / beyond) for key in own})
+    return DriftFactors(
+        {key: drift._replace(factor=own[key] / means[key[1]] / beyond) for key in own}
+    )
 
 
 def compute_times(side: SampledRun) -> dict[Owner, float]:
@@ -178,28 +180,30 @@ def work_of(simulation: Simulation) -> Work:
     )
 
 
-def paces_from_graphs(base: Work, side: Work) -> Paces:
-    """Each rank's GPU and host have their own pace. The ranks of a launch share that of a link."""
+def factors_from_graphs(base: Work, side: Work) -> DriftFactors:
+    """Each rank's GPU and host have their own drift. The ranks of a launch share that of a link."""
     wholes = side.compute.group_by("launch", "rank").agg(pl.sum("time"))
     whole = {(launch, rank): time for launch, rank, time in wholes.iter_rows()}
     compute, host = (
         _ratios(before, after, "launch", "rank")
         for before, after in ((base.compute, side.compute), (base.host, side.host))
     )
-    links = {key: pace_of(*own[:2]) for key, own in _ratios(base.link, side.link, "launch").items()}
+    links = {
+        key: factor_of(*own[:2]) for key, own in _ratios(base.link, side.link, "launch").items()
+    }
     long_gaps = (
         _paired(base.host, side.host)
         .filter(pl.col("usual") > LONG_GAP_NS)
         .group_by("launch", "rank")
         .agg(pl.sum("time") / pl.sum("usual"))
     )
-    return Paces(
+    return DriftFactors(
         compute={
-            key: pace_of_kernels(*compute[key])
+            key: factor_of_kernels(*compute[key])
             for key in whole
             if key in compute and _is_enough(compute[key][1], whole[key])
         },
-        host={key: pace_of(*host[key][:2]) for key in whole if key in host},
+        host={key: factor_of(*host[key][:2]) for key in whole if key in host},
         link={key: links[key[:1]] for key in whole if key[:1] in links},
         long_gaps={(launch, rank): ratio for launch, rank, ratio in long_gaps.iter_rows()},
     )

@@ -16,7 +16,13 @@ from overlaptrace.analysis.graph.replay import Replay, Timing
 from overlaptrace.analysis.graph.simulation import Simulation
 from overlaptrace.model.results import Analysis, RankFigures, StepFigures
 from overlaptrace.model.trace import IS_COMM, IS_COMPUTE
-from overlaptrace.regression.drift.control import LONG_GAP_NS, Owner, Pace, Paces, compute_times
+from overlaptrace.regression.drift.control import (
+    LONG_GAP_NS,
+    DriftFactor,
+    DriftFactors,
+    Owner,
+    compute_times,
+)
 from overlaptrace.regression.statistics.samples import OperationKey, SampledRun
 
 
@@ -43,23 +49,23 @@ class Retiming(NamedTuple):
 _REPLAY_ERROR = 0.1
 
 
-def by_replay(side: SampledRun, simulation: Simulation, paces: Paces) -> Retiming:
+def by_replay(side: SampledRun, simulation: Simulation, drifts: DriftFactors) -> Retiming:
     """A shift is one replay less another, so what the replay gets wrong in both cancels."""
     graph, before = simulation.graph, simulation.replayed
     owners: list[Owner] = graph.ranks.select("launch", "rank").rows()
 
-    def factors(of: Mapping[Owner, Pace], table: pl.DataFrame) -> np.ndarray:
+    def factors(of: Mapping[Owner, DriftFactor], table: pl.DataFrame) -> np.ndarray:
         by_owner = [of[key].factor if key in of else 1.0 for key in owners]
         return np.take(by_owner, table["owner"].to_numpy())
 
     slower = np.select(
         [graph.where(IS_COMPUTE), graph.where(IS_COMM)],
-        [factors(paces.compute, graph.rows), factors(paces.link, graph.rows)],
+        [factors(drifts.compute, graph.rows), factors(drifts.link, graph.rows)],
         1,
     )
-    host = factors(paces.host, graph.moments)
-    # Long gaps follow the host's pace only as far as they were seen to.
-    seen = np.take([paces.long_gaps.get(key, 1.0) for key in owners], graph.moments["owner"])
+    host = factors(drifts.host, graph.moments)
+    # Long gaps follow the host's drift only as far as they were seen to.
+    seen = np.take([drifts.long_gaps.get(key, 1.0) for key in owners], graph.moments["owner"])
     seen = seen.clip(np.minimum(host, 1), np.maximum(host, 1))
     host = np.where(graph.moments["gap_ns"] > LONG_GAP_NS, seen, host)
     host = np.where(graph.moments["before"] == NONE, 1, host)  # That gap says when a rank began.
@@ -78,7 +84,7 @@ def by_replay(side: SampledRun, simulation: Simulation, paces: Paces) -> Retimin
         shift.comm_ns += comm
         shift.exposed_ns += exposed
         shift.operations[OperationKey(collective, label)] = exposed
-    error = _REPLAY_ERROR * max(map(abs, _excess(side, paces).values()))
+    error = _REPLAY_ERROR * max(map(abs, _excess(side, drifts).values()))
     return Retiming(shifts, error, error)
 
 
@@ -94,12 +100,12 @@ def _moved(before: Timing, after: Timing) -> pl.DataFrame:
     )
 
 
-def by_bounds(side: SampledRun, paces: Paces) -> Retiming:
+def by_bounds(side: SampledRun, drifts: DriftFactors) -> Retiming:
     """Without a graph, the step is taken to follow the rank with most compute, as others wait.
 
     It may follow another rank, or not follow compute at all. That gives the bounds.
     """
-    times, excess = compute_times(side), _excess(side, paces)
+    times, excess = compute_times(side), _excess(side, drifts)
     follows = {}
     for launch in side.launches:
         own = [key for key in times if key[0] == launch.steps.launch]
@@ -116,16 +122,17 @@ def by_bounds(side: SampledRun, paces: Paces) -> Retiming:
     return Retiming(shifts, max(0, *excess.values()) - taken, taken - min(0, *excess.values()))
 
 
-def _excess(side: SampledRun, paces: Paces) -> dict[Owner, float]:
-    """The compute time of a step that each rank owes to its pace."""
+def _excess(side: SampledRun, drifts: DriftFactors) -> dict[Owner, float]:
+    """The compute time of a step that each rank owes to its drift."""
     return {
-        key: time * (1 - 1 / paces.compute[key].factor) for key, time in compute_times(side).items()
+        key: time * (1 - 1 / drifts.compute[key].factor)
+        for key, time in compute_times(side).items()
     }
 
 
-def retimed(analysis: Analysis, retiming: Retiming, paces: Paces) -> Analysis:
+def retimed(analysis: Analysis, retiming: Retiming, drifts: DriftFactors) -> Analysis:
     """Only what a verdict reads is changed: the steps, their operations, and the kernels."""
-    factor = fmean(pace.factor for pace in paces.compute.values())
+    factor = fmean(drift.factor for drift in drifts.compute.values())
     kernels = [
         replace(
             each,
@@ -135,8 +142,8 @@ def retimed(analysis: Analysis, retiming: Retiming, paces: Paces) -> Analysis:
         for each in analysis.kernels
     ]
     ranks = [
-        _retimed_rank(entry, retiming.shifts[key], paces.compute[key].factor)
-        if (key := (entry.launch, entry.rank)) in paces.compute
+        _retimed_rank(entry, retiming.shifts[key], drifts.compute[key].factor)
+        if (key := (entry.launch, entry.rank)) in drifts.compute
         else entry
         for entry in analysis.ranks
     ]

@@ -1,9 +1,11 @@
 """Ranks the variants of an experiment by step time. The gate says which of two is slower."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import permutations
+from functools import cache
+from itertools import combinations
 from statistics import fmean, stdev
 
 from msgspec.structs import replace
@@ -17,8 +19,8 @@ from overlaptrace.regression.checks.refusals import side_faults
 from overlaptrace.regression.drift.removal import GraphSource
 from overlaptrace.regression.kinds import judge_sides
 from overlaptrace.regression.statistics.inference import estimate, t_above
-from overlaptrace.regression.statistics.pairing import sampled_pair
-from overlaptrace.regression.statistics.samples import SampledRun, launches_of
+from overlaptrace.regression.statistics.pairing import Sampler
+from overlaptrace.regression.statistics.samples import SampledRun
 from overlaptrace.regression.verdict import side_warnings
 from overlaptrace.runs.folder import LaunchRecord, Manifest
 
@@ -42,65 +44,66 @@ def unreadable_variant(name: str, manifest: Manifest, error: Exception) -> Measu
     return MeasuredVariant(name, manifest, failure=f"its traces cannot be read: {error}")
 
 
-class Tournament:
-    """The gate's verdict on each sound variant, with each of the others as its base."""
+class PairwiseVerdicts:
+    """The order of the sound variants, by the gate's verdicts on each pair of them."""
 
     def __init__(self, variants: Sequence[MeasuredVariant], settings: GateSettings) -> None:
-        rules = replace(settings, budgets_only=False)
+        rules, sampler = replace(settings, budgets_only=False), Sampler(settings.skip_steps)
         analyses = {each.name: each.analysis for each in variants if each.analysis}
         graphs = {each.name: each.graph for each in variants}
-        self.sides = {
-            name: SampledRun(own.of_kind(), name, launches_of(own.of_kind(), rules.skip_steps))
-            for name, own in analyses.items()
-        }
+
+        @cache
+        def result(base: str, name: str) -> GateResult:
+            sides, own_graphs = (analyses[base], analyses[name]), (graphs[base], graphs[name])
+            return judge_sides(*sides, (base, name), rules, own_graphs, sampler)
+
+        self._result = result
+        self.sides = {name: sampler.alone(own.of_kind(), name) for name, own in analyses.items()}
         self.faults = {
             name: side_faults(side, rules.skip_steps) for name, side in self.sides.items()
         }
-        sound = [name for name in analyses if not self.faults[name]]
-        self.results = {
-            (base, name): judge_sides(
-                analyses[base], analyses[name], (base, name), rules, (graphs[base], graphs[name])
-            )
-            for base, name in permutations(sound, 2)
-        }
-
+        by_mean = sorted(
+            (name for name in analyses if not self.faults[name]),
+            key=lambda name: self.sides[name].figures.typical.step_ns,
+        )
+        self._slower = {pair for two in combinations(by_mean, 2) for pair in self._slower_of(*two)}
         # The means alone could put first a variant that merely had the faster machine.
-        def standing(name: str) -> tuple[int, float]:
-            losses = sum(self._is_slower(name, base) for base in sound if base != name)
-            return losses, self.sides[name].figures.typical.step_ns
-
-        self.order = sorted(sound, key=standing)
+        losses = Counter(name for _, name in self._slower)
+        self.order = sorted(by_mean, key=losses.__getitem__)
         # Which steps count depends on the pair, so the figures are those beside the first variant.
         for name in reversed(self.order[1:]):
             pair = self.order[0], name
-            sampled = sampled_pair(
-                self.sides[pair[0]].analysis, self.sides[name].analysis, pair, rules.skip_steps
-            )
+            sampled = sampler.pair(self.sides[pair[0]].analysis, self.sides[name].analysis, pair)
             self.sides |= dict(zip(pair, sampled, strict=True))
 
-    def _is_slower(self, name: str, base: str) -> bool:
-        return _state_of(self.results[base, name]) == "slower"
+    def _slower_of(self, one: str, other: str) -> list[tuple[str, str]]:
+        """Each (base, candidate) of the two that the gate fails on step time."""
+        result = self._result(one, other)
+        # If `other` is not the faster even with the drift taken out, `one` cannot be the slower.
+        may_be_faster = any(each.change is None or each.change < 0 for each in step_checks(result))
+        pairs = [(one, other), (other, one)] if may_be_faster else [(one, other)]
+        return [pair for pair in pairs if _state_of(self._result(*pair)) == "slower"]
 
     def tied_with(self, name: str) -> list[str]:
         others = (other for other in self.order if other != name)
-        return [o for o in others if not (self._is_slower(name, o) or self._is_slower(o, name))]
+        return [other for other in others if not self._slower & {(name, other), (other, name)}]
 
     @property
     def against_first(self) -> list[GateResult]:
-        return [self.results[self.order[0], name] for name in self.order[1:]]
+        return [self._result(self.order[0], name) for name in self.order[1:]]
 
     def state(self, name: str) -> tuple[State, str | None]:
         """With the gate's own words, where the state does not say all."""
         first = self.order[0]
         if name != first:
-            result = self.results[first, name]
+            result = self._result(first, name)
             state = _state_of(result)
             is_plain = state == "slower" or result.verdict == "pass"
             return state, None if is_plain else _verdict_line(result)
         others = set(map(_state_of, self.against_first)) - {"slower"}
         state = "tied" if "tied" in others else "undecided" if others else "fastest"
         # It may break a budget, or be slower in another kind of step.
-        verdicts = (self.results[base, name] for base in self.order[1:])
+        verdicts = (self._result(base, name) for base in self.order[1:])
         failed = (result for result in verdicts if result.verdict == "regression")
         return state, next(map(_verdict_line, failed), None)
 
@@ -123,25 +126,25 @@ def _verdict_line(result: GateResult) -> str:
 def rank_variants(
     variants: Sequence[MeasuredVariant], settings: GateSettings, comparison: Comparison | None
 ) -> Ranking:
-    tournament = Tournament(variants, settings)
-    order = tournament.order
+    verdicts = PairwiseVerdicts(variants, settings)
+    order = verdicts.order
     by_name = {variant.name: variant for variant in variants}
-    launches = {name: _launches(tournament.sides[name], by_name[name].manifest) for name in order}
+    launches = {name: _launches(verdicts.sides[name], by_name[name].manifest) for name in order}
     unprofiled = _unprofiled_times(launches, settings)
     behind = {
         result.candidate.name: step_checks(result)[0].change_pct
-        for result in tournament.against_first
+        for result in verdicts.against_first
         if result.verdict
     }
 
     def ranked(name: str) -> RankedVariant:
         own = launches[name]
-        state, reason = tournament.state(name)
+        state, reason = verdicts.state(name)
         return replace(
             _row(by_name[name], state),
             reason=reason,
             slower_pct=behind.get(name),
-            step=_step_time([each.step_ns for each in own], tournament.tied_with(name)),
+            step=_step_time([each.step_ns for each in own], verdicts.tied_with(name)),
             unprofiled_step=unprofiled.get(name),
             exposed_ns=fmean(each.exposed_ns for each in own),
             peak_memory_bytes=max(each.peak_memory_bytes or 0 for each in own) or None,
@@ -150,11 +153,11 @@ def rank_variants(
 
     damaged = [
         replace(_row(by_name[name], "damaged"), failure=" ".join(faults))
-        for name, faults in tournament.faults.items()
+        for name, faults in verdicts.faults.items()
         if faults
     ]
     failed = [_row(each, "failed") for each in variants if each.analysis is None]
-    warnings = side_warnings(list(tournament.sides.values()))
+    warnings = side_warnings(list(verdicts.sides.values()))
     return Ranking(
         variants=[*map(ranked, order), *damaged, *failed],
         comparison=comparison,

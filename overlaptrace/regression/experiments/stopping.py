@@ -13,7 +13,11 @@ from overlaptrace.model.comparison import Check, GateResult
 from overlaptrace.model.gate_settings import GateSettings
 from overlaptrace.model.results import Analysis
 from overlaptrace.regression.compare import compare_results
-from overlaptrace.regression.experiments.ranking import MeasuredVariant, Tournament, step_checks
+from overlaptrace.regression.experiments.ranking import (
+    MeasuredVariant,
+    PairwiseVerdicts,
+    step_checks,
+)
 
 # With fewer launches of each variant, the noise between launches is not known.
 FIRST_LOOK = 3
@@ -56,8 +60,9 @@ def ranking_is_clear(
     variants: Sequence[MeasuredVariant], settings: GateSettings, looks: int
 ) -> bool:
     """Whether each variant is surely slower than the fastest, or surely as good."""
+    results = PairwiseVerdicts(variants, _early(settings, looks)).against_first
     return all(
         any(check.outcome == "regression" for check in checks)
         or all(check.outcome != "inconclusive" and _rules_out_harm(check) for check in checks)
-        for checks in map(step_checks, Tournament(variants, _early(settings, looks)).against_first)
+        for checks in map(step_checks, results)
     )

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from overlaptrace.analysis.overlap.sampling import shared_sampling
+from overlaptrace.analysis.overlap.sampling import Sampling, own_sampling, shared_sampling
+from overlaptrace.analysis.overlap.steps import LaunchSteps
 from overlaptrace.model.results import Analysis, Figures, RankFigures, StepFigures
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.regression.statistics.samples import SampledRun, launches_of
@@ -25,19 +26,46 @@ def unique_names(analyses: Sequence[Analysis]) -> list[str]:
     ]
 
 
-def sampled_pair(
-    base: Analysis, candidate: Analysis, names: Sequence[str], skip_steps: int
-) -> tuple[SampledRun, SampledRun]:
-    if not has_steps(base) and _found_steps_unasked(candidate):
-        candidate = _as_whole_trace(candidate)
-    elif not has_steps(candidate) and _found_steps_unasked(base):
-        base = _as_whole_trace(base)
-    launches = [launches_of(analysis, skip_steps) for analysis in (base, candidate)]
-    samplings = shared_sampling(launches)
-    return (
-        SampledRun(base, names[0], launches[0], samplings[0]),
-        SampledRun(candidate, names[1], launches[1], samplings[1]),
-    )
+class Sampler:
+    """Makes the sides of comparisons. One that is sampled alike in several is weighed only once."""
+
+    def __init__(self, skip_steps: int) -> None:
+        self._skip_steps = skip_steps
+        # By the analysis's id, which stays its own as long as a side holds it.
+        self._sides: dict[int, list[SampledRun]] = {}
+
+    def alone(self, analysis: Analysis, name: str) -> SampledRun:
+        """Sampled as `analyze` would."""
+        launches = self._launches(analysis)
+        return self._side(analysis, name, launches, own_sampling(launches))
+
+    def pair(
+        self, base: Analysis, candidate: Analysis, names: Sequence[str]
+    ) -> tuple[SampledRun, SampledRun]:
+        if not has_steps(base) and _found_steps_unasked(candidate):
+            candidate = _as_whole_trace(candidate)
+        elif not has_steps(candidate) and _found_steps_unasked(base):
+            base = _as_whole_trace(base)
+        launches = self._launches(base), self._launches(candidate)
+        before, after = map(
+            self._side, (base, candidate), names, launches, shared_sampling(launches)
+        )
+        return before, after
+
+    def _launches(self, analysis: Analysis) -> list[LaunchSteps]:
+        if known := self._sides.get(id(analysis)):
+            return [launch.steps for launch in known[0].launches]
+        return launches_of(analysis, self._skip_steps)
+
+    def _side(
+        self, analysis: Analysis, name: str, launches: list[LaunchSteps], sampling: Sampling
+    ) -> SampledRun:
+        known = self._sides.setdefault(id(analysis), [])
+        for side in known:
+            if (side.name, side.sampling) == (name, sampling):
+                return side
+        known.append(SampledRun(analysis, name, launches, sampling))
+        return known[-1]
 
 
 def has_steps(analysis: Analysis) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from overlaptrace.analysis.overlap.sampling import Sampling, WeightedSteps, own_sampling, weigh
+from overlaptrace.analysis.overlap.sampling import Sampling, WeightedSteps, weigh
 from overlaptrace.analysis.overlap.steps import LaunchSteps, steps_by_launch
 from overlaptrace.analysis.overlap.typical import Samples, Series, series_of, typical_step
 from overlaptrace.model.comparison import RunFigures
@@ -50,21 +50,21 @@ def launches_of(analysis: Analysis, skip_steps: int) -> list[LaunchSteps]:
 
 
 class SampledRun:
-    """One side of a comparison. Without a `sampling` it is sampled as `analyze` would."""
+    """One side of a comparison, with its steps weighed."""
 
     def __init__(
         self,
         analysis: Analysis,
         name: str,
         launches: Sequence[LaunchSteps],
-        sampling: Sampling | None = None,
+        sampling: Sampling,
         measured: "SampledRun | None" = None,
     ) -> None:
         self.measured = measured or self
         """The side as it was recorded, where this one has had its drift taken out."""
         self.analysis = analysis
         self.name = name
-        self.sampling = sampling or own_sampling(launches)
+        self.sampling = sampling
         self.launches = weigh(launches, self.sampling)
         self._devices = Counter((entry.launch, entry.rank) for entry in analysis.ranks)
 
