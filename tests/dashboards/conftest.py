@@ -2,11 +2,12 @@
 
 import shutil
 from contextlib import ExitStack
+from functools import cache
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.dashboards.pages import report, shown_view
+from tests.dashboards.pages import report, result_of, shown_view
 from tests.dashboards.traces import write_run
 from tests.simulator import DDP, simulate
 
@@ -94,3 +95,15 @@ def straggling(tmp_path_factory):
 @pytest.fixture(scope="package")
 def straggling_page(straggling, tmp_path_factory):
     return report(tmp_path_factory.mktemp("pages") / "straggling.html", straggling)
+
+
+@pytest.fixture(scope="package")
+def real_page(real_traces, tmp_path_factory):
+    """Gives the named real trace's page and what `explain` says of it, each made once."""
+
+    @cache
+    def made(name):
+        page = report(tmp_path_factory.mktemp("pages") / "real.html", real_traces / name)
+        return page, result_of("explain", real_traces / name)
+
+    return made

@@ -72,8 +72,16 @@ def address(view):
     return dict(parse_qsl(view.page.evaluate("location.hash").partition("?")[2]))
 
 
-def clipboard(view):
-    return view.page.evaluate("navigator.clipboard.readText()")
+def copied_by(button):
+    """Clicks it, and gives the clipboard. It says that it has copied only for a moment."""
+    button.evaluate(
+        """button => void (window.said = new Promise(resolve =>
+            new MutationObserver(() => resolve(button.textContent))
+                .observe(button, {childList: true})))"""
+    )
+    button.click()
+    assert button.page.evaluate("said") == "Copied"
+    return button.page.evaluate("navigator.clipboard.readText()")
 
 
 def text_of(page):

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from overlaptrace.support.text import duration, percent
 from tests.dashboards.pages import (
     chosen,
-    clipboard,
+    copied_by,
     point_at,
     report,
     result_of,
@@ -69,9 +69,7 @@ def test_a_finding_says_what_to_change_and_what_it_assumes(visit, straggling_pag
     assert story.locator(".assumptions li").all_inner_texts() == predicted["assumptions"] != []
     expect(story).to_contain_text("It was not measured")
     assert drawn_gains(view) == pytest.approx([predicted["gain_ns"]] * 2, rel=0.1)
-    story.get_by_role("button", name="Copy").click()
-    expect(story.get_by_role("button", name="Copied")).to_be_visible()
-    assert clipboard(view) == finding["command"]
+    assert copied_by(story.get_by_role("button", name="Copy")) == finding["command"]
 
 
 def test_a_prediction_stays_until_it_is_closed(visit, straggling_page):
@@ -107,10 +105,9 @@ def test_the_step_that_is_drawn_gains_what_the_headline_says(visit, tmp_path):
     assert drawn_gains(view) == [500_000] == pytest.approx([predicted["gain_ns"]], rel=0.05)
 
 
-def test_every_finding_of_a_real_trace_is_drawn_as_a_gain(visit, real_traces, tmp_path):
-    traces = real_traces / "kineto" / "dlrm_8_ranks"
-    view = visit(report(tmp_path / "page.html", traces))
-    findings = result_of("explain", traces)["findings"]
+def test_every_finding_of_a_real_trace_is_drawn_as_a_gain(visit, real_page):
+    page, explained = real_page("kineto/dlrm_8_ranks")
+    view, findings = visit(page), explained["findings"]
     assert "straggler" in [each["code"] for each in findings]
     for position, finding in enumerate(findings):
         open_finding(view, position)

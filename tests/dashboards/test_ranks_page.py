@@ -9,7 +9,7 @@ from tests.dashboards.pages import (
     address,
     callouts,
     chosen,
-    clipboard,
+    copied_by,
     report,
     result_of,
     rows,
@@ -94,8 +94,8 @@ def test_the_straggler_lies_above_a_rank_that_waits_for_it(visit, straggling_pag
     assert callouts(view)[1:] == [late, early]
 
 
-def test_following_the_straggler_of_a_real_trace_to_its_rank(visit, real_traces, tmp_path):
-    view = visit(report(tmp_path / "page.html", real_traces / "kineto" / "dlrm_8_ranks"))
+def test_following_the_straggler_of_a_real_trace_to_its_rank(visit, real_page):
+    view = visit(real_page("kineto/dlrm_8_ranks")[0])
     view.locator(".findings ~ details summary").click()
     view.locator("[data-finding=straggler] [data-jump]").click()
     expected = [
@@ -178,12 +178,11 @@ def test_the_address_holds_the_moment(visit, straggling_page):
 
     opening = seen()
     view.locator(".waits [data-jump]").click()
+    shown_range(view)
     page.keyboard.press("+")
     linked = seen()
     assert {"launch", "rank", "step", "zoom", "mark", "call"} <= address(view).keys()
-    view.get_by_role("button", name="Copy link").click()
-    expect(view.get_by_role("button", name="Copied")).to_be_visible()
-    link = clipboard(view)
+    link = copied_by(view.get_by_role("button", name="Copy link"))
     assert link == page.url
     zoom = shown_range(view)
 

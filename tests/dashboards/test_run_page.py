@@ -14,7 +14,7 @@ from tests.dashboards.pages import (
     COMPUTE_LANE,
     EXPOSED_LANE,
     chosen,
-    clipboard,
+    copied_by,
     hover,
     point_at,
     position,
@@ -99,9 +99,7 @@ def test_the_timeline_draws_describes_and_moves(visit, page_file):
     expect(hover(view, 800, COMM_LANE)).to_contain_text("Exposed150 µs")
 
     view.locator(".pane canvas").click(position=position(view, 600, COMPUTE_LANE))
-    view.get_by_role("button", name="Copy name").click()
-    expect(view.get_by_role("button", name="Copied")).to_be_visible()
-    assert clipboard(view) == GEMM
+    assert copied_by(view.get_by_role("button", name="Copy name")) == GEMM
 
     # The keys work with the focus still on the button, and a tooltip does not outlive its view.
     view.get_by_role("button", name="Zoom in").click()
@@ -184,9 +182,9 @@ def test_findings_rows_and_charts_lead_to_their_moment(visit, page_file, blockin
     "name",
     ["kineto/deepseek_dualpipe.json.gz", "kineto/dlrm_8_ranks", "nsight/ddp_2_ranks.sqlite"],
 )
-def test_real_traces_show_the_numbers_of_their_json(visit, real_traces, tmp_path, name):
-    view = visit(report(tmp_path / "page.html", real_traces / name), color_scheme="dark")
-    explained = result_of("explain", real_traces / name)
+def test_real_traces_show_the_numbers_of_their_json(visit, real_page, name):
+    page, explained = real_page(name)
+    view = visit(page, color_scheme="dark")
     typical, steps = explained["summary"]["typical"], explained["rank_steps"]
     times = [duration(typical[key]) for key in ("exposed_ns", "step_ns")]
     assert figures(view) == [percent(typical["overlap_pct"]), *times]

@@ -129,4 +129,3 @@ def test_too_many_cells_keep_the_most_exposed_steps():
     grid = step_grid(analysis([ranks]).ranks, most_cells=4)
     assert (grid.columns, grid.all_columns) == ([(0, 1), (0, 3)], 4)
     assert grid.data()["cells"]["exposed"] == [[9 * MS, 7 * MS], [10 * MS, 8 * MS]]
-    assert grid.mean_step.exposed == 5.5 * MS

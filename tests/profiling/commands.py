@@ -19,6 +19,9 @@ STAND_IN = ROOT / "tests/profiling/stand_in"
 OVERLAPTRACE = [sys.executable, "-m", "overlaptrace"]
 # Generous: it only ever runs out when a test is about to fail.
 PATIENCE_S = 240
+# Each of pytest's workers begins at a place of its own, and uses no port twice.
+_FIRST_PORT = 10_000 + os.getpid() % 100 * 100
+_PORTS = iter(range(_FIRST_PORT, 20_100))
 _LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 
 
@@ -35,9 +38,19 @@ def torchrun(port, *, nodes=1, node=0, per_node=1):
     ]
 
 
+def both_ranks(script):
+    """Starts two ranks without torchrun, which would import torch a third time."""
+    job = f"WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={free_port()}"
+    shell = f'export {job} GLOO_SOCKET_IFNAME={_LOOPBACK}; RANK=0 "$@" & RANK=1 "$@" && wait $!'
+    return "sh", "-c", shell, "sh", sys.executable, script
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """One below those that the system hands out, so that none is taken before the job binds it."""
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import pytest
 
 import overlaptrace
 from overlaptrace.profiling.in_job.slurm import is_srun_task
+from overlaptrace.profiling.launch import signals
 from overlaptrace.profiling.workloads.cluster import first_host
 from tests.conftest import ROOT
 from tests.profiling import commands
@@ -66,6 +67,17 @@ def test_the_job_gets_a_signal_once(tmp_path, request, profiler, to_everyone):
         done = finish(recorder)
     assert done.stdout == "checkpoint\n"
     assert "the job exited with code 9" in done.stderr
+
+
+@pytest.mark.parametrize("number", [*signals.STOP_SIGNALS, signal.SIGUSR1])
+def test_a_broadcast_is_known_however_late_the_sibling_runs(monkeypatch, number):
+    monkeypatch.setattr(signals, "_BROADCAST_S", 0)
+    with signals.handling_signals(print, [number]):  # Or a shell's `&` would make it deaf.
+        detector = signals.BroadcastDetector(job_has_own_session=False)
+    is_ignored = number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN
+    detector._sibling.send_signal(number)
+    assert [detector.was_broadcast(number) for _ in range(2)] == [not is_ignored, False]
+    detector.close()
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from overlaptrace.profiling.in_job import election
-from overlaptrace.profiling.in_job.election import ProcessSigns, wins
+from overlaptrace.profiling.in_job.election import Candidate, wins
 
 
 def winners(**processes):
@@ -16,21 +16,21 @@ def winners(**processes):
 
 def test_ranks_beat_their_launcher_and_their_data_loaders():
     assert winners(
-        launcher=ProcessSigns(busy_s=0.3),
-        loader=ProcessSigns(has_rank=True, rank=1, busy_s=0.3),
-        first=ProcessSigns(in_process_group=True, has_rank=True, rank=0),
-        second=ProcessSigns(in_process_group=True, has_rank=True, rank=1),
+        launcher=Candidate(busy_s=0.3),
+        loader=Candidate(has_rank=True, rank=1, busy_s=0.3),
+        first=Candidate(in_process_group=True, has_rank=True, rank=0),
+        second=Candidate(in_process_group=True, has_rank=True, rank=1),
     ) == {"first", "second"}
 
 
 def test_a_front_end_does_not_stand_in_for_a_rank_on_another_node():
-    worker = ProcessSigns(in_process_group=True, has_rank=True, rank=8)
-    assert winners(front_end=ProcessSigns(busy_s=0.3), worker=worker) == {"worker"}
+    worker = Candidate(in_process_group=True, has_rank=True, rank=8)
+    assert winners(front_end=Candidate(busy_s=0.3), worker=worker) == {"worker"}
 
 
 def test_without_ranks_the_process_on_the_gpu_wins_and_else_the_busiest():
-    assert winners(front_end=ProcessSigns(busy_s=0.3), engine=ProcessSigns(cuda=True)) == {"engine"}
-    assert winners(idle=ProcessSigns(pid=2), busy=ProcessSigns(busy_s=0.1, pid=1)) == {"busy"}
+    assert winners(front_end=Candidate(busy_s=0.3), engine=Candidate(cuda=True)) == {"engine"}
+    assert winners(idle=Candidate(pid=2), busy=Candidate(busy_s=0.1, pid=1)) == {"busy"}
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def elect(tmp_path, monkeypatch):
     ("busy_s", "rival_rank", "elected"), [(0.25, 1, True), (0, 1, False), (0, 0, True)]
 )
 def test_of_two_processes_of_one_rank_the_busier_records(elect, busy_s, rival_rank, elected):
-    assert elect(busy_s, ProcessSigns(has_rank=True, rank=rival_rank, busy_s=0.1)) == elected
+    assert elect(busy_s, Candidate(has_rank=True, rank=rival_rank, busy_s=0.1)) == elected
 
 
 @pytest.mark.parametrize(("busy_s", "elected"), [(0, False), (0.25, True)])

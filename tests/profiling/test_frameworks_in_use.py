@@ -32,10 +32,7 @@ def test_a_job_that_froze_its_objects_is_known_by_its_stack():
     source = "class DeepSpeedEngine:\n def step(self, hook): return hook()"
     engine = module("deepspeed.runtime.engine", source)["DeepSpeedEngine"]()
     gc.freeze()
-    try:
-        assert engine.step(frameworks_in_use) == ("deepspeed",)
-    finally:
-        gc.unfreeze()
+    assert engine.step(frameworks_in_use) == ("deepspeed",)
 
 
 def test_an_object_whose_class_has_no_hash_is_passed_over():
@@ -57,9 +54,6 @@ def test_an_object_whose_class_has_no_hash_is_passed_over():
 def test_torchs_own_classes_are_known(framework, package, name):
     wrapper = getattr(import_module(package), name)
     gc.freeze()  # Hides what other tests have left.
-    try:
-        held = object.__new__(wrapper)
-        assert frameworks_in_use() == (framework,)
-        del held
-    finally:
-        gc.unfreeze()
+    held = object.__new__(wrapper)
+    assert frameworks_in_use() == (framework,)
+    del held

@@ -4,13 +4,13 @@ from collections import Counter
 import pytest
 
 from tests.conftest import ROOT
-from tests.profiling.commands import free_port, torchrun
+from tests.profiling.commands import both_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.real_torch]
 
 
 def test_every_gloo_call_names_its_group_and_peer(cli, tmp_path):
-    job = (*torchrun(free_port(), per_node=2), ROOT / "tests/profiling/parallel_job.py")
+    job = both_ranks(ROOT / "tests/profiling/parallel_job.py")
     code, _, err = cli("record", "--skip", 3, "--steps", 1, "--out", "run", "--", *job)
     assert code == 0, err
 

@@ -7,7 +7,7 @@ from torch import nn
 import overlaptrace
 from overlaptrace.profiling.in_job.profilers.module_paths import module_paths
 from tests.conftest import ROOT
-from tests.profiling.commands import free_port, manifest, torchrun
+from tests.profiling.commands import both_ranks, manifest
 
 JOB = ROOT / "tests/profiling/stacks_job.py"
 
@@ -20,7 +20,7 @@ def line(tag):
 @pytest.mark.slow
 @pytest.mark.real_torch
 def test_a_live_recording_leads_from_a_collective_to_its_module_and_line(cli, tmp_path):
-    job = (*torchrun(free_port(), per_node=2), JOB)
+    job = both_ranks(JOB)
     code, _, err = cli("record", "--stacks", "--skip", 3, "--steps", 2, "--out", "run", "--", *job)
     assert code == 0, err
     assert "with the profiler and stacks" in err

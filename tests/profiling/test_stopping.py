@@ -42,8 +42,8 @@ def save():
 
 def blocked_s():
     reports = pathlib.Path(os.environ["OVERLAPTRACE_RECORD"]).glob("*.report")
-    lines = [line for each in reports for line in each.read_text().split("\\n")[:-1]]
-    return max(json.loads(line)["blocked_s"] for line in lines)
+    latest = [json.loads(each.read_text().split("\\n")[-2]) for each in reports]
+    return max(each["blocked_s"] for each in latest if each["progress"] != "left")
 
 {before}
 import torch, torch.distributed as dist
@@ -210,10 +210,12 @@ def test_a_rank_that_saves_is_waited_for(cli, tmp_path, habit):
 
 @pytest.mark.parametrize("option", [("--stop",), ("--repeats", 1)])
 def test_a_copy_in_the_background_is_waited_for(cli, tmp_path, monkeypatch, option):
-    release_on("what the job left running: sh (process ", monkeypatch, tmp_path)
+    # `timeout` is named before it if it has not quite ended.
+    release_on(" sh (process ", monkeypatch, tmp_path)
     job = script(tmp_path, f"subprocess.Popen({COPY!r}, shell=True)", body="train(20)")
-    assert cli("record", *SHORT, *option, "--", "timeout", 999, *job)[0] == 0
-    assert is_saved(tmp_path)
+    code, _, err = cli("record", *SHORT, *option, "--", "timeout", 999, *job)
+    assert (code, is_saved(tmp_path)) == (0, True), err
+    assert "Waiting for what the job left running: " in err
 
 
 @pytest.mark.usefixtures("impatient")
@@ -245,6 +247,9 @@ def test_a_rank_may_wait_in_a_collective_for_one_that_saves(cli, tmp_path, monke
         while blocked_s() < 2:
             time.sleep(0.05)
         open("checkpoint", "w").write("half\\nwhole\\n")
+        dist.destroy_process_group()
+        while blocked_s():  # Until rank 1 has said that this has freed it.
+            time.sleep(0.05)
     elif rank == 1:
         dist.barrier()"""
     script(tmp_path, last)
@@ -284,7 +289,8 @@ def test_what_does_nothing_at_all_is_ended_at_last(cli, tmp_path, monkeypatch):
 
 
 def test_ctrl_c_ends_the_wait_and_keeps_the_capture(tmp_path):
-    job = script(tmp_path, "open('pid', 'w').write(str(os.getpid())); save()")
+    before = "open('pid', 'w').write(str(os.getpid())); file = open('checkpoint', 'w')"
+    job = script(tmp_path, "until('go on')", before)
     with started(*OVERLAPTRACE, *STOP, *job, cwd=tmp_path) as recorder:
         said = next(line for line in recorder.stderr if "Waiting for" in line)
         recorder.send_signal(signal.SIGINT)

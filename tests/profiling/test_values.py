@@ -17,10 +17,13 @@ def test_values_take_the_type_of_their_default():
 
 
 def test_a_table_can_be_given_as_json():
-    assert apply_assignments(DEFAULTS, ['cfg={"a": [1]}', "cfg.b=true"])["cfg"] == {
-        "a": [1],
-        "b": True,
-    }
+    given = ['cfg={"a": [1]}', "cfg.b=true", "cfg.c=False"]
+    assert apply_assignments(DEFAULTS, given)["cfg"] == {"a": [1], "b": True, "c": False}
+
+
+def test_values_may_be_written_as_in_python_or_a_shell():
+    settings = apply_assignments(DEFAULTS, ["layers=+1_024", "rate=.25", "fused=yes"])
+    assert (settings["layers"], settings["rate"], settings["fused"]) == (1024, 0.25, True)
 
 
 @pytest.mark.parametrize(
@@ -33,6 +36,7 @@ def test_a_table_can_be_given_as_json():
         ("rate=nan", "finite"),
         ("fused=maybe", "true or false"),
         ("cfg=3", "JSON object"),
+        ("cfg={a}", "JSON object"),
         ("cfg.x=1e999", "JSON value"),
         ("layers.a=1", "single value"),
     ],

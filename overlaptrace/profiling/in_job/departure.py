@@ -12,8 +12,9 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from types import FrameType, TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import NoReturn
 
 from .identity import in_process_group
@@ -167,17 +168,19 @@ def _collective_at(frame: FrameType | None) -> tuple[FrameType, int] | None:
     """The call in which a thread seems to wait for other ranks. Each new call is a new frame."""
     if frame is None:
         return None
-    if in_process_group() and _WAITING_CALLS & (names := _names_on_line(frame)):
+    names = _names_on_line(frame.f_code, frame.f_lineno)
+    if in_process_group() and _WAITING_CALLS & names:
         return None if "os" in names else (frame, frame.f_lasti)
     while frame is not None and frame.f_globals.get("__name__") != _COLLECTIVES:
         frame = frame.f_back
     return frame and (frame, frame.f_lasti)
 
 
-def _names_on_line(frame: FrameType) -> set[str]:
-    spans = [(a, b) for a, b, line in frame.f_code.co_lines() if line == frame.f_lineno]
+@cache  # Or watching a long function would pass for work, and hide that the rank has hung.
+def _names_on_line(code: CodeType, number: int) -> set[str]:
+    spans = [(a, b) for a, b, line in code.co_lines() if line == number]
     return {
         each.argval
-        for each in dis.get_instructions(frame.f_code)
+        for each in dis.get_instructions(code)
         if each.opcode in dis.hasname and any(a <= each.offset < b for a, b in spans)
     }

@@ -21,7 +21,7 @@ _IDLE_S = 0.02
 
 
 @dataclass(frozen=True, order=True)
-class ProcessSigns:
+class Candidate:
     """The signs that a process does a rank's work, the strongest first."""
 
     in_process_group: bool = False
@@ -32,7 +32,7 @@ class ProcessSigns:
     rank: int = 0
 
 
-def wins(own: ProcessSigns, processes: Iterable[ProcessSigns]) -> bool:
+def wins(own: Candidate, processes: Iterable[Candidate]) -> bool:
     """One process for each rank; one without a rank only where it is the likeliest of all."""
     return not any(
         other > own and (other.rank == own.rank or not own.has_rank) for other in processes
@@ -48,7 +48,7 @@ def is_elected(scratch: Path) -> bool:
     if _is_a_helper(busy_s):
         return False
     info = identify()
-    own = ProcessSigns(
+    own = Candidate(
         in_process_group=in_process_group(),
         cuda=info.cuda,
         has_rank=in_process_group() or launcher_rank() is not None,
@@ -63,7 +63,7 @@ def is_elected(scratch: Path) -> bool:
         posted = (scratch / "election").read_text().split("\n")[:-1]
     except OSError:
         return False  # The job has outlived `record`.
-    return wins(own, (ProcessSigns(*json.loads(each)) for each in posted))
+    return wins(own, (Candidate(*json.loads(each)) for each in posted))
 
 
 def _is_a_helper(busy_s: float) -> bool:

@@ -43,18 +43,20 @@ class Job:
             if plan.nsys is not None:
                 self._process = NsysSession(plan, command, environment, folder, streams, scratch)
             else:
-                self._process = subprocess.Popen(
-                    command,
-                    env=environment | {SCRATCH_VARIABLE: str(scratch)},
-                    cwd=folder,
-                    stdin=streams[0],
-                    stdout=streams[1],
-                    stderr=streams[2],
-                    close_fds=False,  # MPI launchers talk to a job through inherited descriptors.
-                    start_new_session=log is not None,
-                )
+                with (scratch / PID_FILE).open("wb", buffering=0) as pid_file:
+                    self._process = subprocess.Popen(
+                        command,
+                        env=environment | {SCRATCH_VARIABLE: str(scratch)},
+                        cwd=folder,
+                        stdin=streams[0],
+                        stdout=streams[1],
+                        stderr=streams[2],
+                        close_fds=False,  # MPI launchers talk to a job through inherited ones.
+                        start_new_session=log is not None,
+                        # The watchdog needs it even if this process is killed as the job starts.
+                        preexec_fn=lambda: pid_file.write(b"%d" % os.getpid()),
+                    )
                 self.processes.add(self._process.pid)
-                (scratch / PID_FILE).write_text(str(self._process.pid))
         except OSError as error:
             raise InputError.about(
                 command[0], "job_failed", f"it cannot be started: {error.strerror}."

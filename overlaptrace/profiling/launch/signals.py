@@ -43,9 +43,11 @@ class BroadcastDetector:
     def was_broadcast(self, number: int) -> bool:
         """To be asked once for each signal that has come."""
         with suppress(subprocess.TimeoutExpired):
-            self._caught.append(abs(self._sibling.wait(_BROADCAST_S)))
-            self.close()
-            self._sibling = self._start()
+            self._sibling.wait(_BROADCAST_S)
+        # On a busy machine it may have its signal, and not yet have run. Its end shows that.
+        self.close()
+        self._caught.append(abs(self._sibling.returncode))
+        self._sibling = self._start()
         if number not in self._caught:
             return False
         self._caught.remove(number)
@@ -56,7 +58,7 @@ class BroadcastDetector:
 
     def _start(self) -> "subprocess.Popen[bytes]":
         return subprocess.Popen(
-            ["/bin/sh", "-c", f"trap 'exit {signal.SIGQUIT:d}' QUIT; read _"],
+            ["/bin/sh", "-c", f"trap 'exit {signal.SIGQUIT:d}' QUIT; read _; exit 0"],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

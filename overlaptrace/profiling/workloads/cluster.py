@@ -21,8 +21,8 @@ DEFAULT_RANKS = 2
 _TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _FIRST_PORT, _PORTS = 20_000, 10_000
 _POLL_S = 0.1
-# How long a rank that lost its peer waits to hear why.
-_PEER_ERROR_WAIT_S = 3
+# How long a rank that lost its peer waits to hear why. That node first ends its own rank.
+_PEER_ERROR_WAIT_S = 30
 
 
 class OneNode:
@@ -98,9 +98,7 @@ class Launched(OneNode):
             return [json.loads(each) for each in self._store.multi_get(keys)]
 
     def meet(self, point: str) -> None:
-        with _talking():
-            if self._store.add(f"count/{point}", 1) == self.world_size:
-                self._store.set(f"met/{point}", "")
+        self._arrive(point)
         self._wait(f"met/{point}")
 
     def check(self) -> None:
@@ -128,6 +126,14 @@ class Launched(OneNode):
             with suppress(LostPeerError), _talking():
                 self._store.compare_set("failure", "", failure)
             raise
+        self._arrive("end")
+        if self.leads:  # Under srun the store lives in this process, and others may still read it.
+            self._wait("met/end")
+
+    def _arrive(self, point: str) -> None:
+        with _talking():
+            if self._store.add(f"count/{point}", 1) == self.world_size:
+                self._store.set(f"met/{point}", "")
 
     def _wait(self, key: str) -> None:
         deadline = time.monotonic() + self._timeout_s

@@ -1,10 +1,11 @@
 """Reads the values of `--set` and `--link`."""
 
 import copy
-import json
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
+
+import msgspec
 
 from overlaptrace.support.errors import InputError, unknown_name
 from overlaptrace.support.units import bytes_per_second
@@ -50,22 +51,18 @@ def _read(text: str, default: object) -> object:
         case int():
             return int(text)
         case float():
-            return _finite(text)
+            if not math.isfinite(number := float(text)):
+                raise ValueError(text)
+            return number
         case str():
             return text
+    expected = type(default) if isinstance(default, dict | list) else Any
     try:
-        value = json.loads(text, parse_constant=_finite, parse_float=_finite)
-    except json.JSONDecodeError:
-        value = _TRUTH[text.lower()] if text in ("True", "False") else text
-    if isinstance(default, dict | list) and not isinstance(value, type(default)):
-        raise ValueError(text)
-    return value
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(value := float(text)):
-        raise ValueError(text)
-    return value
+        return msgspec.json.decode(text, type=expected)
+    except msgspec.DecodeError as error:
+        if expected is not Any or isinstance(error, msgspec.ValidationError):
+            raise ValueError(text) from None
+        return {"True": True, "False": False}.get(text, text)
 
 
 def read_rate(text: str) -> float | None:

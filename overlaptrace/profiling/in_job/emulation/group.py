@@ -33,7 +33,7 @@ _LONGEST_ECHO = 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setting:
+class GroupConfig:
     """What a group is made with."""
 
     members: list[int]
@@ -58,10 +58,10 @@ class _Batch:
 class StandInGroup(dist.ProcessGroup):
     """The names and arguments of its methods are torch's. Some changed in 2.13, and have both."""
 
-    def __init__(self, rank: int, setting: Setting) -> None:
-        super().__init__(rank, len(setting.members))  # type: ignore[call-arg]
-        self.setting = setting
-        self._rank, self._size = rank, len(setting.members)
+    def __init__(self, rank: int, config: GroupConfig) -> None:
+        super().__init__(rank, len(config.members))  # type: ignore[call-arg]
+        self.config = config
+        self._rank, self._size = rank, len(config.members)
         self._name = self._description = ""
         self._calls = 0
         self._times: dict[int | None, GroupTimes] = {}
@@ -87,7 +87,7 @@ class StandInGroup(dist.ProcessGroup):
             Fill(each, each) if root == self._rank else values.received(each) for each in tensors
         ]
         if root != self._rank and not tensors[0].is_floating_point():
-            self.setting.note(KEPT_OWN)
+            self.config.note(KEPT_OWN)
         return self._collective("broadcast", _bytes(tensors), fills, tensors, opts)
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
@@ -167,7 +167,7 @@ class StandInGroup(dist.ProcessGroup):
 
     def barrier(self, opts: Any = None, timeout: Any = None) -> Work:
         device = getattr(opts, "device", None) or self._device_types[0]
-        if device.type != "cuda" or self.setting.backend == "gloo":
+        if device.type != "cuda" or self.config.backend == "gloo":
             device = torch.device("cpu")
         elif device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
@@ -198,7 +198,7 @@ class StandInGroup(dist.ProcessGroup):
     def _end_coalescing(self, device: torch.device) -> Work:
         batch, self._batch = self._batch or _Batch(), None
         if batch.directions == {"recv"}:  # A ring always sends too.
-            self.setting.note(_NO_BUBBLE)
+            self.config.note(_NO_BUBBLE)
         if batch.transfers:
             batch.works.append(self._issue(self._merged(batch.transfers), None, blocking=False))
         return Works(batch.works)
@@ -261,14 +261,14 @@ class StandInGroup(dist.ProcessGroup):
         if self._batch is not None:
             self._batch.directions.add(collective)
         elif collective == "recv":
-            self.setting.note(_NO_BUBBLE)
+            self.config.note(_NO_BUBBLE)
         times = self._times_with(peer)
         call = Call(
             collective=collective,
             size_bytes=tensor.nbytes,
             time_ns=times.time_ns("send_recv", tensor.nbytes),
             channels=times.channels,
-            fields=f"{self._fields} peer={self.setting.members[peer]}",
+            fields=f"{self._fields} peer={self.config.members[peer]}",
             device=tensor.device,
             fills=[fill],
             result=[tensor],
@@ -304,7 +304,7 @@ class StandInGroup(dist.ProcessGroup):
         with self._lock:
             if (communicator := self._communicators.get((call.device, pair))) is None:
                 communicator = self._communicators[call.device, pair] = (
-                    GpuCommunicator(call.device, Options.of(self.setting.options))
+                    GpuCommunicator(call.device, Options.of(self.config.options))
                     if call.device.type == "cuda"
                     else CpuCommunicator()
                 )
@@ -316,13 +316,13 @@ class StandInGroup(dist.ProcessGroup):
     def _times_with(self, peer: int | None) -> GroupTimes:
         """The table of the whole group, or of this rank and one peer."""
         if peer not in self._times:
-            link, members = self.setting.link, self.setting.members
+            link, members = self.config.link, self.config.members
             members = members if peer is None else [members[self._rank], members[peer]]
             times = self._times[peer] = link.nearest(members)
             if times.nodes > 1 and link.network_note:
-                self.setting.note(link.network_note)
+                self.config.note(link.network_note)
             if (layout := link.layout(members)) != (times.ranks, times.nodes):
-                self.setting.note(
+                self.config.note(
                     f"A group of {layout[0]} ranks on {layout[1]} nodes is timed as one of "
                     f"{times.ranks} on {times.nodes}, the nearest that a device mesh could make."
                 )
@@ -334,21 +334,21 @@ class StandInGroup(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        backend = self.setting.backend
+        backend = self.config.backend
         on_cpu, on_gpu = backend != "nccl", "nccl" in backend
         return [torch.device("cpu")] * on_cpu + [torch.device("cuda")] * on_gpu
 
     def _get_backend(self, device: torch.device) -> Any:
-        return _Backend(self.setting.backend, self.setting.options)
+        return _Backend(self.config.backend, self.config.options)
 
     def _get_sequence_number_for_group(self) -> int:
         return self._calls
 
     def get_group_store(self) -> Store:
-        return self.setting.store
+        return self.config.store
 
     def name(self) -> str:
-        return self.setting.backend
+        return self.config.backend
 
     _get_backend_name = name
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
-from .patches import after_import, wrap
+from ..import_hook import after_import
+from .patches import wrap
 
 
 def start_one_process(notice: Callable[[str], None]) -> None:

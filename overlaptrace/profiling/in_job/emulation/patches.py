@@ -3,9 +3,10 @@
 import sys
 from collections.abc import Callable
 from functools import wraps
-from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
 from typing import Any
+
+from ..import_hook import after_import
 
 _COMPILER = "torch._dynamo"  # Importing it would take seconds.
 
@@ -41,41 +42,3 @@ def hide_from_the_compiler(*classes: type) -> None:
                     setattr(kind, name, dynamo.disable(member))
 
     after_import(_COMPILER, hide)
-
-
-def after_import(name: str, change: Callable[[ModuleType], None]) -> None:
-    """Applies `change` to a module now, or once the job has imported it."""
-    if (module := sys.modules.get(name)) is not None:
-        change(module)
-        return
-    _finder.changes.setdefault(name, []).append(change)
-    if _finder not in sys.meta_path:
-        sys.meta_path.insert(0, _finder)
-
-
-class _Finder:
-    """An import finder that finds nothing itself."""
-
-    def __init__(self) -> None:
-        self.changes: dict[str, list[Callable[[ModuleType], None]]] = {}
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self.changes:
-            return None
-        others = [each for each in sys.meta_path if each is not self and hasattr(each, "find_spec")]
-        spec = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
-        if spec is None or spec.loader is None:
-            return spec
-        loader, execute = spec.loader, spec.loader.exec_module
-
-        def execute_and_change(module: ModuleType) -> None:
-            del loader.exec_module
-            execute(module)
-            for change in self.changes[name]:
-                change(module)
-
-        loader.exec_module = execute_and_change  # type: ignore[method-assign]
-        return spec
-
-
-_finder = _Finder()

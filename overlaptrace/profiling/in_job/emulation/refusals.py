@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 from torch._C._distributed_c10d import TCPStore
 
-from .patches import after_import
+from ..import_hook import after_import
 
 _SYMMETRIC = "symmetric memory"
 _NCCL = "NCCL called outside torch"

@@ -19,9 +19,10 @@ from typing import Any, NoReturn
 
 from torch.distributed import distributed_c10d as c10d
 
+from ..import_hook import after_import
 from ..plan import EMULATION_VARIABLE
 from .objects import global_peer
-from .patches import after_import, wrap
+from .patches import wrap
 from .refusals import not_emulated
 
 _STAGE = "torch.distributed.pipelining.stage"

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed import distributed_c10d as c10d
 
-from .group import BACKEND, Setting, StandInGroup
+from .group import BACKEND, GroupConfig, StandInGroup
 from .objects import stand_in_for_senders
 from .patches import hide_from_the_compiler, wrap
 from .plan import EmulationPlan
@@ -95,7 +95,7 @@ class Emulator:
         if plan.rank in members:
             axis = plan.axis_of(given.get("group_desc") or "")
             self._axes_seen.add(axis)
-            setting = Setting(
+            config = GroupConfig(
                 members=members,
                 backend=backend,
                 link=plan.axis_links.get(axis or "", plan.link),
@@ -103,7 +103,7 @@ class Emulator:
                 options=given.get("backend_options"),
                 note=self._note,
             )
-            self._next = StandInGroup(members.index(plan.rank), setting)
+            self._next = StandInGroup(members.index(plan.rank), config)
         group, store = original(**given | {"backend": dist.Backend(BACKEND), "device_id": None})
         if isinstance(group, StandInGroup):  # Scripts choose their device by the backend's name.
             c10d._world.pg_map[group] = dist.Backend(backend), store

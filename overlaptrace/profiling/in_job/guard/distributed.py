@@ -8,7 +8,8 @@ from functools import partial
 from inspect import signature
 from typing import Any
 
-from ..emulation.patches import after_import, wrap
+from ..emulation.patches import wrap
+from ..import_hook import after_import
 from .files import Files
 
 _PACKAGE = "torch.distributed.checkpoint"

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial, wraps
 from typing import Any
 
-from ..emulation.patches import after_import
+from ..import_hook import after_import
 from .files import Files
 
 

@@ -1,6 +1,6 @@
 """Runs at the start of every Python process of a job that `overlaptrace record` started.
 
-It attaches the recorder once the process has imported torch, and costs the others nothing.
+It attaches the recorder once the process has imported torch, and costs the others next to nothing.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ import sys
 
 TYPE_CHECKING = False  # Importing typing would slow every process down.
 if TYPE_CHECKING:
-    from importlib.machinery import ModuleSpec
     from types import ModuleType
 
 # The name under which the folder above is imported, whether or not the job has overlaptrace.
@@ -69,32 +68,6 @@ def _become_the_emulated_rank() -> None:
             name, _, os.environ[name] = word.partition("=")
 
 
-class _AfterTorch:
-    """An import finder that finds nothing itself."""
-
-    def __init__(self, scratch: str) -> None:
-        self._scratch = scratch
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != "torch":
-            return None
-        others = [each for each in sys.meta_path if each is not self and hasattr(each, "find_spec")]
-        spec = next(filter(None, (finder.find_spec(name, None) for finder in others)), None)
-        if spec is None or spec.loader is None:
-            return None
-        loader, execute = spec.loader, spec.loader.exec_module
-
-        def execute_and_attach(module: ModuleType) -> None:
-            del loader.exec_module
-            execute(module)
-            if self in sys.meta_path:
-                sys.meta_path.remove(self)
-            _attach(self._scratch)
-
-        loader.exec_module = execute_and_attach  # type: ignore[method-assign]
-        return spec
-
-
 def _run_the_jobs_own() -> None:
     """This file hides any other sitecustomize, so it steps aside and imports that one."""
     here = __file__.rpartition(os.sep)[0]
@@ -110,9 +83,10 @@ def _run_the_jobs_own() -> None:
 
 if __name__ == "sitecustomize":
     if "OVERLAPTRACE_RECORD" in os.environ:
+        _scratch = os.environ["OVERLAPTRACE_RECORD"]
         atexit.register(_wait_for_peers)  # Before any of the job's own, so as to run after them.
         _become_the_emulated_rank()
-        _redirect_imports(os.environ["OVERLAPTRACE_RECORD"])
-        _guard_files(os.environ["OVERLAPTRACE_RECORD"])
-        sys.meta_path.insert(0, _AfterTorch(os.environ["OVERLAPTRACE_RECORD"]))
+        _redirect_imports(_scratch)
+        _guard_files(_scratch)
+        _load("import_hook").after_import("torch", lambda torch: _attach(_scratch))
     _run_the_jobs_own()
