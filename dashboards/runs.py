@@ -19,7 +19,7 @@ from overlaptrace.model.settings import Settings
 from overlaptrace.model.trace import Trace
 from overlaptrace.regression.drift.removal import GraphSource
 from overlaptrace.runs.discovery import is_saved_result
-from overlaptrace.runs.folder import MANIFEST_NAME, Manifest
+from overlaptrace.runs.manifest import MANIFEST_NAME, Manifest
 from overlaptrace.tables.job import StoredJob, open_job
 
 Side: TypeAlias = Sequence[Path] | Trace | Analysis

@@ -20,7 +20,7 @@ from overlaptrace.regression.experiments.ranking import (
 from overlaptrace.regression.statistics.pairing import unique_names
 from overlaptrace.runs.discovery import natural_order
 from overlaptrace.runs.failures import read_failures
-from overlaptrace.runs.folder import Manifest, read_manifest
+from overlaptrace.runs.manifest import Manifest, read_manifest
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.grouping import grouped
 

@@ -14,7 +14,7 @@ from overlaptrace.regression.experiments.ranking import (
     unreadable_variant,
 )
 from overlaptrace.regression.experiments.stopping import ranking_is_clear, verdict_is_clear
-from overlaptrace.runs.folder import Manifest, read_manifest
+from overlaptrace.runs.manifest import Manifest, read_manifest
 from overlaptrace.support.errors import InputError
 
 

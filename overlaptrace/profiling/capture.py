@@ -22,7 +22,8 @@ from overlaptrace.profiling.launch.writer import LaunchWriter
 from overlaptrace.profiling.options import capture_plan, manifest_settings
 from overlaptrace.profiling.provenance import git_commit
 from overlaptrace.profiling.redaction import seem_to_hold_a_secret
-from overlaptrace.runs.folder import Manifest, RunFolder
+from overlaptrace.runs.folder import RunFolder
+from overlaptrace.runs.manifest import Manifest
 from overlaptrace.support.errors import InputError
 
 if TYPE_CHECKING:

@@ -19,14 +19,8 @@ from overlaptrace.parsers.head import Head
 from overlaptrace.parsers.identity import rank_in_name
 from overlaptrace.runs.archives import ARCHIVE_NAME, Location, Unpacker, locate, peeking
 from overlaptrace.runs.fingerprint import DEVICE_VARIABLES
-from overlaptrace.runs.folder import (
-    JOB_FILES_PREFIX,
-    MANIFEST_NAME,
-    UNFINISHED_MARKER,
-    Manifest,
-    job_difference,
-    read_manifest,
-)
+from overlaptrace.runs.folder import JOB_FILES_PREFIX, UNFINISHED_MARKER
+from overlaptrace.runs.manifest import MANIFEST_NAME, Manifest, job_difference, read_manifest
 from overlaptrace.runs.saved_result import is_saved_result as is_saved_result
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.grouping import grouped

@@ -1,4 +1,4 @@
-"""The run folder and its manifest, read and written.
+"""Writes a run folder.
 
 The ranks of a job, on any number of nodes, write one folder with no word between them. Each claims
 a file of its own, and whichever finishes rewrites the manifest from all of those. The marker is
@@ -10,26 +10,29 @@ import os
 import re
 import shutil
 import statistics
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from overlaptrace.model.results import Emulation, Link, Overhead
-from overlaptrace.parsers.content import read_text
-from overlaptrace.runs.fingerprint import Fingerprint, command_difference, surroundings_difference
-from overlaptrace.runs.stored import check_version, decode_stored
+from overlaptrace.model.results import Overhead
+from overlaptrace.runs.manifest import (
+    MANIFEST_NAME,
+    LaunchRecord,
+    Manifest,
+    experiment_difference,
+    launch_difference,
+    read_manifest,
+)
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.files import TEMPORARY_NAME, replacing
 from overlaptrace.support.text import size
 
-FORMAT_VERSION = 1
-MANIFEST_NAME = "manifest.json"
 UNFINISHED_MARKER = "UNFINISHED"
 LAUNCH_PREFIX = "launch-"
 JOB_FILES_PREFIX = "written-by-launch-"
@@ -37,94 +40,6 @@ _OWN_TRACE = re.compile(
     rf"(rank-\d+|ranks-\d+-to-\d+)\.(json|nsys-rep|sqlite)|{TEMPORARY_NAME.pattern}"
 )
 _MARKER_TEXT = "overlaptrace is still writing this run, or was stopped before it had finished.\n"
-
-
-class LaunchRecord(Struct, frozen=True, kw_only=True):
-    """What was measured in one launch, outside its traces."""
-
-    launch: int
-    overhead: Overhead | None = None
-    peak_memory_bytes: dict[int, int] = {}
-    """For each rank, the most that tensors held on its GPU; on a CPU, its resident memory."""
-
-
-class Manifest(Struct, frozen=True, kw_only=True):
-    """How a run was made. It gets published, so it holds no value that could be a secret."""
-
-    format_version: int = FORMAT_VERSION
-    workload: str | None = None
-    variant: str | None = None
-    baseline: str | None = None
-    """The variant that the workload's others are compared with."""
-    command: list[str] | None = None
-    """The recorded command, with `***` for every value but a script or a plain number."""
-    ref: str | None = None
-    swept: dict[str, str] = {}
-    fingerprint: Fingerprint | None = None
-    settings: dict[str, Any] = {}
-    link: Link | None = None
-    emulation: Emulation | None = None
-    device: str | None = None
-    profiler: str | None = None
-    world_size: int | None = None
-    profiled_ranks: list[int] | None = None
-    """The ranks that were chosen for profiling; null for all."""
-    overhead: Overhead | None = None
-    launches: list[LaunchRecord] = []
-    notes: list[str] = []
-    """Shown as warnings with every result of this run."""
-    versions: dict[str, str] = {}
-    frameworks: dict[str, str | None] = {}
-    """The modules of those that the job had imported, each with its version if that is known."""
-    frameworks_in_use: list[str] = []
-    """Those that it ran with, by the names that `explain` gives them."""
-    git_commit: str | None = None
-    created: str | None = None
-    """ISO 8601, in UTC."""
-
-
-def job_difference(one: Manifest, other: Manifest, ignored: Collection[str] = ()) -> str | None:
-    """In what the second job differs from the first, but for the `ignored` variables."""
-    prints = one.fingerprint, other.fingerprint
-    if prints[0] is None or prints[1] is None:
-        # Commands that were stored without a fingerprint hide less, so compare only like with like.
-        are_alike = prints[0] is prints[1] and one.command and other.command
-        return command_difference(one.command or [], other.command or []) if are_alike else None
-    digests = list(zip(prints[0].command, prints[1].command, strict=False))
-    return command_difference(
-        one.command or [], other.command or [], digests
-    ) or surroundings_difference(prints[0], prints[1], ignored)
-
-
-class _Envelope(Struct):
-    """Just enough of a manifest to tell whose it is before trusting its layout."""
-
-    format_version: int | None = None
-    workload: msgspec.Raw = msgspec.Raw()
-    profiler: msgspec.Raw = msgspec.Raw()
-
-
-def read_manifest(folder: Path) -> Manifest | None:
-    """None when the folder has no manifest of ours: other tools use the same file name."""
-    path = folder / MANIFEST_NAME
-    if not path.is_file():
-        return None
-    text = read_text(path)
-    holds_launches = any(folder.glob("launch-*"))
-    if '"format_version"' not in text and (text.strip().endswith("}") or not holds_launches):
-        return None
-    remedy = "Restore it, or remove it to read the traces without it."
-    try:
-        envelope = decode_stored(path, text, _Envelope, remedy)
-    except InputError:
-        if holds_launches:
-            raise
-        return None
-    is_familiar = envelope.format_version == FORMAT_VERSION or "overlaptrace" in text
-    if not (holds_launches or (is_familiar and (envelope.workload or envelope.profiler))):
-        return None
-    check_version(path, envelope.format_version, FORMAT_VERSION)
-    return decode_stored(path, text, Manifest, remedy)
 
 
 def new_default_folder(name: str) -> Path:
@@ -237,7 +152,7 @@ class RunFolder:
     def resume(self, manifest: Manifest) -> int:
         """Clears what an interrupted launch left, and returns the number of finished launches."""
         earlier = self._earlier_manifest()
-        if earlier and (difference := _experiment_difference(earlier, manifest)):
+        if earlier and (difference := experiment_difference(earlier, manifest)):
             raise occupied(self.path, f"it was recorded with {difference}, and ")
         listed = {each.launch for each in earlier.launches} if earlier else set()
         finished = 0
@@ -260,7 +175,7 @@ class RunFolder:
     def claim(self, launch: int, rank: int, claim: Claim, manifest: Manifest) -> None:
         # A peer may have finished already, but would have described the same job.
         earlier = self._earlier_manifest()
-        if earlier and (difference := _launch_difference(earlier, manifest, is_first=not launch)):
+        if earlier and (difference := launch_difference(earlier, manifest, is_first=not launch)):
             raise occupied(self.path, f"it was recorded with {difference}, and ")
         if self.traces(launch).exists() and not self._claims(launch).is_dir():
             raise occupied(self.path)
@@ -349,33 +264,6 @@ class RunFolder:
 
     def _mark_unfinished(self) -> bool:
         return _create_once(self.path / UNFINISHED_MARKER, _MARKER_TEXT.encode())
-
-
-def _experiment_difference(earlier: Manifest, later: Manifest) -> str | None:
-    """What is known before a job starts."""
-    for key, words in (
-        ("git_commit", "another commit"),
-        ("profiler", "another profiler"),
-        ("settings", "other options"),
-        ("emulation", "another --emulate or --link"),
-    ):
-        if getattr(earlier, key) != getattr(later, key):
-            return words
-    if earlier.fingerprint is None:
-        return "`run`, `capture` or an earlier release, which store too little to tell jobs apart"
-    return job_difference(earlier, later)
-
-
-def _launch_difference(earlier: Manifest, later: Manifest, *, is_first: bool) -> str | None:
-    """What only the job knows. Within the first launch, `earlier` is another node's."""
-    for key in ("profiler", "world_size", "profiled_ranks", "settings"):
-        if getattr(earlier, key) != getattr(later, key):
-            return f"another value of {key}"
-    before, now = ({"device": m.device, **m.versions, **m.frameworks} for m in (earlier, later))
-    for name in () if is_first else sorted(before.keys() & now.keys() - {"overlaptrace"}):
-        if before[name] != now[name]:
-            return f"{name} {before[name]} in place of {now[name]}"
-    return None
 
 
 def _median_overhead(parts: Sequence[Overhead]) -> Overhead | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from overlaptrace.model.results import Emulation, Source
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.runs.discovery import Inputs
-from overlaptrace.runs.folder import Manifest
+from overlaptrace.runs.manifest import Manifest
 from overlaptrace.runs.placement import Capture, Launch, every_capture
 from overlaptrace.support.text import count_of, number_ranges, rate, shorten
 

@@ -12,7 +12,8 @@ from overlaptrace.output.render.data import to_json
 from overlaptrace.profiling.experiments.recording import Recorded
 from overlaptrace.profiling.launch.supervisor import Variant
 from overlaptrace.runs.failures import FailedVariant, write_failures
-from overlaptrace.runs.folder import Manifest, RunFolder, read_manifest
+from overlaptrace.runs.folder import RunFolder
+from overlaptrace.runs.manifest import Manifest, read_manifest
 from overlaptrace.support.text import duration, percent
 from tests.dashboards.pages import point_at, report, result_of, rows, text_of
 from tests.dashboards.traces import schedule, write_trace

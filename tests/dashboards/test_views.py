@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from overlaptrace.model.results import Emulation
 from overlaptrace.output.render.data import to_json
-from overlaptrace.runs.folder import Manifest
+from overlaptrace.runs.manifest import Manifest
 from overlaptrace.support.text import duration, percent
 from tests.analysis.test_user_code import layers
 from tests.dashboards.pages import report, result_of, rows, run, shown_view, text_of

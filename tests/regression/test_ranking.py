@@ -20,7 +20,8 @@ from overlaptrace.regression.experiments import ranking as ranking_module
 from overlaptrace.regression.experiments.ranking import MeasuredVariant, rank_variants
 from overlaptrace.regression.experiments.stopping import ranking_is_clear, verdict_is_clear
 from overlaptrace.runs.failures import stored_reason
-from overlaptrace.runs.folder import LaunchRecord, Manifest, RunFolder
+from overlaptrace.runs.folder import RunFolder
+from overlaptrace.runs.manifest import LaunchRecord, Manifest
 from overlaptrace.support.errors import InputError, JobError
 from tests.regression.results import MS, Step, analysis, gate, overlaps, varying
 

@@ -25,7 +25,8 @@ from overlaptrace.profiling.redaction import (
     shown_values,
     storable,
 )
-from overlaptrace.runs.folder import Manifest, RunFolder
+from overlaptrace.runs.folder import RunFolder
+from overlaptrace.runs.manifest import Manifest
 from overlaptrace.support.errors import InputError
 
 

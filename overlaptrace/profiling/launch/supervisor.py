@@ -19,7 +19,8 @@ from overlaptrace.profiling.launch.signals import JOB_SIGNALS, STOP_SIGNALS, han
 from overlaptrace.profiling.launch.stopping import StopRule, is_at_work
 from overlaptrace.profiling.launch.worktree import Worktree
 from overlaptrace.profiling.launch.writer import LaunchWriter
-from overlaptrace.runs.folder import Manifest, RunFolder
+from overlaptrace.runs.folder import RunFolder
+from overlaptrace.runs.manifest import Manifest
 from overlaptrace.support.errors import InputError
 
 _POLL_S = 0.1

@@ -15,7 +15,8 @@ from overlaptrace.profiling.in_job.report import Report
 from overlaptrace.profiling.launch.nsight_reports import export_report
 from overlaptrace.profiling.launch.reports import by_rank
 from overlaptrace.profiling.provenance import launcher_task
-from overlaptrace.runs.folder import Claim, Manifest, RunFolder
+from overlaptrace.runs.folder import Claim, RunFolder
+from overlaptrace.runs.manifest import Manifest
 from overlaptrace.support.errors import InputError, JobError
 
 OTHER_NODES_S = 60

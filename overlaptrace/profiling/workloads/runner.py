@@ -18,7 +18,8 @@ from overlaptrace.profiling.workloads.launcher import WorkloadLauncher
 from overlaptrace.profiling.workloads.plan import Setup
 from overlaptrace.profiling.workloads.workload import Workload
 from overlaptrace.runs import folder as folders
-from overlaptrace.runs.folder import Manifest, RunFolder
+from overlaptrace.runs.folder import RunFolder
+from overlaptrace.runs.manifest import Manifest
 
 
 def run(

@@ -22,7 +22,7 @@ from overlaptrace.regression.statistics.inference import estimate, t_above
 from overlaptrace.regression.statistics.pairing import Sampler
 from overlaptrace.regression.statistics.samples import SampledRun
 from overlaptrace.regression.verdict import side_warnings
-from overlaptrace.runs.folder import LaunchRecord, Manifest
+from overlaptrace.runs.manifest import LaunchRecord, Manifest
 
 # The chance that an interval misses its mean.
 _LEVEL = 0.05
