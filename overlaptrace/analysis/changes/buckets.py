@@ -8,11 +8,12 @@ import polars as pl
 from overlaptrace.analysis.changes.durations import charge_host
 from overlaptrace.analysis.changes.link import transfers
 from overlaptrace.analysis.changes.order import leave_compute_stream
-from overlaptrace.analysis.changes.overlap import IS_MAIN_COMPUTE, issue_after, with_main_lane
+from overlaptrace.analysis.changes.overlap import is_main_compute, issue_after
 from overlaptrace.analysis.costs.transfers import GROUP, USUAL, at_other_sizes
 from overlaptrace.analysis.graph.devices import IS_GEMM
 from overlaptrace.analysis.graph.draft import Draft
 from overlaptrace.analysis.graph.program import Program
+from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import IS_COMPUTE
 from overlaptrace.support.errors import InputError
 
@@ -98,7 +99,8 @@ def _price(draft: Draft, old: pl.DataFrame, new: pl.DataFrame) -> None:
     doubt = _DOUBT * ~pl.col("bytes").is_in(old["bytes"].implode())
     above = doubt * (1 + (pl.col("between") - usual).clip(0) / cost.clip(1) / _DOUBT)
     draft.set_cost(new["at"], *new.select(a=cost, b=doubt, c=above).to_numpy().T)
-    draft.update(new["at"], **new.select("bytes", usual_ns=usual).to_dict())
+    draft.update(new["at"], bytes=new["bytes"])
+    draft.update_transfers(new.select("at", usual_ns=usual))
 
 
 def _gradients(draft: Draft, buckets: pl.DataFrame) -> pl.DataFrame:
@@ -106,14 +108,12 @@ def _gradients(draft: Draft, buckets: pl.DataFrame) -> pl.DataFrame:
 
     A trace does not give a gradient's size, so each takes a share of its bucket.
     """
-    rows = with_main_lane(draft.numbered).sort("owner", "device", "order")
-    is_forward = ((_PHASE == "forward") & IS_COMPUTE & IS_GEMM).fill_null(False)
-    rows = rows.with_columns(is_forward.cum_sum().alias("pass"))
-    calls = rows.join(buckets.select("at"), on="at", maintain_order="left")
+    passes = _passes(draft)
+    calls = buckets.with_columns(**{"pass": passes[buckets["at"]]}).sort("owner", "device", "order")
     # With no phases, nothing shows where the backward pass begins, before the first bucket.
     in_pass = (_PHASE == "backward").fill_null(~pl.struct(_SERIES).is_first_distinct())
     calls = calls.select(*_SERIES, "order", "bytes", call_at="at", in_pass=in_pass)
-    made = _producers(draft, rows).join_asof(
+    made = _producers(draft, passes).join_asof(
         calls.select("owner", "pass", "order", "call_at", "in_pass"),
         on="order",
         by=["owner", "pass"],
@@ -135,18 +135,28 @@ def _gradients(draft: Draft, buckets: pl.DataFrame) -> pl.DataFrame:
     return found.sort(_SERIES, maintain_order=True)
 
 
-def _producers(draft: Draft, rows: pl.DataFrame) -> pl.DataFrame:
+def _passes(draft: Draft) -> Ints:
+    """For each row, a number that stays the same through a backward pass."""
+    order = np.lexsort([draft.numbers(key) for key in ("order", "device", "owner")])
+    passes = np.empty(draft.row_count, np.int64)
+    passes[order] = np.cumsum(draft.where((_PHASE == "forward") & IS_COMPUTE & IS_GEMM)[order])
+    return passes
+
+
+def _producers(draft: Draft, passes: Ints) -> pl.DataFrame:
     """The kernels that make a gradient ready, each with a `weight` that goes with its size."""
-    compute = rows.filter(IS_MAIN_COMPUTE, _PHASE.fill_null("backward") == "backward")
-    if compute["accumulates"].any():
+    may_be = is_main_compute(draft) & draft.where(_PHASE.fill_null("backward") == "backward")
+    if (in_hooks := may_be & draft.where(pl.col("accumulates"))).any():
         # A hook's kernel has a block for each piece of its gradient.
-        compute, grid = compute.filter("accumulates"), pl.col("grid")
+        compute, grid = draft.chosen(in_hooks), pl.col("grid")
         time = pl.col("cost_ns") - _EMPTY_KERNEL_NS
         weight = pl.when(grid.n_unique() > 1).then(grid).otherwise(time)
     else:
-        compute, weight = compute.filter(IS_GEMM), pl.col("cost_ns")
+        compute, weight = draft.chosen(may_be & draft.where(IS_GEMM)), pl.col("cost_ns")
         draft.assume(
             "The trace does not show gradients' hooks, so each backward GEMM is taken to make a "
             "share of its bucket in proportion to its time."
         )
-    return compute.select("owner", "pass", "order", producer="at", weight=weight.clip(1))
+    compute = compute.with_columns(**{"pass": passes[compute["at"]]}, weight=weight.clip(1))
+    compute = compute.sort("owner", "device", "order")
+    return compute.select("owner", "pass", "order", "weight", producer="at")

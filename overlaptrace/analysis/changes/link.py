@@ -82,20 +82,22 @@ class AsReduceScatter:
         rows &= draft.where(MOVES_DATA & (pl.col("collective") == "all_reduce"))
         if not rows.any():
             raise InputError(f"{self.selector!r} selects no all-reduce. Try 'all_reduce'.")
-        own = transfers(draft, rows).filter(pl.col("halved").is_null())
+        own = transfers(draft, rows).filter(~pl.col("halved"))
         _speed_up(draft, own, 2)
-        draft.update(own["at"], halved=1)
+        draft.update_transfers(own.select("at", halved=True))
         draft.assume("Each rank needs only its own share of the sum.")
 
 
 def transfers(draft: Draft, chosen: Mask) -> pl.DataFrame:
     """Those of these rows that move data, with what `transfers_of` says, as changes left it."""
-    if "usual_ns" not in draft.rows.columns:
-        found = transfers_of(draft.numbered, draft.graph.source)
-        if draft.graph.source.emulation is not None:
-            found = with_known_latencies(draft.numbered, found, draft.graph.source)
-        draft.update(found["at"], halved=None, **found.drop("at").to_dict())
-    return draft.numbered.filter(pl.Series(chosen), MOVES_DATA, ~pl.col("fixed"))
+    if draft.transfers is None:
+        moving, source = draft.chosen(draft.where(MOVES_DATA)), draft.graph.source
+        found = transfers_of(moving, source)
+        if source.emulation is not None:
+            found = with_known_latencies(moving, found, source)
+        draft.transfers = found.with_columns(USUAL.cast(float), LATENCY.cast(float), halved=False)
+    own = draft.chosen(chosen & draft.where(MOVES_DATA & ~pl.col("fixed")))
+    return own.drop("stride").join(draft.transfers, on="at", maintain_order="left")
 
 
 def retime(draft: Draft, own: pl.DataFrame, *, scaled: bool = False) -> None:
@@ -110,7 +112,7 @@ def retime(draft: Draft, own: pl.DataFrame, *, scaled: bool = False) -> None:
     cost = pl.col("cost_ns") + share * (time - USUAL)
     below, above = (share * (pl.col(end) - time).abs() / cost.clip(1) for end in ("least", "most"))
     draft.set_cost(own["at"], *own.select(a=cost, b=below, c=above).to_numpy().T)
-    draft.update(own["at"], usual_ns=own["time"], latency_ns=own["latency"])
+    draft.update_transfers(own.select("at", usual_ns="time", latency_ns="latency"))
 
 
 def _within(own: pl.DataFrame, time: pl.Expr, doubt: pl.Expr, if_idle: pl.Expr) -> pl.DataFrame:

@@ -15,6 +15,7 @@ from overlaptrace.model.trace import IS_COMPUTE
 from overlaptrace.support.errors import InputError
 
 _STEP = ("owner", "step")
+_ON_A_LANE = (*_STEP, "lane", "order")
 _WEIGHT_BUCKETS = 8
 
 
@@ -32,7 +33,7 @@ class Hide:
         chosen = select_communication(draft, self.selector) & ~draft.where(pl.col("fixed"))
         draft.move_to_own_stream(chosen)
         draft.detach(np.zeros_like(chosen), chosen)
-        rows = draft.numbered.with_columns(chosen=chosen).drop_nulls("step").sort("order")
+        rows = draft.with_at(*_ON_A_LANE, chosen=chosen).drop_nulls("step").sort("order")
         lasts = rows.filter("chosen").group_by(*_STEP, "lane").agg(source=pl.last("at"))
         firsts = rows.group_by("owner", "lane", next="step").agg(pl.first("at"))
         following = draft.steps.select(*_STEP, next=pl.col("step").shift(-1).over("owner"))
@@ -94,7 +95,7 @@ class Move:
 
 def _runs(draft: Draft, chosen: Mask) -> pl.DataFrame:
     """The chosen rows that follow one another on a stream in one step, as lists `at`."""
-    rows = draft.numbered.with_columns(chosen=chosen).sort("owner", "lane", "order")
+    rows = draft.with_at(*_ON_A_LANE, chosen=chosen).sort("owner", "lane", "order")
     rows = rows.with_columns(run=pl.struct(*_STEP, "lane", "chosen").rle_id())
     runs = rows.filter("chosen").drop_nulls("step").group_by("run")
     return runs.agg(pl.col(*_STEP, "order").first(), "at").sort("order")
@@ -114,7 +115,10 @@ class Prefetch:
         return ["--prefetch", self.selector]
 
     def apply(self, draft: Draft) -> None:
-        rows = draft.numbered.with_columns(chosen=select_communication(draft, self.selector))
+        rows = draft.with_at(
+            *(*_ON_A_LANE, "device", "fixed", "kind", "category", "phase", "group", "cost_ns"),
+            chosen=select_communication(draft, self.selector),
+        )
         rows = rows.filter(~pl.col("fixed")).drop_nulls("step").sort("order")
         gemms = (IS_COMPUTE & IS_GEMM).fill_null(False)
         rows = rows.with_columns(done=(gemms.cum_sum() / gemms.sum()).over(_STEP))

@@ -9,7 +9,7 @@ from overlaptrace.analysis.changes.order import issue_with, leave_compute_stream
 from overlaptrace.analysis.changes.selection import select_communication
 from overlaptrace.analysis.graph.devices import IS_GEMM
 from overlaptrace.analysis.graph.draft import Draft
-from overlaptrace.analysis.graph.edges import Basis
+from overlaptrace.analysis.graph.edges import Basis, Mask
 from overlaptrace.analysis.graph.program import DELAYS
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import IS_COMM, IS_COMPUTE
@@ -19,9 +19,11 @@ _CHUNKS_OF_AN_UNKNOWN_GROUP, _MOST_CHUNKS = 4, 16
 # The last piece of what is reduced is ready only when the compute ends.
 _PIECES = 16
 _STEP = ("owner", "device", "step")
+_COLUMNS = (
+    *(*_STEP, "lane", "order", "fixed", "kind", "category", "phase", "cost_ns"),
+    *("collective", "group_size", "unmatched"),
+)
 _GATHERS = (pl.col("collective") == "all_gather").fill_null(False)
-_COST = pl.col("cost_ns")
-IS_MAIN_COMPUTE = IS_COMPUTE & (pl.col("lane") == pl.col("main_lane"))
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class IssueEarly:
         return ["--issue-early", self.selector]
 
     def apply(self, draft: Draft) -> None:
-        rows = _in_order(draft, self.selector).filter(IS_MAIN_COMPUTE | IS_COMM)
+        rows = _in_order(draft, self.selector).filter(pl.col("is_main") | IS_COMM)
         resumes = IS_COMPUTE & IS_COMM.shift(fill_value=True).over(_STEP)
         rows = rows.with_columns(resumes=resumes, stretch=resumes.cum_sum())
         # Chosen calls with no more than casts and copies between them move together. Among other
@@ -130,15 +132,9 @@ def _with_anchors(draft: Draft, rows: pl.DataFrame) -> pl.DataFrame:
     return calls.filter(until >= pl.Series(draft.numbers("order")[calls["anchor"]]))
 
 
-def with_main_lane(rows: pl.DataFrame) -> pl.DataFrame:
-    """Adds `main_lane`: the stream on which each row's device computes most."""
-    busy = rows.filter(IS_COMPUTE).group_by("owner", "device", main_lane="lane").agg(_COST.sum())
-    main = (
-        busy.sort("cost_ns", "main_lane").unique(["owner", "device"], keep="last").drop("cost_ns")
-    )
-    return rows.join(
-        main, on=["owner", "device"], how="left", nulls_equal=True, maintain_order="left"
-    )
+def is_main_compute(draft: Draft) -> Mask:
+    """Compute on the stream on which its device computes most."""
+    return np.logical_and(draft.where(IS_COMPUTE), draft.compute_shares() == 1)
 
 
 def issue_after(draft: Draft, at: Ints, producers: Ints) -> None:
@@ -147,8 +143,9 @@ def issue_after(draft: Draft, at: Ints, producers: Ints) -> None:
 
 
 def _in_order(draft: Draft, selector: str) -> pl.DataFrame:
-    rows = draft.numbered.with_columns(chosen=select_communication(draft, selector))
-    return with_main_lane(rows.filter(~pl.col("fixed")).sort("owner", "device", "order"))
+    chosen = select_communication(draft, selector)
+    rows = draft.with_at(*_COLUMNS, chosen=chosen, is_main=is_main_compute(draft))
+    return rows.filter(~pl.col("fixed")).sort("owner", "device", "order")
 
 
 def _chunks(draft: Draft, at: Ints, counts: Ints) -> Ints:

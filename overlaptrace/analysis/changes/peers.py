@@ -12,7 +12,7 @@ ALIKE = 0.5
 """A rank is compared with others only if they have this share of its work."""
 # Of a rank's time. A kernel with less says nothing of its speed, and less is not worth a word.
 _TELLING = 0.01
-_NAME_CODE = pl.col("name").fill_null("").to_physical().cast(pl.Int64)
+_NAME_CODE = pl.col("name").fill_null("").to_physical()
 
 
 def ranks_by_stage(draft: Draft) -> pl.DataFrame:
@@ -25,32 +25,44 @@ def ranks_by_stage(draft: Draft) -> pl.DataFrame:
     return ranks.with_columns(stage=pl.struct("launch", "stage").rank("dense"))
 
 
-def places(draft: Draft, ranks: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The kernels and copies, and the host's gaps, of the steps that count.
+def kernel_places(draft: Draft, ranks: pl.DataFrame) -> pl.DataFrame:
+    """The kernels and copies, as `_placed`. A `segment` counts the matched calls that were issued
+    before one in its step."""
+    matched = pl.col("collective_id").is_not_null()
+    rows = draft.with_at(
+        *("owner", "step", "order", "grid", matched),
+        is_kernel=pl.col("kind") != "comm",
+        what=_NAME_CODE,
+        time="cost_ns",
+    )
+    rows = rows.sort("order").with_columns(
+        segment=pl.col("collective_id").cum_sum().over("owner", "step")
+    )
+    return _placed(
+        draft, ranks, rows.filter("is_kernel").drop("order", "collective_id", "is_kernel")
+    )
 
-    Each has `at`, its `time`, its step's `weight`, its `PLACE` and the columns of `ranks`. A
-    kernel's `segment` counts the matched calls that were issued before it in its step.
-    """
-    steps = draft.steps.select(
-        "owner", "step", "weight", step_at=pl.int_range(pl.len()).over("owner")
+
+def gap_places(draft: Draft, ranks: pl.DataFrame) -> pl.DataFrame:
+    """The host's gaps, as `_placed`."""
+    moments = draft.moments.select(
+        *("owner", "step", "fixed"), what=_NAME_CODE * 256 + pl.col("phase"), time="gap_ns"
     )
-    steps = steps.filter(pl.col("weight") > 0)
-    matched = pl.col("collective_id").is_not_null().cum_sum().over("owner", "step")
-    rows = draft.numbered.sort("order").with_columns(segment=matched)
-    rows = rows.filter(pl.col("kind") != "comm")
-    moments = draft.moments.with_row_index("at").filter(~pl.col("fixed"))
-    kernels, gaps = (
-        items.join(steps, on=["owner", "step"], maintain_order="left")
-        .join(ranks, on="owner", maintain_order="left")
-        .with_columns(nth=pl.int_range(pl.len()).over("owner", "step_at", "what"))
-        for items in (
-            rows.select("at", "owner", "step", "grid", "segment", what=_NAME_CODE, time="cost_ns"),
-            moments.select(
-                "at", "owner", "step", what=_NAME_CODE * 256 + pl.col("phase"), time="gap_ns"
-            ),
-        )
+    return _placed(draft, ranks, moments.with_row_index("at").filter(~pl.col("fixed")))
+
+
+def _placed(draft: Draft, ranks: pl.DataFrame, items: pl.DataFrame) -> pl.DataFrame:
+    """Those of the steps that count, each with `at`, its `time`, its `PLACE`, its `owner`, and that
+    one's columns of `ranks`."""
+    steps = draft.steps.with_row_index("line").with_columns(
+        step_at=pl.col("line") - pl.min("line").over("owner")
     )
-    return kernels, gaps
+    steps = steps.filter(pl.col("weight") > 0).select("owner", "step", "step_at", "line")
+    items = items.join(steps, on=["owner", "step"], maintain_order="left")
+    # Counting within each of so many small groups would take several times as long.
+    group = items["line"].cast(pl.Int64) * (1 << 32) + items["what"]
+    items = items.drop("step", "line").with_columns(nth=group.rank("ordinal") - group.rank("min"))
+    return items.hstack(ranks[items["owner"]])
 
 
 def with_slowness(kernels: pl.DataFrame, comparable: pl.Expr, *kind: str) -> pl.DataFrame:
@@ -58,12 +70,13 @@ def with_slowness(kernels: pl.DataFrame, comparable: pl.Expr, *kind: str) -> pl.
 
     A slow GPU is slow at everything, and more work shows in some kernels or in their grids.
     """
-    own = kernels.with_columns(least=_TELLING * TIME.sum().over("owner")).filter(comparable)
-    kinds = own.group_by("owner", *kind).agg(TIME.sum(), USUAL.sum(), pl.first("least"))
-    kinds = kinds.filter(pl.col("least") <= TIME, USUAL > 0)
-    ranks = kinds.group_by("owner").agg(slowness=(TIME / USUAL).quantile(0.5, "lower"))
-    found = kernels.join(ranks, on="owner", how="left", maintain_order="left")
-    return found.with_columns(pl.col("slowness").fill_null(1))
+    totals = kernels.group_by("owner").agg(least=_TELLING * TIME.sum())
+    kinds = kernels.lazy().filter(comparable).group_by("owner", *kind).agg(TIME.sum(), USUAL.sum())
+    telling = kinds.collect().join(totals, on="owner").filter(pl.col("least") <= TIME, USUAL > 0)
+    ranks = telling.group_by("owner").agg(slowness=(TIME / USUAL).quantile(0.5, "lower"))
+    return kernels.with_columns(
+        slowness=pl.col("owner").replace_strict(*ranks, default=1, return_dtype=pl.Float64)
+    )
 
 
 def set_levelled(draft: Draft, kernels: pl.DataFrame) -> None:
@@ -72,6 +85,6 @@ def set_levelled(draft: Draft, kernels: pl.DataFrame) -> None:
     if kernels.select(pl.max("slowness") > 1 + _TELLING).item():
         draft.assume("A rank that is slower at all its kernels gets its peers' speed.")
     handed_over = (pl.sum("new") - pl.sum("work")).clip(0).alias("taken")
-    taken = kernels.group_by("owner", "step").agg(handed_over)["taken"].sum()
+    taken = kernels.group_by("owner", "step_at").agg(handed_over)["taken"].sum()
     if taken > _TELLING * float(kernels["time"].sum()):
         draft.assume("Work that is uneven is shared out evenly, and keeps its total.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from overlaptrace.analysis.changes.overlap import IS_MAIN_COMPUTE, with_main_lane
+from overlaptrace.analysis.changes.overlap import is_main_compute
 from overlaptrace.analysis.changes.selection import select_communication, select_rows
 from overlaptrace.analysis.costs.slowdown import times_alone
 from overlaptrace.analysis.graph.draft import Draft
@@ -70,8 +70,10 @@ class Serialize:
 
     def apply(self, draft: Draft) -> None:
         chosen, graph = select_communication(draft, self.selector), draft.graph
-        rows = with_main_lane(draft.numbered.with_columns(chosen=chosen)).sort("order")
-        following = pl.when(IS_MAIN_COMPUTE).then("at").backward_fill().over("owner", "device")
+        rows = draft.with_at(
+            "owner", "device", "order", "fixed", chosen=chosen, is_main=is_main_compute(draft)
+        ).sort("order")
+        following = pl.when("is_main").then("at").backward_fill().over("owner", "device")
         pairs = rows.with_columns(following=following).filter("chosen", ~pl.col("fixed"))
         draft.add_waits(*pairs.select("at", "following").drop_nulls())
         # The replay's own slowdown is pooled and limited, and these kernels may lose far more.

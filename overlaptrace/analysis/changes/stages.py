@@ -6,7 +6,8 @@ from overlaptrace.analysis.changes.peers import (
     ALIKE,
     TIME,
     USUAL,
-    places,
+    gap_places,
+    kernel_places,
     set_levelled,
     with_slowness,
 )
@@ -20,12 +21,13 @@ def level_stages(draft: Draft, ranks: pl.DataFrame, every_stage: bool) -> None:
 
     No gap of their hosts stays longer than the median stage's longest, which removes a loader.
     """
-    ranks = ranks.with_columns(_CHOSEN.any().over("stage") | every_stage)
-    kernels, gaps = places(draft, ranks)
-    kernels = _with_slowness(kernels).with_columns(work=TIME / pl.col("slowness").clip(1))
+    ranks = ranks.select("launch", "stage", _CHOSEN.any().over("stage") | every_stage)
+    kernels = _with_slowness(kernel_places(draft, ranks))
+    kernels = kernels.with_columns(work=TIME / pl.col("slowness").clip(1))
     kernels = _with_factors(kernels, pl.sum("work"))
     set_levelled(draft, kernels.with_columns(new=pl.col("work") * pl.col("factor"), below=0.0))
-    longest = gaps.group_by("launch", "stage", "owner", "step").agg(TIME.max())
+    gaps = gap_places(draft, ranks)
+    longest = gaps.group_by("launch", "stage", "owner", "step_at").agg(TIME.max())
     longest = longest.group_by("launch", "stage").agg(TIME.median())
     longest = longest.group_by("launch").agg(longest=TIME.quantile(0.5, "lower"))
     gaps = _with_factors(gaps, pl.len()).join(longest, on="launch")

@@ -9,7 +9,8 @@ from overlaptrace.analysis.changes.peers import (
     PLACE,
     TIME,
     USUAL,
-    places,
+    gap_places,
+    kernel_places,
     ranks_by_stage,
     set_levelled,
     with_slowness,
@@ -21,7 +22,7 @@ from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import number_ranges
 
 _KIND = ("stage", "step_at", "what")
-_IS_PEER = pl.col("is_peer")
+_IS_PEER, _LEVELLED = pl.col("is_peer"), pl.col("levelled")
 
 
 @dataclass(frozen=True)
@@ -91,32 +92,12 @@ def _level_peers(draft: Draft, ranks: pl.DataFrame, every_rank: bool) -> bool:
     """False if no chosen rank has peers like it."""
     is_peer = ~pl.col("chosen") | (pl.col("chosen").all().over("stage") & every_rank)
     ranks = ranks.with_columns(is_peer=is_peer).with_columns(peers=_IS_PEER.sum().over("stage"))
-    kernels, gaps = map(_with_usual, places(draft, ranks))
-    peers = pl.col("owner").filter(_IS_PEER).n_unique().over("stage", "what")
-    kernels = kernels.with_columns(is_common=2 * peers >= pl.col("peers").clip(1))
-    shares = kernels.filter("chosen").group_by("owner").agg(pl.mean("is_common"))
-    alike = shares.filter(pl.col("is_common") >= ALIKE)["owner"]
-    if alike.is_empty():
+    sides = ranks.select("stage", "chosen", "is_peer", "peers")
+    if (alike := _level_kernels(draft, kernel_places(draft, sides))).is_empty():
         return False
     levelled = pl.col("owner").is_in(alike.implode())
-    same_grid = pl.col("grid").eq_missing(pl.col("grid").filter(_IS_PEER).median().over(PLACE))
-    kernels = kernels.with_columns(same_size=same_grid & pl.col("shared"))
-    kernels = with_slowness(kernels, levelled & pl.col("same_size"), "what").with_columns(
-        # What most peers never run is the rank's own extra, such as logging, and is not shared out.
-        work=TIME / pl.col("slowness") * pl.col("is_common"),
-        even=pl.when(levelled).then(USUAL).otherwise(TIME),
-    )
-    kernels = kernels.join(_shares_of_the_surplus(kernels), on=["owner", *_KIND])
-    stretch = pl.col("stretch")
-    set_levelled(
-        draft,
-        kernels.with_columns(
-            new=pl.coalesce(_shared_by_segment(kernels, levelled), pl.col("even") * stretch),
-            # A kernel of the same grid may also be slow for a reason of its own, with no surplus.
-            below=(1 - 1 / stretch).clip(0) * pl.col("same_size").all().over(_KIND),
-        ),
-    )
-    is_late = (TIME.sum() > USUAL.sum()).over("owner", "step")
+    gaps = _with_usual(gap_places(draft, sides)).select("at", "owner", "step_at", TIME, USUAL)
+    is_late = (TIME.sum() > USUAL.sum()).over("owner", "step_at")
     draft.set_gaps(*gaps.filter(levelled, is_late).select("at", USUAL))
     # A rank that was behind when the capture began had lost that time in earlier steps.
     began = draft.steps.group_by("owner").agg(pl.min("start_ns")).join(ranks, on="owner")
@@ -129,36 +110,77 @@ def _level_peers(draft: Draft, ranks: pl.DataFrame, every_rank: bool) -> bool:
     return True
 
 
-def _shared_by_segment(kernels: pl.DataFrame, levelled: pl.Expr) -> pl.Series:
-    """New times for kernels of which a late rank runs more, as in a causal ring; else null.
-
-    Their places do not line up. So between two calls, each rank gets the mean of all ranks' work.
-    """
-    work, segment = pl.col("work"), (*_KIND, "segment")
-    count, ranks = pl.len().over("owner", *_KIND), pl.col("owner").n_unique().over("stage")
-    kernels = kernels.with_columns(count=count, ranks=ranks, own=work.sum().over("owner", *segment))
-    has_more = pl.col("count").filter(levelled).max() > pl.col("count").filter(_IS_PEER).max()
-    is_everywhere = pl.col("owner").n_unique() == pl.col("ranks").first()
-    shared = work / pl.col("own") * work.sum().over(segment) / pl.col("ranks")
-    applies = (has_more & is_everywhere).over(_KIND) & (pl.col("own") > 0)
-    return kernels.select(pl.when(applies).then(shared)).to_series()
+def _level_kernels(draft: Draft, kernels: pl.DataFrame) -> pl.Series:
+    """Returns the chosen owners that are like their peers, and so were levelled."""
+    peers = pl.col("owner").filter(_IS_PEER).n_unique().over("stage", "what")
+    kernels = kernels.with_columns(is_common=2 * peers >= pl.col("peers").clip(1))
+    shares = kernels.group_by("owner").agg(pl.mean("is_common"), pl.first("chosen"))
+    alike = shares.filter("chosen", pl.col("is_common") >= ALIKE)["owner"]
+    if alike.is_empty():
+        return alike
+    same_grid = pl.col("grid").eq_missing(pl.col("grid").filter(_IS_PEER).median().over(PLACE))
+    kernels = _with_usual(kernels).with_columns(
+        levelled=pl.col("owner").is_in(alike.implode()), same_size=same_grid & pl.col("shared")
+    )
+    kernels = kernels.drop("grid", "nth", "peers")
+    kernels = with_slowness(kernels, _LEVELLED & pl.col("same_size"), "what").with_columns(
+        # What most peers never run is the rank's own extra, such as logging, and is not shared out.
+        work=TIME / pl.col("slowness") * pl.col("is_common"),
+        even=pl.when(_LEVELLED).then(USUAL).otherwise(TIME),
+    )
+    kernels = kernels.drop("usual").join(
+        _by_kind(kernels), on=["owner", *_KIND], maintain_order="left"
+    )
+    stretch = pl.col("stretch")
+    kernels = kernels.with_columns(
+        new=pl.coalesce(_shared_by_segment(kernels), pl.col("even") * stretch),
+        # A kernel of the same grid may also be slow for a reason of its own, with no surplus.
+        below=(1 - 1 / stretch).clip(0) * pl.col("same_size").all().over(_KIND),
+    )
+    set_levelled(draft, kernels.drop("even", "stretch"))
+    return alike
 
 
 def _with_usual(items: pl.DataFrame) -> pl.DataFrame:
     """Adds the peers' `usual` time, which is 0 unless the place is `shared` by most of them."""
-    shared = 2 * _IS_PEER.sum().over(PLACE) >= pl.col("peers").clip(1)
-    usual = pl.when(shared).then(TIME.filter(_IS_PEER).median().over(PLACE)).otherwise(0)
-    return items.with_columns(shared=shared, usual=usual)
+    items = items.with_columns(shared=2 * _IS_PEER.sum().over(PLACE) >= pl.col("peers").clip(1))
+    median = TIME.filter(_IS_PEER).median().over(PLACE)
+    return items.with_columns(usual=pl.when("shared").then(median).otherwise(0))
 
 
-def _shares_of_the_surplus(kernels: pl.DataFrame) -> pl.DataFrame:
-    """The `stretch` of each rank's `even` kernels of one name that keeps a step's total `work`.
+def _by_kind(kernels: pl.DataFrame) -> pl.DataFrame:
+    """For each rank's kernels of one name in a step:
 
-    A surplus goes to the ranks that have less than the mean.
+    stretch     of the `even` ones, which keeps the total `work`. A surplus goes to the ranks that
+                have less than the mean.
+    by_segment  whether all ranks have some and a late one has more, as in a causal ring
     """
-    even, work = pl.col("even"), pl.col("work")
-    totals = kernels.group_by("owner", *_KIND).agg(even.sum(), work.sum())
-    surplus = work.sum() - even.sum()
-    takes = pl.when(surplus > 0).then((work.mean() - even).clip(0) * (even > 0)).otherwise(even)
-    stretch = (1 + surplus * takes / takes.sum() / even).over(_KIND).fill_nan(1)
-    return totals.select("owner", *_KIND, stretch=stretch)
+    even, work, count = pl.col("even"), pl.col("work"), pl.col("len")
+    totals = kernels.group_by("owner", *_KIND).agg(
+        even.sum(), work.sum(), pl.len(), _LEVELLED.first(), _IS_PEER.first()
+    )
+    totals = totals.with_columns(
+        surplus=(work.sum() - even.sum()).over(_KIND),
+        lacks=(work.mean().over(_KIND) - even).clip(0) * (even > 0),
+    )
+    surplus = pl.col("surplus")
+    takes = pl.when(surplus > 0).then("lacks").otherwise(even)
+    has_more = (count.filter(_LEVELLED).max() > count.filter(_IS_PEER).max()).over(_KIND)
+    is_everywhere = pl.len().over(_KIND) == pl.col("owner").n_unique().over("stage")
+    return totals.select(
+        *("owner", *_KIND),
+        stretch=(1 + surplus * takes / takes.sum().over(_KIND) / even).fill_nan(1),
+        by_segment=has_more & is_everywhere,
+    )
+
+
+def _shared_by_segment(kernels: pl.DataFrame) -> pl.Series:
+    """New times for kernels whose places do not line up; else null.
+
+    Between two calls, each rank gets the mean of all ranks' work.
+    """
+    work, segment = pl.col("work"), (*_KIND, "segment")
+    own, ranks = work.sum().over("owner", *segment), pl.col("owner").n_unique().over(_KIND)
+    shared = pl.when(own > 0).then(work / own * work.sum().over(segment) / ranks)
+    found = kernels.with_row_index("line").filter("by_segment").select("line", shared)
+    return pl.Series(dtype=pl.Float64).clear(kernels.height).scatter(*found)

@@ -7,7 +7,13 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.analysis.changes.link import matter, retime, transfers
-from overlaptrace.analysis.changes.peers import PLACE, TIME, places, ranks_by_stage
+from overlaptrace.analysis.changes.peers import (
+    PLACE,
+    TIME,
+    gap_places,
+    kernel_places,
+    ranks_by_stage,
+)
 from overlaptrace.analysis.costs.emulated import resized_on_its_link
 from overlaptrace.analysis.costs.resizing import resized
 from overlaptrace.analysis.costs.transfers import SIZE_UNKNOWN
@@ -134,16 +140,16 @@ def recorded_size(graph: Graph) -> int:
 def _wait_for_the_slowest(draft: Draft, size: int, stride: int, new_size: int) -> None:
     """Stretches how the recorded replicas differ, until their slowest is as late as the slowest
     of `new_size` would be. That takes the differences to be normal."""
-    ranks = ranks_by_stage(draft).with_columns(replica=pl.col("rank") // stride % size)
+    ranks = ranks_by_stage(draft).select("stage", replica=pl.col("rank") // stride % size)
     # How many deviations late the slowest of so many is, by Blom's formula.
     old, new = (NormalDist().inv_cdf((n - 0.375) / (n + 0.25)) for n in (size, new_size))
     changed = _among_more if new_size > size else _among_fewer
-    for items, set_times in zip(
-        places(draft, ranks), (draft.set_cost, draft.set_gaps), strict=True
-    ):
+    for places, set_times in ((kernel_places, draft.set_cost), (gap_places, draft.set_gaps)):
         off = TIME.mean().over(*PLACE, "replica") - TIME.mean().over(PLACE)
-        found = items.with_columns(off=off).with_columns(
-            always=_OFF.mean().over(*_PLACE, "replica")
+        found = (
+            places(draft, ranks)
+            .with_columns(off=off)
+            .with_columns(always=_OFF.mean().over(*_PLACE, "replica"))
         )
         time, least, most = ((TIME + own).clip(0) for own in changed(new / old))
         below, above = (time - least) / time.clip(1), (most - time) / time.clip(1)

@@ -38,7 +38,12 @@ def calls_of(devices: Devices, stretches: pl.DataFrame) -> pl.DataFrame:
     was_queued          whether that row is a transfer or copy that began while compute still ran
     """
     graph = devices.graph
-    firsts = graph.rows.filter(IS_COMM).group_by(_CALL).agg(pl.col("row").min())
+    firsts = (
+        graph.rows.select(*_CALL, "row")
+        .filter(graph.where(IS_COMM))
+        .group_by(_CALL)
+        .agg(pl.col("row").min())
+    )
     # On a CPU the host computes, and so is late when it waits for a call.
     waiting = [Cause.SAME_STREAM.value, *[Cause.HOST_LATE.value] * graph.on_cpu]
     is_awaited = (pl.col("holds_next") & (pl.col("cause") != Cause.TAIL.value)) | pl.col(

@@ -62,6 +62,10 @@ class Context:
         return bursts_of(self.calls)
 
     @cached_property
+    def synchronisations(self) -> pl.DataFrame:
+        return self.graph.synchronisations()
+
+    @cached_property
     def idle(self) -> pl.DataFrame:
         """The idle time, each entry with its `line` in the ledger."""
         return self.idle_times.with_columns(line=2 * self.calls.height + pl.int_range(pl.len()))

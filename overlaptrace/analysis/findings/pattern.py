@@ -8,6 +8,9 @@ import polars as pl
 
 from overlaptrace.analysis.graph.draft import Change
 
+_PLACES_KEPT = 3
+_NO_NAMES = pl.lit([], pl.List(pl.String))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Pattern:
@@ -37,9 +40,10 @@ class Pattern:
 
 def places(rows: pl.DataFrame, *kernels: str, by: str = "stall_ns", **times: Any) -> pl.DataFrame:
     """`Pattern.places` from any frame. `kernels` name its columns, and `times` replace its own."""
-    names = pl.concat_list(*kernels) if kernels else pl.lit([], pl.List(pl.String))
-    rows = rows.with_columns(kernels=names, **times).sort(-pl.col(by), "launch", "rank", "start_ns")
-    return rows.select("launch", "rank", "device", "start_ns", "end_ns", "kernels")
+    names = pl.concat_list(pl.col(kernels).cast(pl.String)) if kernels else _NO_NAMES
+    order = -pl.col(by), "launch", "rank", "start_ns"
+    best = rows.lazy().with_columns(kernels=names, **times).sort(order).head(_PLACES_KEPT)
+    return best.select("launch", "rank", "device", "start_ns", "end_ns", "kernels").collect()
 
 
 def of_calls(found: pl.DataFrame, *kernels: str, **times: Any) -> dict[str, Any]:

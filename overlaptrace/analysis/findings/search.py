@@ -25,7 +25,6 @@ from overlaptrace.model.explanation import Finding
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import percent, shorten
 
-_EVIDENCE_KEPT = 3
 # Of a pattern's time. With less of it left, an earlier finding is about the same thing.
 _FREE = 0.75
 
@@ -166,7 +165,7 @@ def _finding(
         ranks=list(pattern.ranks),
         evidence=[
             locate(context.owners[launch, rank, device], *place)
-            for launch, rank, device, *place in pattern.places.head(_EVIDENCE_KEPT).iter_rows()
+            for launch, rank, device, *place in pattern.places.iter_rows()
         ],
     )
 

@@ -104,14 +104,14 @@ class Chains:
     def _lags_of_runs(self, least: Ints, asked: Ints) -> Ints:
         """A crossing `asked` for that much more lag at its target than its source has."""
         own = self.crossings
-        columns = own.from_run, own.to_run, np.maximum.reduceat(asked, own.bundles)
-        # Python reads and writes a memoryview faster than an array, and in less memory than a list.
-        lags = least.data
-        for source, target, more in zip(*(each.data for each in columns), strict=True):
+        most = np.maximum.reduceat(asked, own.bundles)
+        columns = (each[most > _NEVER].data for each in (own.from_run, own.to_run, most))
+        lags = least.tolist()
+        for source, target, more in zip(*columns, strict=True):
             lag = lags[source] + more
             if lag > lags[target]:
                 lags[target] = lag
-        return least
+        return np.array(lags, np.int64)
 
 
 def _links(edges: Edges, places: Positions) -> Positions:

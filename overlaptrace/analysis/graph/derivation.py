@@ -133,14 +133,14 @@ def chains_of(
         work, _, waits, host_waits, _ = np.split(
             cut, np.cumsum([*sizes, program.host_waits.height])
         )
-        held = pl.col("at").is_in(edges.target[cut & (edges.kind == Kind.COMMUNICATOR)].tolist())
+        held = program.mask(edges.target[cut & (edges.kind == Kind.COMMUNICATOR)])
         program.waits = program.waits.filter(~waits)
         program.host_waits = program.host_waits.filter(~host_waits)
-        program.rows = program.numbered.with_columns(
+        program.rows = program.rows.with_columns(
             cost_ns=pl.when(work).then(pl.col("end_ns") - pl.col("start_ns")).otherwise("cost_ns"),
             needs=pl.when(~work).then("needs"),
             communicator=pl.when(~held).then("communicator"),
-        ).drop("at")
+        )
 
 
 def _along_chains(program: Program, edges: Edges) -> Positions:

@@ -28,14 +28,13 @@ class Sequence:
         rows = np.flatnonzero(chosen)
         self._devices = devices
         self.rows = rows[np.argsort(devices.start[rows], kind="stable")].astype(np.int32)
-        self._starts = devices.start[self.rows]
 
-    @cached_property
+    @property
     def spans(self) -> Spans:
-        return Spans.union_of(self._starts, self._devices.end[self.rows])
+        return Spans.union_of(self._devices.start[self.rows], self._devices.end[self.rows])
 
     def count_before(self, times: Ints) -> Ints:
-        return np.searchsorted(self._starts, times)
+        return np.searchsorted(self._devices.start[self.rows], times)
 
     def following(self, times: Ints) -> Ints:
         """For each time, the first of these rows to start then or later on that device, or NONE."""
@@ -56,17 +55,20 @@ class Devices:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         rows = graph.rows
-        device = graph.runs("device")
+        device = graph.devices
         starts, ends = rows["start_ns"].to_numpy(), rows["end_ns"].to_numpy()
         firsts = np.flatnonzero(np.diff(device, prepend=NONE))
         earliest = np.minimum.reduceat(starts, firsts)
         lengths = np.maximum.reduceat(ends, firsts) - earliest + 2
         self._begins = np.cumsum(lengths) - lengths
         self.device = np.append(device, np.int32(NONE))
-        self.offset = np.append((self._begins - earliest)[device], 0)
+        self._offsets = np.append(self._begins - earliest, 0)
+        self.start, self.end = (np.append(own, 0) + self.offset for own in (starts, ends))
+
+    @property
+    def offset(self) -> Ints:
         """What puts a time of the row's own rank on the axis."""
-        self.start = np.append(starts, 0) + self.offset
-        self.end = np.append(ends, 0) + self.offset
+        return np.asarray(self._offsets[self.device])
 
     def device_at(self, times: Ints) -> Ints:
         return np.searchsorted(self._begins, times, side="right") - 1
@@ -98,15 +100,10 @@ class Devices:
 
     @cached_property
     def on_compute_stream(self) -> Mask:
-        lane = self.graph.runs("lane")
-        firsts = np.flatnonzero(np.diff(lane, prepend=NONE))
-        time = np.add.reduceat((self.end - self.start)[:-1] * self.graph.where(IS_COMPUTE), firsts)
-        device, busiest = self.device[firsts], np.zeros(len(self._begins), np.int64)
-        np.maximum.at(busiest, device, time)
-        is_main = (time >= _COMPUTE_STREAM_SHARE * busiest[device]) & (time > 0)
-        return np.append(is_main[lane], False)
+        computes = self.graph.where(IS_COMPUTE.any().over("owner", "lane"))
+        return np.append(computes & (self.graph.compute_shares() >= _COMPUTE_STREAM_SHARE), False)
 
-    @cached_property
+    @property
     def main_compute(self) -> Sequence:
         """Compute on the compute streams."""
         return Sequence(self, self.graph.where(IS_COMPUTE) & self.on_compute_stream[:-1])

@@ -55,6 +55,8 @@ class Draft(Program):
     spares_the_profiler: bool = False
     """The host's time that is removed holds the profiler's, which no real job would gain."""
     assumptions: list[str] = field(default_factory=list)
+    transfers: pl.DataFrame | None = None
+    """More columns for the few rows that move data, by `at`, once a change has needed them."""
 
     def assume(self, text: str) -> None:
         if text not in self.assumptions:
@@ -63,6 +65,10 @@ class Draft(Program):
     def update(self, at: ArrayLike, **columns: Any) -> None:
         """Gives the rows at these positions new values."""
         self.rows = _updated(self.rows, np.asarray(at), columns)
+
+    def update_transfers(self, new: pl.DataFrame) -> None:
+        assert self.transfers is not None
+        self.transfers = self.transfers.update(new, on="at", include_nulls=True)
 
     # Set a cost. What precedes the first step keeps its own, since that step begins when it ends.
 
@@ -97,14 +103,16 @@ class Draft(Program):
 
     def move_to_own_stream(self, chosen: Mask) -> None:
         """The order that their stream gave these rows becomes waits, which can then be dropped."""
-        chosen = chosen & self.where(IS_QUEUED)
+        chosen, self.is_reordered = chosen & self.where(IS_QUEUED), True
+        if not chosen.any():
+            return
         stays = pl.when(~pl.col("chosen")).then("at")
         before, after = (
             fill.over(_LANE, order_by="order").fill_null(NONE)
             for fill in (stays.forward_fill(), stays.backward_fill())
         )
         at, before, after = (
-            self.numbered.with_columns(chosen=chosen)
+            self.with_at(*_LANE, "order", chosen=chosen)
             .select("at", a=before, b=after)
             .filter(chosen)
             .to_numpy()
@@ -147,7 +155,11 @@ class Draft(Program):
             (pl.col(key).cast(pl.Int64) + nth * (self.numbers(key).max() + 1))
             for key in ("collective_id", "call")
         )
-        self.rows = pl.concat([self.rows, new], how="vertical_relaxed", rechunk=True)
+        self.rows = pl.concat([self.rows, new], how="vertical_relaxed", rechunk=False)
+        if (known := self.transfers) is not None:
+            heirs = pl.DataFrame({"at": whole[is_new], "piece": pieces[is_new]})
+            copied = known.join(heirs, on="at").with_columns(at="piece")[known.columns]
+            self.transfers = pl.concat([known, copied.cast(known.schema)])
         self._renumber(np.append(np.zeros(len(firsts)), -to_come[is_new]), self.numbers("order"))
         inputs = self.waits.filter(firsts[self.waits["row"]] != self.waits["row"].to_numpy())
         copies = inputs.with_columns(row=pl.Series(firsts[inputs["row"]], dtype=pl.Int32))
@@ -183,7 +195,8 @@ class Draft(Program):
         self.drop_host_waits(from_waiters[self.host_waits["row"]])
 
     def _renumber(self, ties: ArrayLike, places: ArrayLike) -> None:
-        order = np.argsort(np.lexsort((np.asarray(ties), np.asarray(places))))
+        order = np.empty(self.row_count, np.int32)
+        order[np.lexsort((np.asarray(ties), np.asarray(places)))] = np.arange(self.row_count)
         self.rows, self.is_reordered = self.rows.with_columns(order=order), True
 
     def _keep_synchronising(self, old: pl.DataFrame, places: ArrayLike) -> None:
@@ -194,8 +207,8 @@ class Draft(Program):
         )
         waits = waits.filter(calls.to_series())
         asked = old.select(*_LANE, queued=IS_QUEUED, place=pl.col("order") + 0.3)[waits["row"]]
-        now = self.numbered.select(*_LANE, "at", place=np.asarray(places)).sort("place")
         found = waits.hstack(asked).filter("queued").sort("place")
+        now = self.with_at(*_LANE, place=np.asarray(places)).sort("place")
         found = found.join_asof(now, on="place", by=_LANE, check_sortedness=False)
         heirs = found.filter(pl.col("at") != pl.col("row")).with_columns(row="at")
         self.host_waits = pl.concat([self.host_waits, heirs[waits.columns].cast(waits.schema)])
@@ -204,25 +217,20 @@ class Draft(Program):
 def _with_times(
     frame: pl.DataFrame, at: Ints, column: str, times: Any, below: Any, above: Any
 ) -> pl.DataFrame:
-    fixed, old, low, high = (
-        frame[key].to_numpy()[at] for key in ("fixed", column, "below", "above")
-    )
-    new = {column: np.where(fixed, old, np.maximum(times, 0))}
-    return _updated(
-        frame, at, new | {"below": low + below * ~fixed, "above": high + above * ~fixed}
-    )
+    is_free = ~frame["fixed"].to_numpy()[at]
+    at, times, *doubts = (np.full(len(at), own)[is_free] for own in (at, times, below, above))
+    columns = {column: np.maximum(times, 0)}
+    for key, more in zip(("below", "above"), doubts, strict=True):
+        if more.any():
+            columns[key] = frame[key].to_numpy()[at] + more
+    return _updated(frame, at, columns)
 
 
 def _updated(frame: pl.DataFrame, at: Ints, columns: dict[str, Any]) -> pl.DataFrame:
-    def column(name: str, values: Any) -> pl.Series:
-        old = (
-            frame[name]
-            if name in frame.columns
-            else pl.Series(name, dtype=pl.Float64).clear(frame.height)
-        )
-        new = pl.Series(np.full(len(at), values)) if values is not None else old.clear(len(at))
-        index = np.arange(frame.height)
-        index[at] = frame.height + np.arange(len(at))
-        return pl.concat([old, new.cast(old.dtype)]).gather(index)
-
-    return frame.with_columns(column(*each) for each in columns.items())
+    """Columns that it does not name stay shared with the old frame."""
+    if not len(at):
+        return frame
+    return frame.with_columns(
+        frame[name].scatter(at, None if values is None else np.full(len(at), values))
+        for name, values in columns.items()
+    )

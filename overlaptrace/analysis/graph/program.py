@@ -73,14 +73,17 @@ class Program:
     def shifts(self) -> Ints:
         return self.ranks["shift_ns"].to_numpy()
 
-    @property
-    def numbered(self) -> pl.DataFrame:
-        """The rows, each with its position as `at`."""
-        return self.rows.with_columns(at=pl.int_range(pl.len()))
-
     def with_at(self, *columns: str | pl.Expr, **named: Any) -> pl.DataFrame:
-        """Only these columns, and `at`. To sort or filter all columns would copy the whole job."""
+        """These columns of the rows, and each one's position `at`.
+
+        To sort or filter all columns would copy the whole job.
+        """
         return self.rows.select(*columns, at=pl.int_range(pl.len(), dtype=pl.Int32), **named)
+
+    def chosen(self, mask: Mask) -> pl.DataFrame:
+        """These rows, each with its position as `at`."""
+        at = np.flatnonzero(mask)
+        return pl.DataFrame([column.gather(at) for column in self.rows]).with_columns(at=at)
 
     def typical_ns(self, step_durations: Ints) -> int:
         return round(float(step_durations @ self.steps["weight"].to_numpy()))
@@ -92,7 +95,7 @@ class Program:
         """For each row, whether it meets a condition."""
         return self.rows.select(condition.fill_null(False)).to_series().to_numpy()
 
-    def mask(self, at: Ints) -> Mask:
+    def mask(self, at: Positions) -> Mask:
         return np.bincount(at, minlength=self.row_count) > 0
 
     def runs(self, column: str) -> Positions:
@@ -114,7 +117,9 @@ class Program:
         times = np.bincount(lanes, self.numbers("cost_ns") * self.where(IS_COMPUTE))[lanes]
         busiest = np.zeros(devices.max(initial=0) + 1)
         np.maximum.at(busiest, devices, times)
-        return np.asarray(times / busiest[devices].clip(1))
+        return np.divide(
+            times, busiest[devices], out=np.ones(len(times)), where=busiest[devices] > 0
+        )
 
     def previous(self, column: str, among: Mask) -> Ints:
         """For each of these rows, the one issued before it with its rank and value, or NONE."""

@@ -86,7 +86,8 @@ def find_stages(calls: pl.DataFrame, rows: pl.DataFrame) -> dict[int, int] | Non
     )
     share = DURATION.filter(pl.col("end_ns") <= pl.col("first_ns")).sum() / DURATION.sum()
     ahead = (
-        rows.filter(IS_COMPUTE)
+        rows.select(*step, "kind", "start_ns", "end_ns")
+        .filter(IS_COMPUTE)
         .join(firsts.drop("collective"), on=step)
         .group_by(step)
         .agg(share=share)

@@ -13,8 +13,6 @@ from overlaptrace.analysis.ranks.clock import offset_between
 from overlaptrace.analysis.ranks.pairing import Pairs, Times
 from overlaptrace.model.spans import Ints
 
-Mask = NDArray[np.bool_]
-
 # Latency and a kernel's start make one member's stay longer by up to this much.
 _LEAST_WAIT_NS = 200_000
 # A sender leaves once the rest of its message is in a buffer, NCCL's or a socket's, of this size.
@@ -71,7 +69,7 @@ def _longest_surplus(shortest: Ints, sizes: Ints, on_cpu: bool) -> NDArray[np.fl
     return np.asarray(least + shortest / 2 + draining, np.float64)
 
 
-def _share_that_fits(starts: Ints, ends: Ints, waits: Mask, moment: Ints) -> float:
+def _share_that_fits(starts: Ints, ends: Ints, waits: NDArray[np.bool_], moment: Ints) -> float:
     """The share of waits that, by the recorded clocks, end one transfer after a member came."""
 
     def fits(call: int) -> bool:

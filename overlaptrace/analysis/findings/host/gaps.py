@@ -10,13 +10,12 @@ from overlaptrace.model.trace import DURATION
 
 def host_places(context: Context, stretches: pl.DataFrame, *kernels: str) -> pl.DataFrame:
     """`Pattern.places` for stretches of hosts' time that have an `owner`, the longest first."""
-    devices = context.graph.rows.filter(pl.col("kind") != "copy").select("owner", *DEVICE)
+    devices = context.graph.rows.select(pl.col("owner", *DEVICE).filter(pl.col("kind") != "copy"))
     steps = context.graph.steps.group_by("owner").agg(
         first_ns=pl.min("start_ns"), last_ns=pl.max("end_ns")
     )
-    found = stretches.join(devices.unique("owner", keep="first"), on="owner").join(
-        steps, on="owner"
-    )
+    found = stretches.join(devices.unique("owner", keep="first"), on="owner")
+    found = found.join(steps, on="owner")
     in_steps = pl.min_horizontal("end_ns", "last_ns") - pl.max_horizontal("start_ns", "first_ns")
     return places(found.with_columns(time_ns=in_steps), *kernels, by="time_ns")
 
@@ -25,7 +24,7 @@ def gaps_before(moments: pl.DataFrame) -> pl.DataFrame:
     """The host's own time before each of these moments, as stretches."""
     began = pl.col("time_ns") - pl.col("gap_ns")
     own = moments.filter(~pl.col("fixed"), pl.col("step").is_not_null())
-    return own.select("owner", pl.col("name").cast(pl.String), start_ns=began, end_ns="time_ns")
+    return own.select("owner", "name", start_ns=began, end_ns="time_ns")
 
 
 def host_bound_ns(context: Context, idle: pl.DataFrame) -> int:

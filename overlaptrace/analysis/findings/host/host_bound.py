@@ -21,7 +21,8 @@ def find(context: Context) -> Iterator[Pattern]:
     idle = context.hosts_idle.filter(activity=Activity.LAUNCH_OVERHEAD.value)
     dispatch = dispatch_times(graph) * graph.moments["step"].is_not_null().to_numpy()
     # Only these were launched into an empty queue. Other short gaps are the GPU's own.
-    late = graph.rows.filter(graph.start_causes["kind"] == "launch", IS_COMPUTE)["moment"]
+    is_late = IS_COMPUTE & (graph.start_causes["kind"] == "launch")
+    late = graph.rows["moment"].filter(graph.where(is_late))
     late = late.filter(dispatch[late] > 0)
     if idle.is_empty() or not context.matters(int(dispatch[late].sum())):
         return
@@ -42,7 +43,7 @@ def find(context: Context) -> Iterator[Pattern]:
 def uses_cuda_graphs(graph: Graph) -> bool:
     """Whether most compute is launched together with other kernels."""
     in_graph = pl.col("moment").is_not_null() & pl.col("moment").is_duplicated()
-    kernels = graph.rows.filter(IS_COMPUTE)
+    kernels = graph.rows.select("kind", "moment", "start_ns", "end_ns").filter(IS_COMPUTE)
     return bool(kernels.select(2 * DURATION.filter(in_graph).sum() > DURATION.sum()).item())
 
 

@@ -82,7 +82,7 @@ def _of_the_allocator(context: Context, idle: pl.DataFrame) -> Iterator[Pattern]
     """Freeing memory also drains the device. Who frees it decides what to do."""
     graph = context.graph
     names = graph.ranges.filter(activity=Activity.ALLOCATION.value)["name"].unique()
-    frees = graph.synchronisations().filter(pl.col("name").is_in(names.implode()))
+    frees = context.synchronisations.filter(pl.col("name").is_in(names.implode()))
     is_retry = bool(frees["op"].count())
     if idle["step"].n_unique() == 1 and not is_retry:  # The cache is still being filled.
         return

@@ -49,12 +49,11 @@ def _in_mid_step(context: Context) -> pl.DataFrame:
 
     Nearly every loop also synchronises once as a step ends, to log its loss.
     """
-    graph = context.graph
-    work = graph.rows.filter(IS_GEMM | IS_UPDATE, kind="compute").group_by("owner", "step")
-    spans = work.agg(first_ns=pl.min("launch_ns"), last_ns=pl.max("launch_ns"))
+    rows = context.graph.rows.lazy()
+    work = rows.filter(IS_GEMM | IS_UPDATE, kind="compute").group_by("owner", "step")
+    spans = work.agg(first_ns=pl.min("launch_ns"), last_ns=pl.max("launch_ns")).collect()
     return (
-        graph.synchronisations()
-        .filter(pl.col("blocked_ns") > 0)
+        context.synchronisations.filter(pl.col("blocked_ns") > 0)
         .sort("moment", "blocked_ns")
         .unique("moment", keep="last", maintain_order=True)
         .join(spans, on=["owner", "step"], maintain_order="left")

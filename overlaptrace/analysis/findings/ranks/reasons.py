@@ -18,6 +18,7 @@ from overlaptrace.tables.rows.kernel_names import short_name
 _EXPLAINS = 0.25
 RANK_STEP = ("launch", "rank", "step")
 _PEERS = ("launch", "step", "stage")
+_OF_A_KERNEL = (*RANK_STEP, "kind", "name", "category", "grid", "start_ns", "end_ns")
 _NO_LINES = pl.Series("line", dtype=pl.Int64)
 
 
@@ -42,7 +43,7 @@ def reason_for(
     peers = steps.join(late, on=RANK_STEP, how="anti").join(late, on=_PEERS, how="semi")
     if peers.is_empty():
         return None
-    rows = context.graph.rows.filter(IS_COMPUTE)
+    rows = context.graph.rows.select(_OF_A_KERNEL).filter(IS_COMPUTE)
     kernels = _compared(rows.with_columns(time_ns=DURATION), ["name", "category"], late, peers)
     is_stall = pl.col("activity").is_in([each.value for each in STALLS])
     lines = context.idle.with_columns(stall=pl.when(is_stall).then("activity"))
@@ -62,7 +63,7 @@ def reason_for(
 def reason_by_call(context: Context, calls: pl.DataFrame, waiting_ns: float) -> Reason:
     """For ranks that take turns within a step, as with experts: what ran before each call."""
     devices, calls = context.devices, calls.with_columns(step="collective_id").sort("start")
-    rows = context.graph.rows.filter(IS_COMPUTE).drop("step")
+    rows = context.graph.rows.select(*_OF_A_KERNEL, "row").filter(IS_COMPUTE).drop("step")
     rows = rows.with_columns(start=devices.start[rows["row"]]).sort("start")
     following = calls.select("start", "step", call_rank="rank")
     rows = rows.join_asof(following, on="start", strategy="forward").filter(
@@ -130,7 +131,9 @@ def _of_the_host(
             lines.filter(stall=stall["stall"])["line"],
         )
     graph = context.graph
-    gaps = graph.moments.filter(~pl.col("fixed")).select("owner", "step", time_ns="gap_ns", all=0)
+    gaps = graph.moments.select("owner", "step", time_ns="gap_ns", all=0).filter(
+        ~graph.moments["fixed"]
+    )
     gaps = gaps.hstack(graph.ranks.select("launch", "rank")[gaps["owner"]])
     host = (
         _compared(gaps, ["all"], late, peers)

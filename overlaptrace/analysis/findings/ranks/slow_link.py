@@ -8,7 +8,7 @@ import polars as pl
 from overlaptrace.analysis.changes.durations import Scale
 from overlaptrace.analysis.changes.link import OtherLinks
 from overlaptrace.analysis.changes.selection import select_rows
-from overlaptrace.analysis.costs.transfers import SIZE_UNKNOWN, on_link, transfers_of
+from overlaptrace.analysis.costs.transfers import MOVES_DATA, SIZE_UNKNOWN, on_link, transfers_of
 from overlaptrace.analysis.findings.calls import FEWEST_CALLS
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, largest, of_calls
@@ -30,8 +30,8 @@ def _against_the_given_links(context: Context) -> Iterator[Pattern]:
     if not context.links:
         return
     graph, axes = context.graph, [axis for axis, _ in context.links if axis]
-    rows = graph.numbered.join(transfers_of(graph.numbered, graph.source), on="at", suffix="_call")
-    rows = rows.with_columns(stride="stride_call").filter(~SIZE_UNKNOWN)
+    rows = graph.chosen(graph.where(MOVES_DATA))
+    rows = rows.drop("stride").join(transfers_of(rows, graph.source), on="at").filter(~SIZE_UNKNOWN)
     if rows.is_empty():
         raise InputError("the trace has no message of a known size to compare with --link.")
     rows = rows.filter(pl.col("bytes") >= _SMALLEST_BYTES)

@@ -52,6 +52,6 @@ def _dropped(context: Context, calls: pl.DataFrame, is_batch_norm: bool) -> Chan
     """SyncBatchNorm also waits for the GPU, to mask the ranks that had an empty batch."""
     graph, operator = context.graph, SYNC_BATCH_NORM[0]
     drop = Drop(selector_for_calls(graph, calls, exact=True, in_range=f"*{operator}*"))
-    owners, ends = graph.synchronisations().select("owner", "end_ns").to_numpy().T
+    owners, ends = context.synchronisations.select("owner", "end_ns").to_numpy().T
     waits = is_batch_norm and time_in_ranges(graph, [operator], owners, ends - 1, ends).any()
     return Together((drop, RemoveSync(f"range:{operator}"))) if waits else drop
