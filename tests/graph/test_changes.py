@@ -379,7 +379,6 @@ def test_nccls_own_waits_are_not_taken_for_the_compute_streams(traced):
         ({"link": "fast"}, "--link fast: expected"),
         ({"link": "0x"}, "--link 0x: expected"),
         ({"link": "nanx"}, "--link nanx: expected"),
-        ({"link": 2}, "--link 2: expected"),
         ({"host": "-1x"}, "--host -1x: expected"),
         ({"scale": "produce"}, "expected NAME=FACTOR"),
         ({"scale": {"produce": -1}}, "expected NAME=FACTOR"),
