@@ -29,12 +29,9 @@ def _budget(compute: int, with_comm: int, busy: int, whole: int) -> StepBudget:
     )
 
 
-def mean_budget(entries: Sequence[RankFigures]) -> StepBudget | None:
-    """The plain mean over ranks and working steps; None for a result that was saved without it."""
-    found = [step.budget for entry in entries for step in entry.steps[working(entry)]]
-    budgets = [budget for budget in found if budget is not None]
-    if len(budgets) < len(found):
-        return None
+def mean_budget(entries: Sequence[RankFigures]) -> StepBudget:
+    """The plain mean over ranks and working steps."""
+    budgets = filter(None, (step.budget for each in entries for step in each.steps[working(each)]))
     parts = np.array([(b.compute_ns, b.exposed_ns, b.copy_ns, b.idle_ns) for b in budgets], float)
     # Rounding the running totals keeps the parts' sum equal to the step.
     return _budget(*map(round, parts.mean(axis=0).cumsum().tolist()))
