@@ -1,6 +1,6 @@
 """The one route from paths to tables: find the files, store them, place the ranks, build them.
 
-Whatever needs polars is imported late, so that the workers start while this process imports it.
+Whatever needs polars is imported late, so that the workers are busy while this process imports it.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 from itertools import chain, groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,6 +20,8 @@ from overlaptrace.model.job import R, Reduced, Reducer
 from overlaptrace.model.settings import Settings
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.parsers.formats import TraceFile
+from overlaptrace.parsers.reader import ReadOptions
+from overlaptrace.parsers.reading import read_file
 from overlaptrace.runs.discovery import Inputs, discover
 from overlaptrace.runs.likeness import pairs_to_compare, refuse_unlike
 from overlaptrace.runs.placement import Capture, Launch, every_capture, place_files
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
     from distributed import Client
 
     from overlaptrace.model.trace import Trace
+    from overlaptrace.parsers.raw import RawProcess
     from overlaptrace.tables.storage.store import Store, Stored
     from overlaptrace.tables.tasks import StoredFiles
 
@@ -42,8 +46,10 @@ Map = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 # Below these, starting processes costs more than it saves.
 _WORTH_SPLITTING_BYTES = 64 << 20
 _WORTH_SHARING_BYTES = 128 << 20
+_SHARE_BYTES = 16 << 20
 _FIXED_COST_IN_BYTES = 1 << 20
 _TYPICAL_COMPRESSION = 15
+_TASKS = "overlaptrace.tables.tasks"
 
 
 @dataclass(frozen=True)
@@ -174,21 +180,17 @@ def open_job(
             settings.jobs or _cost(files) >= _WORTH_SHARING_BYTES
         ):
             pool = stack.enter_context(ProcessPool(min(jobs, len(batches))))
-            pool.start("overlaptrace.tables.tasks")
+            pool.start(_TASKS)
             mapping = pool.map
-        with ProcessPool(jobs) as splitting:
-            if mapping is map and any(_will_be_split(own, settings, jobs) for own in batches):
-                splitting.start("overlaptrace.parsers.chrome.segments")
-            from overlaptrace.tables.storage.store import Store
-            from overlaptrace.tables.tasks import store_files
+        folder, trouble = _store_folder(settings, None if client else scratch / ".store")
+        if mapping is map:
+            stored = _store_here(batches, folder, settings, host, jobs)
+        else:
+            stored = mapping(partial(_store, folder, settings, host), batches)
+        outcomes = list(_with_progress(stored, list(map(_size, batches))))
+        from overlaptrace.tables.storage.store import Store
 
-            folder, trouble = _store_folder(settings, None if client else scratch / ".store")
-            store = Store(folder, settings, host)
-            work = partial(store_files, store)
-            stored = (
-                _store_here(work, batches, splitting) if mapping is map else mapping(work, batches)
-            )
-            outcomes = list(_with_progress(stored, list(map(_size, batches))))
+        store = Store(folder, settings, host)
         if store.folder == cache.cache_folder():
             stack.callback(_trim, store.folder, settings.max_cache_bytes)
         trouble = trouble or next((each.trouble for each in outcomes if each.trouble), None)
@@ -219,30 +221,51 @@ def _store_folder(settings: Settings, temporary: Path | None) -> tuple[Path | No
     return cache.cache_folder(), None
 
 
+def _store(
+    folder: Path | None, settings: Settings, host: bool, files: Sequence[TraceFile], **options: Any
+) -> StoredFiles:
+    from overlaptrace.tables.storage.store import Store
+    from overlaptrace.tables.tasks import store_files
+
+    return store_files(Store(folder, settings, host), files, **options)
+
+
 def _store_here(
-    store: Callable[..., StoredFiles], batches: Sequence[list[TraceFile]], pool: ProcessPool
+    batches: Sequence[list[TraceFile]],
+    folder: Path | None,
+    settings: Settings,
+    host: bool,
+    jobs: int,
 ) -> Iterable[StoredFiles]:
     """One batch after another. A large file is alone in its batch, and is split among processes."""
     report, total, done = listener.get(), sum(map(_size, batches)) + 1, 0
+    store = partial(_store, folder, settings, host)
     for files in batches:
+        first = files[0]
 
-        def advance(read: int, before: int = done, size: int = files[0].size) -> None:
+        def advance(read: int, before: int = done, size: int = first.size) -> None:
             report(before + min(read, size), total)
 
-        splits = _is_worth_splitting(files[0], pool.jobs)
-        yield store(files, segment_map=pool.map if splits else None, advance=advance)
+        splits = jobs > 1 and first.reader.splits and _plain_size(first) >= _WORTH_SPLITTING_BYTES
+        name = cache.entry_name(files, settings.limits) if splits and len(files) == 1 else None
+        if name and not (folder and cache.has_entry(folder / name, host)):
+            options = ReadOptions(
+                shown=first.shown, limits=settings.limits, host=host, advance=advance
+            )
+            yield store(files, parsed=cache.Parsed(name, _read_apart(first, options, jobs)))
+        else:
+            yield store(files, advance=advance)
         done += _size(files)
 
 
-def _is_worth_splitting(file: TraceFile, jobs: int) -> bool:
-    return jobs > 1 and file.reader.splits and _plain_size(file) >= _WORTH_SPLITTING_BYTES
+def _read_apart(file: TraceFile, options: ReadOptions, jobs: int) -> list[RawProcess]:
+    def segment_map(function: Callable[[Any], _T], segments: Iterable[Any]) -> Iterable[_T]:
+        results = pool.map_at_once(function, segments)
+        import_module(_TASKS)
+        return results
 
-
-def _will_be_split(files: list[TraceFile], settings: Settings, jobs: int) -> bool:
-    if not _is_worth_splitting(files[0], jobs):
-        return False
-    entry = cache.cache_folder() / cache.entry_name(files, settings.limits)
-    return not (settings.cache and os.access(entry, os.F_OK))
+    with ProcessPool(min(jobs, _plain_size(file) // _SHARE_BYTES + 1)) as pool:
+        return read_file(file, replace(options, segment_map=segment_map))
 
 
 def _with_progress(results: Iterable[_T], weights: Sequence[int]) -> Iterator[_T]:

@@ -96,6 +96,37 @@ def test_workers_can_start_before_polars_is_imported():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False False\n"
 
 
+@pytest.mark.parametrize("before", ["", "import polars"])
+def test_forked_and_fresh_workers_are_set_up_alike(before):
+    script = f"""{before}
+import os, sys
+from loky import process_executor
+from overlaptrace.tables.workers.parallel import ProcessPool
+assert process_executor._MAX_MEMORY_LEAK_SIZE > 0
+sys.is_parent = True
+with ProcessPool(1) as pool:
+    print(*pool.map(eval, [
+        "hasattr(__import__('sys'), 'is_parent')", "__import__('polars').thread_pool_size()"
+    ]))
+"""
+    forked = not before and sys.platform == "linux"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == f"{forked} 1\n"
+
+
+def test_a_file_that_changes_while_it_is_split_is_read_again(tmp_path, monkeypatch):
+    path, read_apart = simple(hidden=1).write(tmp_path / "t.json"), route._read_apart
+
+    def read_then_change(*arguments):
+        processes = read_apart(*arguments)
+        simple(hidden=20).write(path)
+        return processes
+
+    monkeypatch.setattr(route, "_WORTH_SPLITTING_BYTES", 0)
+    monkeypatch.setattr(route, "_read_apart", read_then_change)
+    assert overlaptrace.analyze(path, settings=Settings(jobs=2)).summary.hidden_ns == 1000
+    assert overlaptrace.analyze(path, settings=Settings(jobs=1)).summary.hidden_ns == 20_000
+
+
 def test_a_workers_error_and_its_death_reach_the_caller(tmp_path):
     simple().write(tmp_path / "a.json")
     (tmp_path / "rank1.json").write_text('{"traceEvents": []}')

@@ -97,7 +97,7 @@ def scan_in_parallel(
         yield segments[-1]
 
     reached = first_event
-    guesses = segment_map(partial(_try_segment, scan), list(as_written()))
+    guesses = segment_map(partial(_try_segment, scan), as_written())
     for number, scanned in enumerate(guesses):
         if scanned is None or scanned.start != reached or scanned.file_end not in (None, size):
             scanned = scan(Segment(reached, segments[number].stop, True))

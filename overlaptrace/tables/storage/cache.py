@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from platformdirs import user_cache_path
 
@@ -18,12 +19,23 @@ from overlaptrace.parsers.content import unreadable
 from overlaptrace.parsers.formats import TraceFile
 from overlaptrace.support.files import TEMPORARY_NAME
 
+if TYPE_CHECKING:
+    from overlaptrace.parsers.raw import RawProcess
+
 _SAMPLE_BYTES = 64 << 10
 INDEX_NAME = "index.json"
 _ENTRY_NAME = re.compile(r"[0-9a-f]{40}")
 _TABLE_NAME = re.compile(r"\d+-[a-z]+\.parquet")
 _INDEX_START = re.compile(rb'\[\d+,(\{"processes":)?\[\{"identity":')
 _ABANDONED_SECONDS = 6 * 3600
+
+
+class Parsed(NamedTuple):
+    """A file that was read before the store was opened."""
+
+    entry_name: str
+    """Taken before reading, so that a file which changed meanwhile will be read again."""
+    processes: "list[RawProcess]"
 
 
 def cache_folder() -> Path:
@@ -53,6 +65,15 @@ def _state(file: TraceFile) -> bytes:
     stamp = (path.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
     # A reader may take a rank from the name, which differs for a link or a member of an archive.
     return ascii((stamp, file.shown.absolute(), zlib.crc32(sample))).encode()
+
+
+def has_entry(entry: Path, host: bool) -> bool:
+    """Whether it seems to hold what is needed, as far as can be told without polars."""
+    try:
+        index = (entry / INDEX_NAME).read_bytes()
+    except OSError:
+        return False
+    return not (host and b'"has_host":false' in index)
 
 
 @cache

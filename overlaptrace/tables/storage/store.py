@@ -35,7 +35,7 @@ from overlaptrace.parsers.reading import read_file
 from overlaptrace.support.files import replacing
 from overlaptrace.support.grouping import grouped
 from overlaptrace.tables.batch import RawBatch, process_column, with_process
-from overlaptrace.tables.storage.cache import INDEX_NAME, entry_name
+from overlaptrace.tables.storage.cache import INDEX_NAME, Parsed, entry_name
 from overlaptrace.tables.storage.extent import with_extent
 from overlaptrace.tables.storage.packing import BATCH_EVENTS, packed
 
@@ -98,14 +98,18 @@ class Store:
     """Whether the host's events are needed."""
 
     def add(
-        self, files: Sequence[TraceFile], **options: Any
+        self, files: Sequence[TraceFile], parsed: Parsed | None = None, **options: Any
     ) -> tuple[list[list[tuple[Identity, Stored]]], str | None]:
         """Each file's processes, and why they could not be stored, if so.
 
         `options` are further `ReadOptions`.
         """
-        entry, trouble = Entry(entry_name(files, self.settings.limits), files), None
-        if self.folder is not None and (index := self._index(entry)) is not None:
+        name = parsed.entry_name if parsed else entry_name(files, self.settings.limits)
+        entry, trouble = Entry(name, files), None
+        index: _Index | None
+        if parsed:
+            index, _, trouble = self._keep(entry, [parsed.processes])
+        elif self.folder is not None and (index := self._index(entry)) is not None:
             with suppress(OSError):  # A read-only cache still serves; it just cannot note the use.
                 os.utime(self.folder / entry.name)
         else:
@@ -157,12 +161,14 @@ class Store:
         options |= {"limits": self.settings.limits, "nsys": self.settings.nsys, "host": self.host}
         if self.folder and os.access(self.folder, os.W_OK):
             options["scratch"] = self.folder
+        read = (read_file(file, ReadOptions(shown=file.shown, **options)) for file in entry.files)
+        return self._keep(entry, read)
+
+    def _keep(
+        self, entry: Entry, files: Iterable[list[RawProcess]]
+    ) -> tuple[_Index, _Tables, str | None]:
         index, tables = _in_parts(
-            [
-                (number, with_extent(process))
-                for number, file in enumerate(entry.files)
-                for process in read_file(file, ReadOptions(shown=file.shown, **options))
-            ]
+            [(number, with_extent(each)) for number, own in enumerate(files) for each in own]
         )
         try:
             if self.folder is not None:

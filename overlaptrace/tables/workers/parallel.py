@@ -1,21 +1,26 @@
 """A `map` over local processes.
 
-loky starts them afresh without running the caller's script again. Forking is unsafe once polars
-has started its threads, and multiprocessing's spawn would need a guard in every user's script.
+A process that has one thread, as a command has at its start, forks them at almost no cost. Any
+other would not be safe to fork. There loky starts them afresh, which unlike multiprocessing's spawn
+needs no guard in the user's script.
 """
 
+import math
+import multiprocessing
 import os
 import signal
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import import_module
+from itertools import islice
 from typing import Self, TypeVar
 
-from loky import BrokenProcessPool, ProcessPoolExecutor, cpu_count
+import psutil
+from loky import BrokenProcessPool, ProcessPoolExecutor, cpu_count, process_executor
 
 from overlaptrace.support.errors import InputError
 
@@ -23,17 +28,8 @@ _I = TypeVar("_I")
 _R = TypeVar("_R")
 
 # Results wait for their turn, so work may run only this far ahead of it.
-_AHEAD_PER_PROCESS = 8
-_QUEUED_PER_PROCESS = 4
-# A thread takes results from a pipe 64 kB at a time, and waits this long for the GIL after each.
-_SWITCH_SECONDS = 0.0002
-_ENVIRONMENT = {
-    "POLARS_MAX_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    # A large trace is no leak, and loky would replace the process with a warning.
-    "LOKY_MAX_MEMORY_LEAK_SIZE": "1e15",
-    "PYTHONFAULTHANDLER": "",
-}
+_AHEAD_PER_PROCESS = 4
+_ENVIRONMENT = {"POLARS_MAX_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONFAULTHANDLER": ""}
 
 
 def usable_cores() -> int:
@@ -50,72 +46,61 @@ def map_in_threads(jobs: int, function: Callable[[_I], _R], items: Sequence[_I])
 
 
 class ProcessPool:
-    """This process and `jobs - 1` others, which start by the first `map` and end with `with`."""
+    """`jobs` processes, which start with the first work and end with `with`."""
 
     def __init__(self, jobs: int) -> None:
-        self.jobs = jobs
-        self._executor: ProcessPoolExecutor | None = None
+        self._jobs = jobs
+        is_alone = psutil.Process().num_threads() == 1 and "polars" not in sys.modules
+        context = multiprocessing.get_context("fork") if is_alone and psutil.LINUX else None
+        self._executor = ProcessPoolExecutor(
+            jobs, context=context, initializer=_begin, initargs=(os.getpid(),)
+        )
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        if self._executor is not None:
-            self._executor.shutdown(kill_workers=True)
-
-    def start(self, module: str) -> None:
-        """Starts the others ahead of the first `map`, and has them import what they will need."""
-        for _ in range(self.jobs - 1):
-            self._started().submit(_import, module)
-
-    def _started(self) -> ProcessPoolExecutor:
-        self._executor = self._executor or ProcessPoolExecutor(
-            self.jobs - 1, initializer=_follow_parent, initargs=(os.getpid(),), env=_ENVIRONMENT
-        )
-        return self._executor
-
-    def map(self, function: Callable[[_I], _R], items: Sequence[_I]) -> Iterator[_R]:
-        """Results in order. While the next one is not ready, this process takes an item itself."""
-        others, executor = self.jobs - 1, self._started()
-        most_submitted = max(1, min(_QUEUED_PER_PROCESS * others, len(items) * others // self.jobs))
-        waiting, pending = deque(items), deque[Future[_R]]()
-        usual_interval = sys.getswitchinterval()
-        sys.setswitchinterval(_SWITCH_SECONDS)
-        try:
-            while waiting or pending:
-                has_room = bool(waiting) and len(pending) < _AHEAD_PER_PROCESS * self.jobs
-                if has_room and sum(not each.done() for each in pending) < most_submitted:
-                    pending.append(executor.submit(function, waiting.popleft()))
-                elif has_room and not pending[0].done():
-                    pending.append(here := Future[_R]())
-                    try:
-                        here.set_result(function(waiting.popleft()))
-                    except InputError as error:  # An earlier item's error comes first.
-                        here.set_exception(error)
-                else:
-                    yield pending.popleft().result()
-        except BrokenProcessPool:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._executor.shutdown(kill_workers=True)
+        if isinstance(error, BrokenProcessPool):
             raise InputError(
                 "a process that was reading traces ended unexpectedly.",
                 "If memory ran out, lower --jobs.",
                 code="worker_failed",
             ) from None
-        finally:
-            sys.setswitchinterval(usual_interval)
+
+    def start(self, module: str) -> None:
+        """Starts the processes ahead of the first `map`, and has them import what they need."""
+        for _ in range(self._jobs):
+            self._executor.submit(_import, module)
+
+    def map(self, function: Callable[[_I], _R], items: Iterable[_I]) -> Iterator[_R]:
+        """Results in order. Only a few are made before they are asked for."""
+        futures = (self._executor.submit(function, item) for item in items)
+        pending = deque[Future[_R]](islice(futures, _AHEAD_PER_PROCESS * self._jobs))
+        while pending:
+            pending.extend(islice(futures, 1))
+            yield pending.popleft().result()
+
+    def map_at_once(self, function: Callable[[_I], _R], items: Iterable[_I]) -> Iterable[_R]:
+        """Results in order. All of the work has been handed out when this returns."""
+        return self._executor.map(function, items)  # type: ignore[no-any-return]
 
 
 def _import(module: str) -> None:
     import_module(module)
 
 
-def _follow_parent(parent: int) -> None:
-    """Leaves Ctrl-C to the parent, and ends this process if the parent is killed."""
+def _begin(parent: int) -> None:
+    """Sets up a worker, which leaves Ctrl-C to its parent, and ends if that is killed."""
 
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.5)
         os._exit(1)
 
+    os.environ.update(_ENVIRONMENT)
+    # A large trace is no leak. loky would replace the process, and has read its variable by now.
+    process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if os.name == "posix":
         threading.Thread(target=watch, daemon=True).start()
