@@ -141,7 +141,8 @@ def _wanted(
 def _fitted(drawing: Drawing, wanted: _Wanted, share: int, allowance: int) -> Track:
     """Takes up to `share` bytes, or up to `allowance` where its opening steps need more."""
     timeline = drawing.timeline
-    steps = {step: (start, end) for step, start, end, _ in timeline.steps.iter_rows()}
+    bounds = timeline.steps.select("step", "start_ns", "end_ns").iter_rows()
+    steps = {step: (start, end) for step, start, end in bounds}
     opening = _Selection(timeline, timeline.rows.height)
     for step in filter(steps.__contains__, wanted.opening_steps):
         opening.add(*steps[step])

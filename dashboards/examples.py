@@ -17,8 +17,8 @@ from dashboards.detail import Detail
 from dashboards.packing import shown
 from dashboards.ranks import median_exposed
 from dashboards.runs import Owner, Place, Run, Scene
-from overlaptrace.analysis.overlap.operations import cover_name
-from overlaptrace.analysis.overlap.timeline import Timeline, encode
+from overlaptrace.analysis.overlap.operations import cover_names
+from overlaptrace.analysis.overlap.timeline import Timeline
 from overlaptrace.model.comparison import Comparison, Move
 from overlaptrace.model.results import RankFigures
 from overlaptrace.model.spans import Spans
@@ -246,18 +246,9 @@ def _calls(loaded: _Loaded, move: Move) -> pl.DataFrame:
 
 
 def _compute_named(timeline: Timeline, name: str | None) -> Spans:
-    (labels, label_codes), (kernels, codes) = encode(timeline.rows["label"]), timeline.kernels
-    by_label, by_kernel, unlabelled = (
-        np.array(each, bool)
-        for each in (
-            [label is not None and cover_name(label) == name for label in labels],
-            [cover_name(kernel) == name for kernel, _ in kernels],
-            [label is None for label in labels],
-        )
-    )
-    named = by_label[label_codes] | (unlabelled[label_codes] & by_kernel[codes])
-    chosen = timeline.is_compute & named
-    return Spans.union_of(timeline.starts[chosen], timeline.ends[chosen])
+    rows = np.flatnonzero(timeline.is_compute)
+    names, codes = cover_names(timeline, rows)
+    return timeline.spans(rows[np.array([each == name for each in names])[codes]])
 
 
 def _median_calls(calls: pl.DataFrame) -> Iterator[Sample]:

@@ -144,6 +144,15 @@ def rows_of(builder, tmp_path, **options):
     return trace.intervals.sort("start_ns", "stream")
 
 
+def calls_by_rank(trace):
+    """What matching keeps of each rank."""
+    from overlaptrace.analysis.overlap.timeline import on_timelines
+    from overlaptrace.analysis.ranks.calls import batch_calls
+
+    (calls,) = on_timelines(batch_calls)(trace)
+    return list(calls.by_rank())
+
+
 def cli(*arguments, cwd="."):
     """Runs the command line in this process, which spares the imports of a new one."""
     from click.testing import CliRunner

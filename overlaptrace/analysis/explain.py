@@ -1,7 +1,8 @@
-"""Puts an explanation together: each rank is reduced alone, then the job's graph is read."""
+"""Puts an explanation together: ranks are reduced in batches, then the job's graph is read."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 
 import polars as pl
@@ -12,27 +13,27 @@ from overlaptrace.analysis.findings.catalogue import find_patterns
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.frameworks import frameworks_in
 from overlaptrace.analysis.findings.search import search
+from overlaptrace.analysis.graph.building.batch_graph import BatchGraph, batch_graph
 from overlaptrace.analysis.graph.building.join import join_ranks
 from overlaptrace.analysis.graph.building.parts import Parts
-from overlaptrace.analysis.graph.building.rank_graph import RankGraph, rank_graph
 from overlaptrace.analysis.graph.causes import with_causes
 from overlaptrace.analysis.graph.devices import Devices
 from overlaptrace.analysis.graph.draft import Change
-from overlaptrace.analysis.graph.idle import IdleTime, idle_by_activity, idle_frame, idle_table
+from overlaptrace.analysis.graph.idle import idle_by_activity, idle_table
 from overlaptrace.analysis.graph.simulation import Simulation
 from overlaptrace.analysis.overlap.breakdown import Breakdown, breakdown_of
 from overlaptrace.analysis.overlap.exposure import exposures
+from overlaptrace.analysis.overlap.host_ranges import host_stretches
 from overlaptrace.analysis.overlap.summary import analysis_of
-from overlaptrace.analysis.overlap.timeline import Timeline, timelines
+from overlaptrace.analysis.overlap.timeline import Timelines, on_timelines
 from overlaptrace.analysis.ranks.calls import call_numbers
 from overlaptrace.analysis.ranks.collective_stats import collective_stats
 from overlaptrace.analysis.ranks.pipelines import find_pipeline
 from overlaptrace.analysis.user_code import Stacks, exposed_in, rank_stacks, with_code
 from overlaptrace.model.explanation import Cause, ComputeTime, Explanation
-from overlaptrace.model.job import Job, rank_by_rank
-from overlaptrace.model.results import Analysis, RankFigures
+from overlaptrace.model.job import Job
+from overlaptrace.model.results import Analysis
 from overlaptrace.model.settings import Settings
-from overlaptrace.model.trace import Trace
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.support.lookup import as_text, take
 from overlaptrace.support.text import percent
@@ -50,16 +51,16 @@ class Explained:
 
 
 @dataclass(frozen=True)
-class _Device:
-    figures: RankFigures
-    sm_count: int | None
-    idle: list[IdleTime]
+class _Batch:
+    """What is kept of some ranks beside their graph."""
+
+    rank_count: int
+    sm_counts: list[int | None]
+    """For each device."""
+    breakdown: Breakdown
+    idle: pl.DataFrame
     stretches: pl.DataFrame
-
-
-@dataclass(frozen=True)
-class _Rank:
-    devices: list[_Device]
+    """The exposed ones, each with its `owner` in the batch, its `device` and its `call`."""
     frameworks: frozenset[str]
     stacks: Stacks
 
@@ -70,29 +71,24 @@ class Reading:
 
     analysis: Analysis
     simulation: Simulation
-    ranks: list[_Rank]
+    batches: list[_Batch]
 
 
-def _reduce_rank(trace: Trace) -> tuple[RankGraph, _Rank, list[Breakdown]]:
-    own = list(timelines(trace))
-    graph = rank_graph(trace, own)
-    breakdowns = list(map(breakdown_of, own))
-    devices = [_reduce_device(*each, graph) for each in zip(own, graph.figures, strict=True)]
-    return graph, _Rank(devices, frameworks_in(trace), rank_stacks(trace)), breakdowns
-
-
-def _reduce_device(timeline: Timeline, figures: RankFigures, graph: RankGraph) -> _Device:
-    exposed = timeline.exposed
-    return _Device(
-        figures,
-        timeline.sm_count,
-        idle_by_activity(timeline, figures, graph),
-        exposed.select(
-            "start_ns",
-            "end_ns",
-            call=timeline.of_whole(call_numbers(timeline.whole.comm_rows)).gather(exposed["row"]),
-            device=pl.lit(timeline.device, pl.Int64),
-        ),
+def _reduce_batch(timelines: Timelines) -> tuple[BatchGraph, _Batch]:
+    graph, host, exposed = batch_graph(timelines), host_stretches(timelines), timelines.exposed
+    calls = timelines.comm_rows.select(
+        "device",
+        call=timelines.of_whole(call_numbers(timelines.whole.comm_rows)),
+        owner=timelines.devices["owner"].gather(timelines.comm_timelines),
+    )
+    return graph, _Batch(
+        graph.ranks.height,
+        timelines.devices["sm_count"].to_list(),
+        breakdown_of(timelines, graph.figures, host),
+        idle_by_activity(timelines, host, graph),
+        exposed.drop("row").hstack(calls[exposed["row"]]),
+        frameworks_in(timelines.trace),
+        rank_stacks(timelines.trace),
     )
 
 
@@ -118,18 +114,17 @@ def predict_command(
 
 
 def read_job(job: Job) -> Reading:
-    parts, ranks, breakdowns = Parts(), list[_Rank](), list[Breakdown]()
+    parts, batches = Parts(), list[_Batch]()
 
-    def keep(result: tuple[RankGraph, _Rank, list[Breakdown]]) -> None:
+    def keep(result: tuple[BatchGraph, _Batch]) -> None:
         parts.add(result[0])
-        ranks.append(result[1])
-        breakdowns.extend(result[2])
+        batches.append(result[1])
 
-    reduced = job.reduce(rank_by_rank(_reduce_rank), host=True, keep=keep)
-    figures = [device.figures for rank in ranks for device in rank.devices]
-    analysis = analysis_of(figures, reduced.source, reduced.warnings, breakdowns)
-    breakdowns.clear()  # Joining needs the room.
-    return Reading(analysis, Simulation(join_ranks(parts, reduced.source, reduced.warnings)), ranks)
+    reduced = job.reduce(on_timelines(_reduce_batch), host=True, keep=keep)
+    breakdowns = [batch.breakdown for batch in batches]
+    analysis = analysis_of(parts.figures, reduced.source, reduced.warnings, breakdowns)
+    graph = join_ranks(parts, reduced.source, reduced.warnings)
+    return Reading(analysis, Simulation(graph), batches)
 
 
 def explain_job(
@@ -142,16 +137,15 @@ def explain_job(
 
     `links` are those that the job is said to have. `reading` is left as it is, for another call.
     """
-    analysis, simulation, ranks = reading.analysis, reading.simulation, reading.ranks
+    analysis, simulation, batches = reading.analysis, reading.simulation, reading.batches
     if unprofiled_step_ns is not None:
         simulation = simulation.with_unprofiled_step(unprofiled_step_ns)
-    each = [device for rank in ranks for device in rank.devices]
     owners = {(entry.launch, entry.rank, entry.device): entry for entry in analysis.ranks}
     graph = simulation.graph
     devices, calls = Devices(graph), graph.matching.calls
     if unprofiled_step_ns is not None and simulation.refusal is None:
         simulation.outcome([])  # It refuses a time that is not this job's.
-    stretches = _stretches(devices, ranks)
+    stretches = _stretches(devices, batches)
     in_steps = stretches.drop_nulls("step")
     pipeline = find_pipeline(calls, graph.rows, in_steps, owners)
     context = Context(
@@ -159,13 +153,13 @@ def explain_job(
         devices,
         analysis.summary.budget.step_ns if analysis.summary.budget else 0,
         in_steps,
-        idle_frame({key: own.idle for key, own in zip(owners, each, strict=True)}),
+        pl.concat(batch.idle for batch in batches),
         owners,
-        {key: own.sm_count for key, own in zip(owners, each, strict=True)},
+        dict(zip(owners, (each for batch in batches for each in batch.sm_counts), strict=True)),
         pipeline,
         links,
     )
-    frameworks = frozenset(graph.source.frameworks).union(*(rank.frameworks for rank in ranks))
+    frameworks = frozenset(graph.source.frameworks).union(*(own.frameworks for own in batches))
     has_work = graph.row_count and context.step_ns
     findings = search(find_patterns(context), context, frameworks, command) if has_work else []
     warnings = [*analysis.warnings, *_outside_steps(analysis)]
@@ -175,7 +169,7 @@ def explain_job(
         )
         warnings.append(TraceWarning(Code.NOT_REPLAYED, message))
     exposed = exposures(stretches, owners)
-    stacks = {key: own for rank in ranks for key, own in rank.stacks.items()}
+    stacks = {key: own for batch in batches for key, own in batch.stacks.items()}
     explanation = Explanation(
         source=analysis.source,
         summary=analysis.summary,
@@ -200,12 +194,12 @@ def explain_job(
     return Explained(analysis, explanation, simulation, [change for _, change in findings])
 
 
-def _stretches(devices: Devices, ranks: Sequence[_Rank]) -> pl.DataFrame:
+def _stretches(devices: Devices, batches: Sequence[_Batch]) -> pl.DataFrame:
     """Every exposed stretch, with its cause and the fields of its call."""
+    firsts = accumulate((batch.rank_count for batch in batches), initial=0)
     stretches = pl.concat(
-        device.stretches.with_columns(owner=pl.lit(owner, pl.Int64))
-        for owner, rank in enumerate(ranks)
-        for device in rank.devices
+        batch.stretches.with_columns(pl.col("owner") + first)
+        for batch, first in zip(batches, firsts, strict=False)
     )
     stretches, rows = with_causes(devices, stretches), devices.graph.rows
     fields = (

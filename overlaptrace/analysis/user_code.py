@@ -18,12 +18,10 @@ _CODE = ("module", "source")
 
 
 def rank_stacks(trace: Trace) -> Stacks:
-    """One rank's table, in a form that is small enough to keep for every rank."""
-    stacks = trace.stacks
-    if stacks.is_empty():
-        return {}
-    kept = stacks.select("start_ns", "end_ns", pl.col(*_CODE).cast(pl.Categorical))
-    return {(stacks["launch"][0], stacks["rank"][0]): kept}
+    """A batch's table, in a form that is small enough to keep for every rank."""
+    kept = trace.stacks.with_columns(pl.col(*_CODE).cast(pl.Categorical))
+    by_rank = kept.partition_by("launch", "rank", include_key=False, as_dict=True)
+    return {(launch, rank): own for (launch, rank), own in by_rank.items()}
 
 
 def with_code(findings: Sequence[Finding], graph: Graph, stacks: Stacks) -> list[Finding]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from overlaptrace.model.results import Source
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
 
 R = TypeVar("R")
 Reducer = Callable[["Trace"], Iterable[R]]
-"""Takes a batch, which is a trace of several whole ranks in order, and gives a result for each."""
+"""Takes a batch, which is a trace of several whole ranks in order, and gives results for it."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Reduced(Generic[R]):
     source: Source
     warnings: list[TraceWarning]
     results: list[R]
-    """One for each rank of each launch, in that order."""
+    """In order of launch and rank."""
 
 
 class Job(Protocol):
@@ -51,17 +50,6 @@ class Job(Protocol):
         """The trace of each chosen (launch, rank), or of all, a few in memory at a time."""
 
 
-def rank_by_rank(function: Callable[[Trace], R]) -> Reducer[R]:
-    """The reducer that applies `function` to the trace of each rank of a batch."""
-    return partial(_rank_by_rank, function)
-
-
-def _rank_by_rank(function: Callable[[Trace], R], batch: Trace) -> list[R]:
-    from overlaptrace.model.trace import split_ranks
-
-    return list(map(function, split_ranks(batch)))
-
-
 @dataclass(frozen=True)
 class LoadedJob:
     """A job whose tables are all in memory."""
@@ -79,8 +67,10 @@ class LoadedJob:
         host: bool = False,
         keep: Callable[[R], None] | None = None,
     ) -> Reduced[R]:
+        from overlaptrace.model.trace import as_batch
+
         results: list[R] = []
-        for result in function(self.trace):
+        for result in function(as_batch(self.trace)):
             (keep or results.append)(result)
         return Reduced(self.trace.source, list(self.trace.warnings), results)
 

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from overlaptrace.support.arrays import runs
+
 if TYPE_CHECKING:
     import polars as pl
 
@@ -49,11 +51,13 @@ class Spans:
         """For each given stretch, how much of it lies in this set."""
         if not len(self):
             return np.zeros(len(starts), np.int64)
-        before = np.append(0, np.cumsum(self.ends - self.starts))
+        lengths = self.ends - self.starts
+        before = lengths.cumsum() - lengths
 
         def length_up_to(times: Ints) -> Ints:
-            index = np.maximum(np.searchsorted(self.starts, times, side="right") - 1, 0)
-            inside = np.clip(times, self.starts[index], self.ends[index]) - self.starts[index]
+            index = np.maximum(self.starts.searchsorted(times, "right") - 1, 0)
+            first = self.starts[index]
+            inside = np.minimum(np.maximum(times, first), self.ends[index]) - first
             return np.asarray(before[index] + inside, np.int64)
 
         return length_up_to(ends) - length_up_to(starts)
@@ -92,6 +96,25 @@ def one_after_another(starts: Ints, ends: Ints) -> tuple[Ints, Ints]:
         return starts, ends
     reach = np.maximum.accumulate(ends)
     return np.maximum(starts, np.append(starts[0], reach[:-1])), reach
+
+
+def running_max(groups: Ints, values: Ints) -> Ints:
+    """The greatest value so far in each line's group. The groups must rise."""
+    order = values.argsort(kind="stable")
+    # Places are small enough to lift each group above those before it, as times are not.
+    places = np.empty(len(order), np.int64)
+    places[order] = np.arange(len(order))
+    lift = groups * len(order)
+    return np.asarray(values[order[np.maximum.accumulate(places + lift) - lift]], np.int64)
+
+
+def disjoint_within(groups: Ints, starts: Ints, ends: Ints) -> tuple[Ints, Ints, Ints]:
+    """As `one_after_another` within each group, for any order: (group, start, end)."""
+    order = np.lexsort((starts, groups))
+    groups, starts = groups[order], starts[order]
+    reach = running_max(groups, ends[order])
+    starts[1:] = np.where(groups[1:] == groups[:-1], np.maximum(starts[1:], reach[:-1]), starts[1:])
+    return groups, starts, reach
 
 
 def nesting_depths(starts: Ints, ends: Ints, by: Sequence[Ints]) -> Ints:
@@ -143,10 +166,7 @@ def innermost(starts: Ints, ends: Ints, times: Ints, by: Sequence[tuple[Ints, In
 
 def run_bounds(*keys: Ints) -> list[int]:
     """Where each run of rows with equal keys begins, and where the last one ends."""
-    if not (count := len(keys[0])):
-        return [0]
-    changes = np.logical_or.reduce([key[1:] != key[:-1] for key in keys])
-    return [0, *(np.flatnonzero(changes) + 1).tolist(), count]
+    return [*runs(*keys).tolist(), len(keys[0])]
 
 
 def _previous_greater(values: Ints) -> Ints:

@@ -5,11 +5,14 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import polars as pl
 
 from overlaptrace.model.frames import check_table, for_pandas
 from overlaptrace.model.results import Source
 from overlaptrace.model.warnings import TraceWarning
+from overlaptrace.support.arrays import Ints, lines_in
+from overlaptrace.support.lookup import numbers_in
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -146,6 +149,8 @@ TABLES: Mapping[str, Schema] = {
 IS_COMM = pl.col("kind") == "comm"
 IS_COMPUTE = pl.col("kind") == "compute"
 IS_POINT_TO_POINT = pl.col("collective").is_in(["send", "recv", "send_recv"]).fill_null(False)
+IS_DOWNLOAD = pl.col("name").cast(pl.String).str.contains("DtoH|Device-to-Host|Device to Host")
+IS_UPLOAD = pl.col("name").cast(pl.String).str.contains("HtoD|Host-to-Device|Host to Device")
 DURATION = pl.col("end_ns") - pl.col("start_ns")
 
 # What nccl-tests multiplies a message's size by, for the bytes that cross one rank's link.
@@ -241,6 +246,29 @@ def concat_traces(traces: Sequence[Trace]) -> Trace:
         columns = [column for column in TABLES[name] if column != "axis"]
         tables[name] = tables[name].unique(columns, keep="first", maintain_order=True)
     return traces[0]._with_tables(tables)
+
+
+def ranks_of(trace: Trace) -> pl.DataFrame:
+    """The `launch` and `rank` of each rank of a batch. Its position here is its `owner`."""
+    return trace.steps.select(*_OWNER).unique(maintain_order=True)
+
+
+def owners_of(table: pl.DataFrame, ranks: pl.DataFrame) -> Ints:
+    """For each line of a table, the position of its rank in `ranks`, or -1."""
+    return lines_in(numbers_in(ranks, *_OWNER), numbers_in(table, *_OWNER))
+
+
+def as_batch(trace: Trace) -> Trace:
+    """The trace with each table in order of rank, and with only the ranks that have steps."""
+    ranks = ranks_of(trace).sort(*_OWNER)
+
+    def in_order(table: pl.DataFrame) -> pl.DataFrame:
+        owners = owners_of(table, ranks)
+        if (np.diff(owners, prepend=0) >= 0).all():
+            return table
+        return table[owners.argsort(kind="stable")[(owners < 0).sum() :]]
+
+    return trace._with_tables({name: in_order(each) for name, each in tables_of(trace).items()})
 
 
 def split_ranks(trace: Trace) -> Iterator[Trace]:

@@ -1,6 +1,8 @@
 """Gives each row of a large frame a row of another, without copying the large one."""
 
+from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -34,6 +36,21 @@ def as_text(frame: pl.DataFrame) -> pl.DataFrame:
     return pl.DataFrame([text(each) if each.dtype == pl.Categorical else each for each in frame])
 
 
+def encode(column: pl.Series) -> tuple[list[Any], Ints]:
+    """None and then a text column's values in order, and the position of each row's among them."""
+    values = column.unique().drop_nulls().sort()
+    codes = column.cast(pl.Enum(values)).to_physical().cast(pl.Int64) + 1
+    return [None, *values], codes.fill_null(0).to_numpy()
+
+
+def encode_as(column: pl.Series, rename: Callable[[str], str]) -> tuple[list[str], Ints]:
+    """As `encode`, for the values under new names, of which several may be one. Null is ""."""
+    values, codes = encode(column)
+    renamed = [rename(value or "") for value in values]
+    position = {name: at for at, name in enumerate(sorted(set(renamed)))}
+    return list(position), np.array([position[name] for name in renamed])[codes]
+
+
 def compacted(column: pl.Series) -> pl.Series:
     """Returns the column in one chunk, which takes no memory if it is all null."""
     if is_all_null(column):
@@ -65,6 +82,10 @@ def _null(name: str, dtype: pl.DataType) -> pl.Series:
 def numbers_of(column: pl.Series) -> Ints:
     """A column of integers with -1 for null."""
     return (column.fill_null(-1) if column.has_nulls() else column).to_numpy()
+
+
+def numbers_in(frame: pl.DataFrame, *columns: str) -> list[Ints]:
+    return [numbers_of(frame[name]) for name in columns]
 
 
 def or_null(numbers: Ints) -> pl.Series:

@@ -3,10 +3,18 @@ from random import Random
 import pytest
 
 import overlaptrace
-from overlaptrace.analysis.ranks.calls import rank_calls
 from overlaptrace.analysis.ranks.matching import match_ranks
-from overlaptrace.model.job import LoadedJob, rank_by_rank
-from tests.traces import ALL_GATHER, ALL_REDUCE, GEMM, SEND_RECV, Builder, codes, message, nccl
+from tests.traces import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    GEMM,
+    SEND_RECV,
+    Builder,
+    calls_by_rank,
+    codes,
+    message,
+    nccl,
+)
 
 
 def job(folder, arrivals, *, world_size=4, name=ALL_REDUCE, args=None, calls=3):
@@ -118,8 +126,8 @@ def test_a_root_that_leaves_a_broadcast_early_is_no_straggler(tmp_path):
 
 
 def matching(folder):
-    reduced = LoadedJob(overlaptrace.load(folder)).reduce(rank_by_rank(rank_calls))
-    return match_ranks(reduced.results, reduced.source.world_size)
+    trace = overlaptrace.load(folder)
+    return match_ranks(calls_by_rank(trace), trace.source.world_size)
 
 
 def reasons(result):

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from overlaptrace.model.spans import Spans, innermost, one_after_another
+from overlaptrace.model.spans import Spans, disjoint_within, innermost, one_after_another
 
 stretches = st.lists(
     st.tuples(st.integers(-20, 60), st.integers(0, 25)).map(lambda p: (p[0], p[0] + p[1])),
@@ -52,6 +52,18 @@ def test_taking_turns_gives_each_moment_to_the_first_that_holds_it(pairs):
     starts, ends = one_after_another(*columns(pairs))
     for index, pair in enumerate(pairs):
         assert points([(starts[index], ends[index])]) == points([pair]) - points(pairs[:index])
+
+
+@given(st.lists(stretches, max_size=3), st.randoms())
+def test_each_group_takes_turns_on_its_own(groups, random):
+    far = 2**62  # Times of today leave no room to lift one group above another.
+    lines = [(at, far + start, far + end) for at, own in enumerate(groups) for start, end in own]
+    random.shuffle(lines)
+    found, starts, ends = disjoint_within(*np.array(lines, np.int64).reshape(-1, 3).T)
+    for at, own in enumerate(groups):
+        pieces = list(zip(starts[found == at] - far, ends[found == at] - far, strict=True))
+        assert points(pieces) == points(own)
+        assert sum(end - start for start, end in pieces) == len(points(own))
 
 
 @settings(max_examples=300)

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import polars as pl
 
-from overlaptrace.analysis.graph.building import rank_graph
+from overlaptrace.analysis.graph.building import batch_graph
 from overlaptrace.analysis.graph.building.host import Phase
 from overlaptrace.analysis.graph.building.inferred_waits import Inference
 from overlaptrace.analysis.graph.building.recorded_waits import RecordedWaits
@@ -66,15 +66,17 @@ def blind_to_waits():
 
     Such a graph still replays its own trace well, since a wait that it misses becomes host work.
     """
-    nothing, host_waits = (np.zeros(0, np.int64),) * 2, rank_graph.host_waits
+    nothing, host_waits = (np.zeros(0, np.int64),) * 2, batch_graph.host_waits
 
     def no_host_waits(rows, host, recorded):
-        waits, _ = host_waits(rows, host, recorded)
+        waits, held, _ = host_waits(rows, host, recorded)
         returns, _ = host.find(Phase.RETURN, "sync")
-        return waits.clear(), Spans.union_of(host.times[host.before[returns]], host.times[returns])
+        blocked = Spans.union_of(host.times[host.before[returns]], host.times[returns])
+        queued = waits["kind"] == Kind.QUEUE
+        return {name: column[queued] for name, column in waits.items()}, held, blocked
 
     with (
-        mock.patch.object(rank_graph, "host_waits", no_host_waits),
+        mock.patch.object(batch_graph, "host_waits", no_host_waits),
         mock.patch.object(RecordedWaits, "pairs", return_value=nothing),
         mock.patch.object(Inference, "waits", return_value=[]),
         mock.patch.object(Inference, "held_off_the_device", return_value=nothing),

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import overlaptrace
-from overlaptrace.analysis.graph.building import parts
 from overlaptrace.analysis.graph.chains import Chains
 from overlaptrace.analysis.graph.edges import NONE, Basis, Kind
 from overlaptrace.analysis.graph.replay import Replay
@@ -146,14 +145,6 @@ class TestMissingRanks:
         assert not (graph.graph.edges.kind == Kind.ARRIVAL).any()
         with pytest.raises(overlaptrace.InputError, match="Record every rank"):
             gain(graph, fix_straggler=1)
-
-
-def test_merging_ranks_as_they_arrive_changes_nothing(tmp_path, monkeypatch):
-    folder = simulate(DDP(ranks=5, layers=2, steps=2, slow_loader={3: 6.0})).write(tmp_path)
-    whole = overlaptrace.explain(folder)
-    monkeypatch.setattr(parts, "_BATCH", 2)
-    assert overlaptrace.explain(folder) == whole
-    assert whole.findings[0].ranks == [3]
 
 
 def test_a_replay_is_reused_only_for_a_basis_that_gives_the_same_times(traced):

@@ -7,16 +7,16 @@ import pytest
 
 import overlaptrace
 from overlaptrace.analysis.findings.frameworks import frameworks_in
-from overlaptrace.analysis.ranks.calls import rank_calls
 from overlaptrace.model.trace import split_ranks
 from tests.recordings.catalogue import FROZEN, STEPS
+from tests.traces import calls_by_rank
 
 pytestmark = pytest.mark.slow
 
 
 def calls_in_a_step(rank, *columns):
     """How often each combination of values occurs. It must be the same in every step."""
-    steps = rank_calls(rank).calls.partition_by("step")
+    steps = calls_by_rank(rank)[0].calls.partition_by("step")
     first, *others = (Counter(step.select(columns).rows()) for step in steps)
     assert others == [first] * (STEPS - 1)
     return first

@@ -12,10 +12,8 @@ from overlaptrace.analysis.graph.draft import Draft
 from overlaptrace.analysis.graph.edges import NONE, Basis
 from overlaptrace.analysis.graph.program import IS_QUEUED
 from overlaptrace.analysis.graph.replay import Timing
-from overlaptrace.model.trace import IS_COMM
+from overlaptrace.model.trace import IS_COMM, IS_UPLOAD
 from overlaptrace.support.errors import InputError
-
-IS_UPLOAD = pl.col("name").cast(pl.String).str.contains("HtoD|Host-to-Device|Host to Device")
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from functools import cache
 from pathlib import Path
@@ -14,6 +15,7 @@ import polars as pl
 from overlaptrace.model.settings import Axis
 from overlaptrace.model.trace import Trace
 
+_RANK = ("launch", "rank")
 # `tensor * number`. A division by a number is a BUnaryFunctor.
 _SCALING_KERNEL = r"\bAUnaryFunctor<.*\bMulFunctor<"
 
@@ -50,39 +52,53 @@ def remedies() -> dict[str, list[Remedy]]:
 
 
 def frameworks_in(trace: Trace) -> frozenset[str]:
-    """The frameworks that left their marks in a rank's trace, built with host=True."""
+    """The frameworks that left their marks in any rank of a trace, built with host=True."""
     frameworks = evidence()
     sources = {
-        "ranges": trace.ranges["name"],
-        "groups": trace.groups["description"],
-        "kernels": trace.intervals["name"],
+        "ranges": (trace.ranges, "name"),
+        "groups": (trace.groups, "description"),
+        "kernels": (trace.intervals, "name"),
     }
-    found = set[str]()
-    for field, column in sources.items():
+    found = defaultdict[tuple[int, int], set[str]](set)
+    for field, (table, column) in sources.items():
         patterns = {key: text for key, own in frameworks.items() if (text := getattr(own, field))}
         # One search for all patterns leaves few names to try each of them on.
-        names = column.unique()
-        names = names.filter(names.str.contains("|".join(patterns.values())))
-        found |= {key for name in names for key, text in patterns.items() if re.search(text, name)}
-    if "ddp" not in found and _reduces_like_ddp(trace.intervals):
-        found.add("ddp")
-    return frozenset(each for each in found if frameworks[each].unless not in found)
+        names = table[column].unique()
+        shown = {
+            name: {key for key, text in patterns.items() if re.search(text, name)}
+            for name in names.filter(names.str.contains("|".join(patterns.values())))
+        }
+        marks = table.select(*_RANK, column).filter(pl.col(column).is_in(list(shown))).unique()
+        for launch, rank, name in marks.iter_rows():
+            found[launch, rank] |= shown[name]
+    for launch, rank in _ranks_that_reduce_like_ddp(trace.intervals).iter_rows():
+        found[launch, rank].add("ddp")
+    return frozenset(
+        each for own in found.values() for each in own if frameworks[each].unless not in own
+    )
 
 
-def _reduces_like_ddp(intervals: pl.DataFrame) -> bool:
-    """Whether the backward pass launches what DDP's reducer does. Nsight Systems has no DDP range.
+def _ranks_that_reduce_like_ddp(intervals: pl.DataFrame) -> pl.DataFrame:
+    """Those whose backward pass enqueues what DDP's reducer does. Nsight has no DDP range.
 
     The reducer scales each gradient into its bucket, so every all-reduce follows such a kernel.
     After the last bucket it copies the gradients back, which hooks that reduce in place do not.
     """
-    name = pl.col("name").cast(pl.String)
-    backward = intervals.filter(phase="backward").drop_nulls("launch_ns").sort("launch_ns")
-    reductions = backward.with_columns(
-        before=name.shift(1).over("rank", "thread"), after=name.shift(-1).over("rank", "thread")
-    ).filter(collective="all_reduce", axis="dp")
+    name, thread = pl.col("name"), (*_RANK, "thread")
     return (
-        reductions["before"].str.contains(_SCALING_KERNEL).all()
-        and reductions["after"].str.starts_with("Memcpy DtoD").any()
+        intervals.lazy()
+        .filter(pl.col("launch_ns").is_not_null(), phase="backward")
+        .sort("launch_ns", maintain_order=True)
+        .with_columns(before=name.shift(1).over(thread), after=name.shift(-1).over(thread))
+        .filter(collective="all_reduce", axis="dp")
+        .group_by(_RANK)
+        .agg(
+            like_ddp=pl.col("before").str.contains(_SCALING_KERNEL).all()
+            & pl.col("after").str.starts_with("Memcpy DtoD").any()
+        )
+        .filter("like_ddp")
+        .select(_RANK)
+        .collect()
     )
 
 

@@ -1,22 +1,18 @@
-"""Splits a device's idle time by what its host was doing. This runs in the rank's worker."""
-
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+"""Splits a device's idle time by what its host was doing. This runs in the workers."""
 
 import numpy as np
 import polars as pl
 
+from overlaptrace.analysis.graph.building.batch_graph import BatchGraph
 from overlaptrace.analysis.graph.building.host import Phase
-from overlaptrace.analysis.graph.building.rank_graph import RankGraph
+from overlaptrace.analysis.graph.building.lines import in_batch
 from overlaptrace.analysis.graph.edges import CPU, GPU, NONE, Basis, Kind
-from overlaptrace.analysis.overlap.breakdown import idle_times
-from overlaptrace.analysis.overlap.host_ranges import HostRanges, host_ranges
-from overlaptrace.analysis.overlap.steps import working
-from overlaptrace.analysis.overlap.timeline import Timeline
+from overlaptrace.analysis.overlap.breakdown import idle_times, is_working
+from overlaptrace.analysis.overlap.host_ranges import HostStretches
+from overlaptrace.analysis.overlap.timeline import DEVICE, Timelines
 from overlaptrace.model.explanation import Activity, IdleActivity
-from overlaptrace.model.results import RankFigures
-from overlaptrace.model.spans import Spans
-from overlaptrace.support.lookup import as_text
+from overlaptrace.model.spans import Ints, Spans
+from overlaptrace.support.lookup import as_text, numbers_in
 
 # Where stalls lie in each other, as a collection in a data loader, the earlier of these has it.
 _STALLS = (
@@ -26,44 +22,30 @@ _STALLS = (
     Activity.DATA_LOADING,
     Activity.HOST_COLLECTIVE,
 )
+_CAUSE = dict.fromkeys(("activity", "call", "call_range"), pl.String)
 
 
-class IdleTime(NamedTuple):
-    step: int
-    activity: str
-    range: str
-    """The innermost that the host was in."""
-    call: str | None
-    """After synchronising: the call, and the range that made it."""
-    call_range: str | None
-    time_ns: int
+def idle_by_activity(timelines: Timelines, host: HostStretches, graph: BatchGraph) -> pl.DataFrame:
+    """The idle `time_ns` of each device's working steps. Each nanosecond is in one line.
 
-
-def idle_by_activity(timeline: Timeline, figures: RankFigures, graph: RankGraph) -> list[IdleTime]:
-    """The idle time of the working steps. Each nanosecond has one entry."""
-    found, ranges, steps = [], host_ranges(timeline), working(figures)
-    numbers = [each.step for each in figures.steps[steps]]
-    for activity, call, call_range, within in _stretches(timeline, ranges, graph):
-        if len(within):
-            table = idle_times(timeline, ranges, within)
-            times = table.times_ns[:, steps]
-            found += [
-                IdleTime(numbers[at], activity.value, table.keys[key], call, call_range, int(time))
-                for key, at, time in zip(*np.nonzero(times), times[times != 0], strict=True)
-            ]
-    return found
-
-
-def idle_frame(devices: Mapping[tuple[int, int, int | None], list[IdleTime]]) -> pl.DataFrame:
-    """The entries of all devices, each with its `launch`, `rank` and `device`."""
-    schema = dict.fromkeys(("launch", "rank", "device", *IdleTime._fields), pl.Int64)
-    text = dict.fromkeys(("activity", "range", "call", "call_range"), pl.String)
-    rows = [(*key, *each) for key, own in devices.items() for each in own]
-    return pl.DataFrame(rows, {**schema, **text}, orient="row")
+    It is split by `step`, by `activity`, and by the innermost `range` that the host was in. After
+    synchronising there is also the `call`, and the `call_range` that made it.
+    """
+    causes, cause_of, idle = _causes(timelines, host, graph)
+    among, starts, ends = idle.clip(host.starts, host.ends)
+    cause_of = cause_of[idle.ends.searchsorted(starts, "right")]
+    times = idle_times(timelines, host, ends - starts, among, cause_of)
+    times = times.filter(is_working(graph.figures)[times["at"].to_numpy()])
+    steps = timelines.host_steps[times["at"]]
+    return (
+        timelines.devices.select(DEVICE)[steps["timeline"]]
+        .hstack(causes[times["cause"]])
+        .select(*DEVICE, steps["step"], *_CAUSE, times["name"].alias("range"), times["time_ns"])
+    )
 
 
 def idle_table(idle: pl.DataFrame, rank_steps: int) -> list[IdleActivity]:
-    """The means of an `idle_frame`, the largest first."""
+    """The means of `idle_by_activity`, the largest first."""
     totals = (
         idle.group_by("activity", "call", range=pl.coalesce("call_range", "range"))
         .agg(per_step_ns=(pl.sum("time_ns") / max(rank_steps, 1)).round().cast(pl.Int64))
@@ -73,50 +55,61 @@ def idle_table(idle: pl.DataFrame, rank_steps: int) -> list[IdleActivity]:
     return [IdleActivity(**row) for row in totals.iter_rows(named=True)]
 
 
-def _stretches(
-    timeline: Timeline, labels: HostRanges, graph: RankGraph
-) -> Iterator[tuple[Activity, str | None, str | None, Spans]]:
-    """Sets of time that do not overlap."""
-    windows = timeline.windows
-    whole = Spans(windows.starts.min(keepdims=True), windows.ends.max(keepdims=True))
-    gaps = rest = whole - timeline.busy
-    if not len(gaps):
-        return
-    stalls = graph.ranges.drop_nulls("activity").partition_by("activity", as_dict=True)
-    for activity in _STALLS:
-        if (activity.value,) in stalls:
-            inside = Spans.of_rows(stalls[(activity.value,)])
-            yield activity, None, None, rest & inside
-            rest -= inside
-    for (call, name), own in _after_synchronising(labels, graph, gaps).items():
-        yield Activity.SYNCHRONIZATION, call, name, rest & own
-        rest -= own
-    is_short = gaps.ends - gaps.starts <= (CPU if timeline.device is None else GPU).launch_ns
-    short = Spans(gaps.starts[is_short], gaps.ends[is_short])
-    yield Activity.LAUNCH_OVERHEAD, None, None, rest & short
-    yield Activity.HOST_WORK, None, None, rest - short
+def _causes(
+    timelines: Timelines, host: HostStretches, graph: BatchGraph
+) -> tuple[pl.DataFrame, Ints, Spans]:
+    """The causes, which of them each idle stretch has, and those stretches, which may touch."""
+    firsts = timelines.first_steps[:-1]
+    starts, ends = (own.reshape(2, -1) for own in timelines.windows)
+    whole = Spans(
+        np.minimum.reduceat(starts.min(axis=0), firsts),
+        np.maximum.reduceat(ends.max(axis=0), firsts),
+    )
+    gaps = rest = whole - timelines.busy
+    stalls, parts = timelines.on_the_axis(graph.ranges.drop_nulls("activity")), []
+    for cause, activity in enumerate(_STALLS):
+        inside = Spans.of_rows(stalls.filter(activity=activity.value))
+        own, rest = rest & inside, rest - inside
+        parts.append((np.full(len(own), cause), own.starts, own.ends))
+    synchronised = _after_synchronising(timelines, host, graph, gaps)
+    calls = synchronised.group_by("call", "call_range").agg("gap").sort("call", "call_range")
+    causes = [
+        *((activity.value, None, None) for activity in _STALLS),
+        *((Activity.SYNCHRONIZATION.value, *own) for own in calls.drop("gap").iter_rows()),
+        *(
+            (activity.value, None, None)
+            for activity in (Activity.LAUNCH_OVERHEAD, Activity.HOST_WORK)
+        ),
+    ]
+    longest = np.where(timelines.devices["device"].is_null(), CPU.launch_ns, GPU.launch_ns)
+    is_short = gaps.ends - gaps.starts <= longest[whole.ends.searchsorted(gaps.starts, "right")]
+    of_gaps = len(causes) - 1 - is_short
+    for cause, own_gaps in enumerate(calls["gap"].to_list(), len(_STALLS)):
+        of_gaps[own_gaps] = cause
+    parts.append((of_gaps[gaps.ends.searchsorted(rest.starts, "right")], rest.starts, rest.ends))
+    cause_of, starts, ends = (np.concatenate(column) for column in zip(*parts, strict=True))
+    order = starts.argsort(kind="stable")
+    table = pl.DataFrame(causes, _CAUSE, orient="row")
+    return table, cause_of[order], Spans(starts[order], ends[order])
 
 
 def _after_synchronising(
-    labels: HostRanges, graph: RankGraph, gaps: Spans
-) -> dict[tuple[str, str], Spans]:
-    """The gaps that began while a call waited for the device, by that call and its range."""
-    waits = graph.host_waits.filter(pl.col("basis") <= Basis.LOOSE.value, kind=Kind.SYNC.value)
-    waits = waits.filter(~graph.rows["inline"].gather(waits["row"]))
-    returns = graph.moments[waits["moment"].unique().sort()]
-    returns = as_text(returns.filter(pl.col("before") != NONE, phase=Phase.RETURN.value))
-    if returns.is_empty():
-        return {}
-    starts, ends = (
-        graph.moments["time_ns"].to_numpy()[returns["before"]],
-        returns["time_ns"].to_numpy(),
+    timelines: Timelines, host: HostStretches, graph: BatchGraph, gaps: Spans
+) -> pl.DataFrame:
+    """Each `gap` that began while a `call` waited for the device, with that call's range."""
+    waits, moments = graph.host_waits, graph.moments
+    waits = waits.filter(pl.col("basis") <= Basis.LOOSE.value, kind=Kind.SYNC.value)
+    waits = waits.filter(~graph.rows["inline"].gather(in_batch(graph.rows, *waits["owner", "row"])))
+    returns = moments[np.unique(in_batch(moments, *waits["owner", "moment"]))]
+    returns = returns.filter(pl.col("before") != NONE, phase=Phase.RETURN.value)
+    began = moments["time_ns"].gather(in_batch(moments, *returns["owner", "before"]))
+    blocked = timelines.on_the_axis(
+        returns.select("owner", call=pl.coalesce("op", "name"), start_ns=began, end_ns="time_ns")
     )
-    gap = np.minimum(np.searchsorted(gaps.ends, ends, side="right"), len(gaps) - 1)
-    drained = (starts < gaps.starts[gap]) & (gaps.starts[gap] <= ends) & (ends < gaps.ends[gap])
-    found = returns.select(call=pl.coalesce("op", "name"), gap=gap).filter(drained)
-    found = found.with_columns(range=pl.Series(labels.at(starts[drained]), dtype=pl.String))
-    by_key = found.unique("gap", keep="first").sort("gap").group_by("call", "range").agg("gap")
-    return {
-        (call, name): Spans(gaps.starts[own], gaps.ends[own])
-        for call, name, own in by_key.sort("call", "range").iter_rows()
-    }
+    starts, ends = numbers_in(blocked, "start_ns", "end_ns")
+    gap = gaps.ends.searchsorted(ends, "right")
+    gap_starts = np.append(gaps.starts, np.iinfo(np.int64).max)[gap]
+    drained = (starts < gap_starts) & (gap_starts <= ends)
+    ranges = pl.Series(host.names).gather(host.codes_at(starts))
+    found = blocked.select("call", call_range=ranges, gap=gap).filter(drained)
+    return as_text(found.unique("gap", keep="first"))

@@ -1,228 +1,196 @@
 """What lies under two parts of the step budget: compute by kernel, and idle time by host range."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+import polars as pl
+from numpy.typing import NDArray
 
-from overlaptrace.analysis.overlap.host_ranges import NAME_WIDTH, HostRanges, host_ranges
+from overlaptrace.analysis.overlap.host_ranges import HostStretches
 from overlaptrace.analysis.overlap.steps import working
-from overlaptrace.analysis.overlap.timeline import Timeline
+from overlaptrace.analysis.overlap.timeline import Timelines
 from overlaptrace.model.results import (
-    BETWEEN_STEPS,
-    NO_RANGE,
     OTHER_KERNELS,
     OTHER_RANGES,
     IdleTime,
     KernelTime,
     RankFigures,
 )
-from overlaptrace.model.spans import Ints, Spans, innermost
-from overlaptrace.support.grouping import grouped
-from overlaptrace.support.text import shorten
+from overlaptrace.model.spans import Ints
+from overlaptrace.support.arrays import group_numbers, lines_in, places_by_total, runs, sums_by
+from overlaptrace.support.lookup import encode, numbers_in, numbers_of
 
 # A table has a value for each name and step, so it keeps fewer names the more steps there are.
 _MOST_VALUES = 20_000
 _FEWEST_NAMES, _MOST_NAMES = 16, 200
-
-
-class Kernel(NamedTuple):
-    name: str
-    category: str | None = None
-
-
-_Key = TypeVar("_Key", Kernel, str)
-
-
-@dataclass(frozen=True)
-class StepTimes(Generic[_Key]):
-    """One rank's time under each key, in each of its steps."""
-
-    keys: list[_Key]
-    times_ns: Ints
-    """A row for each key, and a column for each step."""
-    calls: Ints
-    """For each key, over all steps; `side_calls` are those off the stream that computes most."""
-    side_calls: Ints
+_SUMS = pl.col("^.*(_ns|calls)$").sum()
 
 
 class Breakdown(NamedTuple):
-    kernels: StepTimes[Kernel]
-    idle: StepTimes[str]
+    """Sums over a batch's timelines, by `launch`, `step` and `name`.
+
+    `working_ns` is the part of `time_ns` that lies in working steps.
+    """
+
+    kernels: pl.DataFrame
+    """Also by `category`. Of its `calls`, `side_calls` are off the stream that computes most."""
+    idle: pl.DataFrame
 
 
-def breakdown_of(timeline: Timeline) -> Breakdown:
-    return Breakdown(kernel_times(timeline), idle_times(timeline, host_ranges(timeline)))
+def breakdown_of(
+    timelines: Timelines, figures: Sequence[RankFigures], stretches: HostStretches
+) -> Breakdown:
+    steps = timelines.host_steps.select("launch", "step", works=is_working(figures))
+
+    def summed(times: pl.DataFrame, *keys: str) -> pl.DataFrame:
+        return (
+            times.hstack(steps[times["at"]])
+            .with_columns(working_ns=pl.col("time_ns") * pl.col("works"))
+            .group_by("launch", "step", *keys)
+            .agg(_SUMS)
+        )
+
+    starts, ends = stretches.starts, stretches.ends
+    idle = idle_times(timelines, stretches, ends - starts - timelines.busy.covered(starts, ends))
+    return Breakdown(summed(_kernel_times(timelines), "name", "category"), summed(idle, "name"))
 
 
-def kernel_times(timeline: Timeline) -> StepTimes[Kernel]:
-    """The time of compute kernels by short name, in the step that launched them."""
-    rows = np.flatnonzero(timeline.is_compute & (timeline.step_positions >= 0))
-    times = timeline.ends[rows] - timeline.starts[rows]
-    keys, codes = timeline.kernels
-    kernels = [Kernel(shorten(name, NAME_WIDTH), category) for name, category in keys]
-    streams = timeline.rows["stream"].to_numpy()[rows]
-    return _table(
-        kernels,
-        Kernel(OTHER_KERNELS),
-        codes[rows],
-        timeline.step_positions[rows],
-        times,
-        timeline.steps.height,
-        streams != _main_stream(streams, times),
-    )
-
-
-def _main_stream(streams: Ints, times: Ints) -> int:
-    # Rows come grouped by stream, so there are few runs to add up.
-    firsts = np.flatnonzero(np.diff(streams, prepend=-1))
-    totals = Counter[int]()
-    for stream, time in zip(streams[firsts], np.add.reduceat(times, firsts), strict=True):
-        totals[stream] += time
-    return max(totals, key=totals.__getitem__, default=0)
+def is_working(figures: Sequence[RankFigures]) -> NDArray[np.bool_]:
+    """For each step of each entry, whether it is one of the `working` ones."""
+    chosen = [np.zeros(len(entry.steps), bool) for entry in figures]
+    for entry, own in zip(figures, chosen, strict=True):
+        own[working(entry)] = True
+    return np.concatenate(chosen)
 
 
 def idle_times(
-    timeline: Timeline, ranges: HostRanges, within: Spans | None = None
-) -> StepTimes[str]:
-    """The time in which the device ran nothing, by the innermost range that the host was in.
-
-    `within` limits it to some of the idle time.
-    """
-    windows, count = timeline.windows, timeline.steps.height
-    names, codes, starts, ends = ranges
-    # Between two neighbouring edges of ranges, the host is in one innermost range.
-    edges = np.sort(np.concatenate([starts, ends, windows.starts, windows.ends]))
-    first, last = (np.searchsorted(edges, times) for times in windows[:2])
-    window = np.repeat(np.arange(2 * count), last - first)
-    piece = np.arange(len(window)) + np.repeat(last - np.cumsum(last - first), last - first)
-    lefts, rights = edges[piece], edges[piece + 1]
-    if within is None:
-        idle = rights - lefts - timeline.busy.covered(lefts, rights)
-    else:
-        idle = within.covered(lefts, rights)
-    found = innermost(starts, ends, lefts)
-    unnamed = len(names) + (window < count)
-    keys = np.where(found >= 0, np.append(codes, 0)[found], unnamed)
-    every = [*names, NO_RANGE, BETWEEN_STEPS]
-    return _table(every, OTHER_RANGES, keys, window % count, idle, count, np.zeros(len(idle), bool))
-
-
-def _most_names(steps: int) -> int:
-    return min(max(_MOST_VALUES // steps, _FEWEST_NAMES), _MOST_NAMES)
-
-
-def _table(
-    keys: Sequence[_Key],
-    other: _Key,
-    codes: Ints,
-    steps: Ints,
+    timelines: Timelines,
+    stretches: HostStretches,
     times: Ints,
-    count: int,
-    aside: Ints,
-) -> StepTimes[_Key]:
-    """Sums `times` by key and step. Keys may repeat, and the smallest become `other`."""
-    totals: dict[_Key, float] = {}
-    for key, total in zip(keys, np.bincount(codes, times, len(keys)).tolist(), strict=True):
-        totals[key] = totals.get(key, 0) + total
-    timed: list[_Key] = [key for key, total in totals.items() if total]
-    timed.sort(key=lambda key: (-totals[key], str(key)))
-    kept = timed[: _most_names(count)]
-    kept.append(other)
-    row_of = {key: row for row, key in enumerate(kept)}
-    rows = np.array([row_of.get(key, len(kept) - 1) for key in keys], np.int64)[codes]
-    return StepTimes(
-        kept,
-        np.bincount(rows * count + steps, times, len(kept) * count)
-        .astype(np.int64)
-        .reshape(-1, count),
-        np.bincount(rows, minlength=len(kept)),
-        np.bincount(rows[aside], minlength=len(kept)),
+    among: Ints | slice = slice(None),
+    causes: Ints | int = 0,
+) -> pl.DataFrame:
+    """Sums idle `times` by `cause`, by the `name` of the host's range, and by the step (`at`).
+
+    There is a time for each of the stretches, or for each position in `among`.
+    """
+    lines = pl.DataFrame({"at": stretches.steps[among], "key": stretches.codes[among]})
+    lines = lines.with_columns(cause=causes, time_ns=times).filter(pl.col("time_ns") > 0)
+    lines = _largest(timelines, lines, len(stretches.names) - 1)
+    return lines.with_columns(name=pl.Series(stretches.names).gather(lines["key"]))
+
+
+def _kernel_times(timelines: Timelines) -> pl.DataFrame:
+    """The time of compute kernels by short name, in the step that enqueued them."""
+    rows = np.flatnonzero(timelines.is_compute & (timelines.row_steps >= 0))
+    times = timelines.ends[rows] - timelines.starts[rows]
+    (names, codes), (categories, category_codes) = (
+        timelines.kernels,
+        encode(timelines.rows["category"]),
+    )
+    lines = pl.select(
+        at=timelines.row_steps[rows],
+        key=codes[rows] * len(categories) + category_codes[rows],
+        cause=0,
+        time_ns=times,
+        calls=1,
+        side_calls=_is_aside(timelines, rows, times),
+    )
+    lines = _largest(timelines, lines, len(names) * len(categories))
+    name, category = np.divmod(lines["key"].to_numpy(), len(categories))
+    return lines.with_columns(
+        name=pl.Series([*names, OTHER_KERNELS]).gather(name),
+        category=pl.Series(categories, dtype=pl.String).gather(category),
     )
 
 
-@dataclass
-class _Sum:
-    """One key's sums over a job."""
+def _is_aside(timelines: Timelines, rows: Ints, times: Ints) -> NDArray[np.bool_]:
+    """Whether each of these rows is off the stream on which its timeline computes most."""
+    owners, streams = timelines.row_timelines[rows], numbers_of(timelines.rows["stream"])[rows]
+    firsts = runs(owners, streams)
+    places = places_by_total(owners[firsts], streams[firsts], np.add.reduceat(times, firsts))
+    return np.repeat(places > 0, np.diff(firsts, append=len(rows)))
 
-    time_ns: int = 0
-    calls: int = 0
-    side_calls: int = 0
+
+def _largest(timelines: Timelines, lines: pl.DataFrame, other: int) -> pl.DataFrame:
+    """Sums lines by step (`at`), `cause` and `key`. In each timeline and cause, the keys with the
+    least time become `other`. They come in that order: the largest key first."""
+    keys = "at", "cause", "key"
+    lines = lines.group_by(keys).agg(pl.all().cast(pl.Int64).sum())
+    steps, causes, codes, times = numbers_in(lines, *keys, "time_ns")
+    owners = timelines.step_timelines[steps]
+    groups, most = (
+        group_numbers(owners, causes),
+        _most_names(np.diff(timelines.first_steps))[owners],
+    )
+    pairs = group_numbers(groups, codes)
+    has_time = sums_by(pairs, times, len(pairs))[pairs] > 0
+    places = np.where(has_time, np.minimum(places_by_total(groups, codes, times), most), most)
+    lines = lines.with_columns(key=np.where(places < most, codes, other))
+    return lines[np.lexsort((steps, places, groups))].group_by(keys, maintain_order=True).sum()
 
 
-def job_kernels(tables: Sequence[tuple[RankFigures, StepTimes[Kernel]]]) -> list[KernelTime]:
+def _most_names(steps: Ints | int) -> Ints:
+    return np.asarray(np.clip(_MOST_VALUES // steps, _FEWEST_NAMES, _MOST_NAMES))
+
+
+def job_kernels(breakdowns: Sequence[Breakdown], ranks: Sequence[RankFigures]) -> list[KernelTime]:
     """Each kernel in the mean step of the mean rank, longest first."""
-    steps = _working_steps(tables)
+    steps, times = _working_steps(ranks), pl.concat(own.kernels for own in breakdowns)
     return [
         KernelTime(
-            name=key.name,
-            category=key.category,
-            time_ns=round(total.time_ns / steps),
-            calls=total.calls / steps,
-            on_side_stream=total.side_calls == total.calls,
+            name=total["name"],
+            category=total["category"],
+            time_ns=round(total["working_ns"] / steps),
+            calls=total["calls"] / steps,
+            on_side_stream=total["side_calls"] == total["calls"],
             step_time_ns=by_step,
         )
-        for key, total, by_step in _merged(tables, Kernel(OTHER_KERNELS))
+        for total, by_step in _merged(times, ranks, name=OTHER_KERNELS, category=None)
     ]
 
 
-def job_idle(tables: Sequence[tuple[RankFigures, StepTimes[str]]]) -> list[IdleTime]:
+def job_idle(breakdowns: Sequence[Breakdown], ranks: Sequence[RankFigures]) -> list[IdleTime]:
     """Idle time under each host range in the mean step of the mean rank, longest first."""
-    steps = _working_steps(tables)
+    steps, times = _working_steps(ranks), pl.concat(own.idle for own in breakdowns)
     return [
-        IdleTime(range=key, time_ns=round(total.time_ns / steps), step_time_ns=by_step)
-        for key, total, by_step in _merged(tables, OTHER_RANGES)
+        IdleTime(
+            range=total["name"], time_ns=round(total["working_ns"] / steps), step_time_ns=by_step
+        )
+        for total, by_step in _merged(times, ranks, name=OTHER_RANGES)
     ]
 
 
-def _working_steps(tables: Sequence[tuple[RankFigures, object]]) -> int:
-    return sum(len(entry.steps[working(entry)]) for entry, _ in tables)
+def _working_steps(ranks: Sequence[RankFigures]) -> int:
+    return sum(len(entry.steps[working(entry)]) for entry in ranks)
 
 
 def _merged(
-    tables: Sequence[tuple[RankFigures, StepTimes[_Key]]], other: _Key
-) -> list[tuple[_Key, _Sum, list[list[int]]]]:
-    """Each key's sums, and its mean over ranks for each launch and step."""
-    sums: dict[_Key, _Sum] = {}
-    for entry, table in tables:
-        times = table.times_ns[:, working(entry)].sum(axis=1)
-        columns = times.tolist(), table.calls.tolist(), table.side_calls.tolist()
-        for key, *figures in zip(table.keys, *columns, strict=True):
-            _add(sums.setdefault(key, _Sum()), _Sum(*figures))
-    launches = list(grouped(tables, lambda pair: pair[0].launch).values())
-    numbers = [sorted({step.step for entry, _ in own for step in entry.steps}) for own in launches]
-    rest = sums.pop(other)
-    ranked = sorted(sums, key=lambda key: (-sums[key].time_ns, str(key)))
-    most = _most_names(sum(map(len, numbers)))
-    for key in ranked[most:]:
-        _add(rest, sums[key])
-    kept = {key: sums[key] for key in ranked[:most]} | {other: rest}
-    grids = [_grid(own, steps, list(kept)) for own, steps in zip(launches, numbers, strict=True)]
-    return [
-        (key, total, [grid[row] for grid in grids])
-        for row, (key, total) in enumerate(kept.items())
-        if total.time_ns
-    ]
-
-
-def _add(total: _Sum, more: _Sum) -> None:
-    total.time_ns += more.time_ns
-    total.calls += more.calls
-    total.side_calls += more.side_calls
-
-
-def _grid(
-    tables: Sequence[tuple[RankFigures, StepTimes[_Key]]], numbers: list[int], keys: list[_Key]
-) -> list[list[int]]:
-    """The mean over one launch's ranks, by key and step. The last key takes all others."""
-    row_of = {key: row for row, key in enumerate(keys)}
-    grid, ranks = np.zeros((len(keys), len(numbers))), np.zeros(len(numbers))
-    for entry, table in tables:
-        rows = np.array([row_of.get(key, len(keys) - 1) for key in table.keys])
-        columns = np.searchsorted(numbers, [step.step for step in entry.steps])
-        np.add.at(grid, (rows[:, None], columns), table.times_ns)
-        ranks[columns] += 1
-    means: list[list[int]] = np.rint(grid / ranks).astype(np.int64).tolist()
-    return means
+    times: pl.DataFrame, ranks: Sequence[RankFigures], **other: str | None
+) -> Iterator[tuple[dict[str, Any], list[list[int]]]]:
+    """Each key's sums, and its mean over ranks for each launch and step. The key `other` is last,
+    and takes the smallest."""
+    recorded = Counter((entry.launch, step.step) for entry in ranks for step in entry.steps)
+    steps, keys = sorted(recorded), list(other)
+    kept = (
+        times.filter(pl.col("name") != other["name"])
+        .group_by(keys)
+        .agg(pl.sum("working_ns"))
+        .sort(-pl.col("working_ns"), *keys)
+        .head(int(_most_names(len(steps))))
+        .select(*keys, place=pl.int_range(pl.len()))
+    )
+    times = times.join(kept, on=keys, how="left", nulls_equal=True)
+    times = times.with_columns(pl.col("place").fill_null(kept.height))
+    launches, numbers = np.array(steps).T
+    columns = lines_in([launches, numbers], numbers_in(times, "launch", "step"))
+    grid = np.zeros((kept.height + 1, len(steps)))
+    np.add.at(grid, (times["place"].to_numpy(), columns), times["time_ns"].to_numpy())
+    means = np.rint(grid / [recorded[step] for step in steps]).astype(np.int64)
+    by_launch = np.split(means, runs(launches)[1:], axis=1)
+    names = [*kept.select(keys).iter_rows(named=True), other]
+    totals = times.group_by("place").agg(_SUMS).sort("place")
+    for total in totals.filter(pl.col("working_ns") > 0).iter_rows(named=True):
+        yield total | names[total["place"]], [own[total["place"]].tolist() for own in by_launch]

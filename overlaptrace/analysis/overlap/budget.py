@@ -5,17 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from overlaptrace.analysis.overlap.steps import working
-from overlaptrace.analysis.overlap.timeline import Timeline
+from overlaptrace.analysis.overlap.timeline import Timelines
 from overlaptrace.model.results import RankFigures, StepBudget
 
 
-def step_budgets(timeline: Timeline) -> list[StepBudget]:
+def step_budgets(timelines: Timelines) -> list[StepBudget]:
     """One for each step, with the gap before it. Compute goes first, then communication."""
-    windows = timeline.windows
-    sets = timeline.compute, timeline.comm - timeline.compute, timeline.busy
-    covered = [spans.covered(windows.starts, windows.ends) for spans in sets]
+    starts, ends = timelines.windows
+    sets = timelines.compute, timelines.comm - timelines.compute, timelines.busy
+    covered = [spans.covered(starts, ends) for spans in sets]
     covered[1] += covered[0]
-    totals = np.stack([*covered, windows.ends - windows.starts]).reshape(4, 2, -1).sum(axis=1)
+    totals = np.stack([*covered, ends - starts]).reshape(4, 2, -1).sum(axis=1)
     return [_budget(*row) for row in totals.T.tolist()]
 
 

@@ -1,4 +1,4 @@
-"""Overlap and exposed communication for one rank, and for each of its steps."""
+"""Overlap and exposed communication for each timeline, and for each of its steps."""
 
 from itertools import pairwise
 
@@ -8,71 +8,82 @@ from overlaptrace.analysis.overlap.budget import step_budgets
 from overlaptrace.analysis.overlap.operations import (
     call_orders,
     operations_of,
-    start_wait_ns,
+    start_waits_ns,
     whole_bytes,
 )
-from overlaptrace.analysis.overlap.timeline import Timeline
+from overlaptrace.analysis.overlap.timeline import DEVICE, Timelines
 from overlaptrace.model.results import RankFigures, StepFigures, figure_fields
-from overlaptrace.model.spans import Ints, Spans
+from overlaptrace.model.spans import Ints, disjoint_within
+from overlaptrace.support.arrays import runs, sums_by
 
 
-def timeline_figures(timeline: Timeline) -> RankFigures:
-    rows = timeline.comm_rows
-    starts, ends, roles = (rows[name].to_numpy() for name in ("start_ns", "end_ns", "role"))
-    has_rows = len(timeline.starts) > 0
-    return RankFigures(
-        **figure_fields(
-            timeline.comm.length,
-            timeline.compute.length,
-            (timeline.comm & timeline.compute).length,
-            whole_bytes(timeline.wire_bytes.sum()),
-        ),
-        launch=timeline.launch,
-        rank=timeline.rank,
-        device=timeline.device,
-        wait_ns=Spans.union_of(starts[roles == "wait"], ends[roles == "wait"]).length,
-        fused_ns=Spans.union_of(starts[roles == "fused"], ends[roles == "fused"]).length,
-        duration_ns=int(timeline.ends.max() - timeline.starts.min()) if has_rows else 0,
-        comm_rows=rows.height,
-        start_wait_ns=start_wait_ns(timeline),
-        steps=_step_figures(timeline, starts, ends),
-        operations=operations_of(timeline),
-        call_orders=call_orders(timeline),
-    )
+def timeline_figures(timelines: Timelines) -> list[RankFigures]:
+    def length_in_role(role: str) -> list[int]:
+        has_role = timelines.comm_rows["role"].eq_missing(role).to_numpy()
+        return list(timelines.lengths(timelines.spans(timelines.comm_lines[has_role])).tolist())
 
-
-def _step_figures(timeline: Timeline, comm_starts: Ints, comm_ends: Ints) -> list[StepFigures]:
-    count, windows = timeline.steps.height, timeline.windows
-    comm_rows = _rows_by_step(timeline.comm_step_positions, count)
-    compute_rows = _rows_by_step(np.where(timeline.is_compute, timeline.step_positions, -1), count)
-    budgets, gaps = step_budgets(timeline), (windows.ends - windows.starts).tolist()
-    figures = []
-    for at, (step, start, end, host) in enumerate(timeline.steps.iter_rows()):
-        own, computing = comm_rows[at], compute_rows[at]
-        comm = Spans.union_of(comm_starts[own], comm_ends[own])
-        figures.append(
-            StepFigures(
-                **figure_fields(
-                    comm.length,
-                    Spans.union_of(timeline.starts[computing], timeline.ends[computing]).length,
-                    (comm & timeline.compute).length,
-                    whole_bytes(timeline.wire_bytes[own].sum()),
-                ),
-                step=step,
-                duration_ns=end - start,
-                host_ns=host,
-                start_ns=start,
-                comm_rows=len(own),
-                gap_ns=gaps[at] if windows.has_own_gap[at] else None,
-                budget=budgets[at],
-                kind=timeline.batches[at][0],
-                batch=timeline.batches[at][1],
-            )
+    count, steps = len(timelines), _step_figures(timelines)
+    sets = timelines.comm, timelines.compute, timelines.comm & timelines.compute
+    comm, compute, hidden = (timelines.lengths(spans).tolist() for spans in sets)
+    sizes = np.bincount(timelines.comm_timelines, timelines.wire_bytes, count).tolist()
+    columns = {
+        **timelines.devices.select(DEVICE).to_dict(as_series=False),
+        "wait_ns": length_in_role("wait"),
+        "fused_ns": length_in_role("fused"),
+        "duration_ns": _durations(timelines).tolist(),
+        "comm_rows": np.bincount(timelines.comm_timelines, minlength=count).tolist(),
+        "start_wait_ns": start_waits_ns(timelines).tolist(),
+        "steps": [steps[first:last] for first, last in pairwise(timelines.first_steps)],
+        "operations": operations_of(timelines),
+        "call_orders": call_orders(timelines),
+    }
+    return [
+        RankFigures(
+            **figure_fields(comm[at], compute[at], hidden[at], whole_bytes(sizes[at])),
+            **{name: values[at] for name, values in columns.items()},
         )
-    return figures
+        for at in range(count)
+    ]
 
 
-def _rows_by_step(positions: Ints, count: int) -> list[Ints]:
-    order = np.argsort(positions, kind="stable")
-    bounds = np.searchsorted(positions[order], np.arange(count + 1))
-    return [order[first:last] for first, last in pairwise(bounds)]
+def _durations(timelines: Timelines) -> Ints:
+    """From each timeline's first row to the end of its last."""
+    firsts, durations = runs(timelines.row_timelines), np.zeros(len(timelines), np.int64)
+    last = np.maximum.reduceat(timelines.ends, firsts)
+    durations[timelines.row_timelines[firsts]] = last - np.minimum.reduceat(
+        timelines.starts, firsts
+    )
+    return durations
+
+
+def _step_figures(timelines: Timelines) -> list[StepFigures]:
+    def in_steps(rows: Ints) -> tuple[Ints, Ints, Ints]:
+        return disjoint_within(
+            timelines.row_steps[rows], timelines.starts[rows], timelines.ends[rows]
+        )
+
+    count, budgets = timelines.steps.height, step_budgets(timelines)
+    steps, starts, ends = in_steps(timelines.is_compute.nonzero()[0])
+    compute = sums_by(steps, ends - starts, count).tolist()
+    steps, starts, ends = in_steps(timelines.comm_lines)
+    comm = sums_by(steps, ends - starts, count).tolist()
+    hidden = sums_by(steps, timelines.compute.covered(starts, ends), count).tolist()
+    sizes, comm_rows = (
+        np.bincount(timelines.comm_steps + 1, weights, count + 1)[1:].tolist()
+        for weights in (timelines.wire_bytes, None)
+    )
+    return [
+        StepFigures(
+            **figure_fields(comm[at], compute[at], hidden[at], whole_bytes(sizes[at])),
+            step=step["step"],
+            duration_ns=step["end_ns"] - step["start_ns"],
+            host_ns=step["host_ns"],
+            start_ns=step["start_ns"],
+            comm_rows=comm_rows[at],
+            gap_ns=step["gap_end_ns"] - step["gap_start_ns"] if step["own_gap"] else None,
+            budget=budgets[at],
+            kind=step["kind"],
+            batch=step["batch"],
+        )
+        for at, step in enumerate(timelines.steps.iter_rows(named=True))
+    ]

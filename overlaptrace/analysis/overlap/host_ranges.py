@@ -1,53 +1,63 @@
 """The ranges that the host was in while it drove a device."""
 
 import re
-from functools import lru_cache
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
-from overlaptrace.analysis.overlap.timeline import Timeline, encode
-from overlaptrace.model.results import NO_RANGE
+from overlaptrace.analysis.overlap.timeline import NAME_WIDTH, Timelines
+from overlaptrace.model.results import BETWEEN_STEPS, NO_RANGE, OTHER_RANGES
 from overlaptrace.model.spans import Ints, innermost
+from overlaptrace.model.trace import owners_of, ranks_of
 from overlaptrace.parsers.host_ranges import user_labels
+from overlaptrace.support.arrays import lines_in, runs
+from overlaptrace.support.lookup import encode_as, numbers_in, numbers_of
 from overlaptrace.support.text import shorten
 
-NAME_WIDTH = 160
 _GARBAGE_COLLECTION = "python:gc"
 _NUMBER = re.compile(r"(?<![A-Za-z0-9])\d+(?![A-Za-z0-9])")
 
 
-class HostRanges(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class HostStretches:
+    """The steps and the gaps before them, cut wherever the host's innermost range changes.
+
+    All idle time is shared out over these, whether by range alone or also by activity.
+    """
+
     names: list[str]
-    """With `N` for each number. `codes` holds each range's position here."""
+    """Of the ranges, with `N` for each number. The last stands for several small ones."""
     codes: Ints
+    """For each stretch, the position of its range's name."""
+    steps: Ints
     starts: Ints
     ends: Ints
+    _ranges: tuple[Ints, Ints, Ints]
 
-    def at(self, times: Ints) -> list[str]:
-        """The innermost range at each time."""
-        found = innermost(self.starts, self.ends, times).tolist()
-        return [NO_RANGE if each < 0 else self.names[self.codes[each]] for each in found]
+    def codes_at(self, times: Ints) -> Ints:
+        """The name of the innermost range at each time, in a step or not."""
+        codes, starts, ends = self._ranges
+        return codes[innermost(starts, ends, times)]
 
 
-def host_ranges(timeline: Timeline) -> HostRanges:
-    """The labels on the threads that launch work."""
-    ranges = timeline.ranges
-    if ranges.is_empty():
-        none = np.empty(0, np.int64)
-        return HostRanges([], none, none, none)
-    names, codes = encode(ranges["name"])
-    labels = _labels_among(tuple(sorted(names)))
-    starts, ends, threads = (ranges[name].to_numpy() for name in ("start_ns", "end_ns", "thread"))
-    steps = timeline.host_steps
-    is_step = np.isin(starts, steps["start_ns"].to_numpy()) & np.isin(
-        ends, steps["end_ns"].to_numpy()
+def host_stretches(timelines: Timelines) -> HostStretches:
+    ranges, count = _driving_ranges(timelines), timelines.steps.height
+    names, codes = encode_as(ranges["name"], shown_name)
+    codes, (starts, ends) = np.append(codes, len(names)), numbers_in(ranges, "start_ns", "end_ns")
+    edges = np.sort(np.concatenate([starts, ends, *timelines.windows]))
+    first, last = map(edges.searchsorted, timelines.windows)
+    window = np.repeat(np.arange(2 * count), last - first)
+    piece = np.arange(len(window)) + np.repeat(last - np.cumsum(last - first), last - first)
+    found = innermost(starts, ends, edges[piece])
+    return HostStretches(
+        [*names, NO_RANGE, BETWEEN_STEPS, OTHER_RANGES],
+        codes[found] + ((found < 0) & (window < count)),
+        window % count,
+        edges[piece],
+        edges[piece + 1],
+        (codes, starts, ends),
     )
-    drivers = np.append(timeline.rows["thread"].unique().drop_nulls().to_numpy(), threads[is_step])
-    kept = np.array([name in labels for name in names])[codes] & ~ranges["library"].to_numpy()
-    kept &= ~is_step & (np.isin(threads, drivers) if len(drivers) else True)
-    return HostRanges(list(map(shown_name, names)), codes[kept], starts[kept], ends[kept])
 
 
 def shown_name(name: str) -> str:
@@ -55,8 +65,29 @@ def shown_name(name: str) -> str:
     return shorten(_NUMBER.sub("N", name), NAME_WIDTH)
 
 
-@lru_cache(maxsize=4)
-def _labels_among(names: tuple[str, ...]) -> frozenset[str]:
-    """Cached, since all ranks of a job tend to have the same names."""
-    ranges = pl.DataFrame({"name": names}).with_columns(library=False)
-    return frozenset(user_labels(ranges)["name"]) | {_GARBAGE_COLLECTION}
+def _driving_ranges(timelines: Timelines) -> pl.DataFrame:
+    """Each timeline's labels on the threads that enqueue its work or mark its steps."""
+    trace, steps = timelines.trace, timelines.host_steps
+    names = trace.ranges.select(pl.col("name").unique(), library=False)
+    labels = [*user_labels(names)["name"], _GARBAGE_COLLECTION]
+    ranges = trace.ranges.select(
+        *("thread", "start_ns", "end_ns", "name"),
+        owner=owners_of(trace.ranges, ranks_of(trace)),
+        is_label=pl.col("name").is_in(labels) & ~pl.col("library"),
+    )
+    may_be_step = pl.col("start_ns").is_in(steps["start_ns"].implode())
+    ranges = timelines.on_the_axis(ranges.filter(pl.col("is_label") | may_be_step))
+    is_step, offsets = np.ones(ranges.height, bool), timelines.offsets[timelines.step_timelines]
+    for key in ("start_ns", "end_ns"):
+        is_step &= ranges[key].is_in((steps[key] + offsets).implode()).to_numpy()
+    owners, threads = numbers_in(ranges, "timeline", "thread")
+    of_rows = timelines.row_timelines, numbers_of(timelines.rows["thread"])
+    enqueuing = runs(*of_rows)
+    enqueuing = enqueuing[of_rows[1][enqueuing] != -1]
+    drivers = [
+        np.append(theirs[enqueuing], own[is_step])
+        for theirs, own in zip(of_rows, (owners, threads), strict=True)
+    ]
+    has_drivers = np.bincount(drivers[0], minlength=len(timelines)) > 0
+    drives = (lines_in(drivers, [owners, threads]) >= 0) | ~has_drivers[owners]
+    return ranges.filter(ranges["is_label"].to_numpy() & drives & ~is_step)

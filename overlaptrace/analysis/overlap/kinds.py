@@ -1,7 +1,7 @@
 """Splits a serving job by its kinds of step, so that each analysis sees one kind at a time.
 
 A rank's trace stays whole, since a step can wait for the work of one of another kind. It is only
-marked, and `timelines` and the graph then leave the other kinds' steps out of every figure.
+marked, and `Timelines` and the graph then leave the other kinds' steps out of every figure.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -11,8 +11,8 @@ from functools import partial
 import msgspec
 import polars as pl
 
-from overlaptrace.analysis.overlap.timeline import timelines
-from overlaptrace.model.job import Job, R, Reduced, Reducer, rank_by_rank
+from overlaptrace.analysis.overlap.timeline import Timelines, on_timelines
+from overlaptrace.model.job import Job, R, Reduced, Reducer
 from overlaptrace.model.results import STEP_KINDS
 from overlaptrace.model.trace import DURATION, STEPS, Trace, from_tables, tables_of
 
@@ -60,7 +60,7 @@ def kinds_of(job: Job) -> list[KindOfStep]:
     """The job for each kind of step that it has, in a fixed order; none for training."""
     if not job.may_serve:
         return []
-    steps = pl.concat(job.reduce(rank_by_rank(_timed_steps)).results)
+    steps = pl.concat(job.reduce(on_timelines(_timed_steps)).results)
     if steps["kind"].null_count() == steps.height:
         return []
     steps = _as_the_job_ran_them(steps).with_columns(_KIND.fill_null(_OTHER))
@@ -68,9 +68,11 @@ def kinds_of(job: Job) -> list[KindOfStep]:
     return [KindOfStep(job, kind, steps.drop("time_ns"), len(kinds) == 1) for kind in kinds]
 
 
-def _timed_steps(trace: Trace) -> pl.DataFrame:
-    times = next(timelines(trace)).steps.select("step", time_ns=DURATION)
-    return trace.steps.select(*_STEP, "rank", "kind", "batch").join(times, on="step")
+def _timed_steps(timelines: Timelines) -> pl.DataFrame:
+    """Each rank's steps, with their time on its first device."""
+    steps = timelines.host_steps.select(*_STEP, "rank", "kind", "batch")
+    timed = steps.hstack(timelines.steps.select(time_ns=DURATION))
+    return timed.unique([*_STEP, "rank"], keep="first", maintain_order=True)
 
 
 def _as_the_job_ran_them(steps: pl.DataFrame) -> pl.DataFrame:

@@ -7,18 +7,19 @@ from msgspec.structs import replace
 from overlaptrace.analysis.overlap.breakdown import Breakdown, breakdown_of, job_idle, job_kernels
 from overlaptrace.analysis.overlap.budget import mean_budget
 from overlaptrace.analysis.overlap.figures import timeline_figures
+from overlaptrace.analysis.overlap.host_ranges import host_stretches
 from overlaptrace.analysis.overlap.kinds import kinds_of
-from overlaptrace.analysis.overlap.timeline import timelines
+from overlaptrace.analysis.overlap.timeline import Timelines, on_timelines
 from overlaptrace.analysis.overlap.typical import typical_fields
-from overlaptrace.model.job import Job, rank_by_rank
+from overlaptrace.model.job import Job
 from overlaptrace.model.results import Analysis, Figures, RankFigures, Source, Summary, add_figures
-from overlaptrace.model.trace import Trace
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.support.grouping import grouped
 
 
-def _analyze_rank(trace: Trace) -> list[tuple[RankFigures, Breakdown]]:
-    return [(timeline_figures(each), breakdown_of(each)) for each in timelines(trace)]
+def _analyze_batch(timelines: Timelines) -> tuple[list[RankFigures], Breakdown]:
+    figures = timeline_figures(timelines)
+    return figures, breakdown_of(timelines, figures, host_stretches(timelines))
 
 
 def analyze_job(job: Job) -> Analysis:
@@ -37,9 +38,10 @@ def with_kinds(whole: Analysis, kinds: list[Analysis]) -> Analysis:
 
 
 def _analyze(job: Job) -> Analysis:
-    reduced = job.reduce(rank_by_rank(_analyze_rank))
-    ranks, breakdowns = zip(*(pair for own in reduced.results for pair in own), strict=True)
-    return analysis_of(list(ranks), reduced.source, reduced.warnings, breakdowns)
+    reduced = job.reduce(on_timelines(_analyze_batch))
+    figures, breakdowns = zip(*reduced.results, strict=True)
+    ranks = [entry for own in figures for entry in own]
+    return analysis_of(ranks, reduced.source, reduced.warnings, breakdowns)
 
 
 def analysis_of(
@@ -48,15 +50,14 @@ def analysis_of(
     warnings: Sequence[TraceWarning],
     breakdowns: Sequence[Breakdown] = (),
 ) -> Analysis:
-    """With a breakdown for each of `ranks`, it also has their kernels and idle time."""
+    """With the breakdowns of these ranks, it also has their kernels and idle time."""
     summary = summarise(ranks)
-    pairs = list(zip(ranks, breakdowns, strict=True)) if breakdowns else []
     return Analysis(
         source=source,
         summary=summary,
         ranks=ranks,
-        kernels=job_kernels([(entry, own.kernels) for entry, own in pairs]) if pairs else [],
-        idle=job_idle([(entry, own.idle) for entry, own in pairs]) if pairs else [],
+        kernels=job_kernels(breakdowns, ranks) if breakdowns else [],
+        idle=job_idle(breakdowns, ranks) if breakdowns else [],
         warnings=[*warnings, *_uneven_steps(ranks, summary)],
     )
 

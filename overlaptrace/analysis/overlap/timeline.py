@@ -1,114 +1,170 @@
-"""One rank's work on one device, with the sets of time that every analysis starts from."""
+"""The work of each device of a batch, with the sets of time that every analysis starts from.
 
-from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
-from functools import cached_property, lru_cache
-from itertools import pairwise
-from typing import Any, NamedTuple
+A timeline is one rank's work on one device. A batch's timelines are laid end to end on one axis,
+so that one set of times, and one search in it, serves them all. Arrays and `Spans` are on that
+axis. Frames keep each rank's own clock, and for the first timeline the two are the same.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+from typing import Self
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from overlaptrace.analysis.overlap.device_steps import device_steps
+from overlaptrace.model.job import R, Reducer
 from overlaptrace.model.spans import Ints, Spans, one_after_another
-from overlaptrace.model.trace import BUS_FACTOR, Trace
-from overlaptrace.support.lookup import rows_where, values_at
+from overlaptrace.model.trace import BUS_FACTOR, Trace, owners_of, ranks_of, split_ranks
+from overlaptrace.support.arrays import lines_in, runs
+from overlaptrace.support.errors import InputError
+from overlaptrace.support.lookup import encode_as, numbers_in, numbers_of, take
+from overlaptrace.support.text import shorten
 from overlaptrace.tables.rows.kernel_names import short_name
 
-_short_name = lru_cache(maxsize=8192)(short_name)
-_FEW_ROWS = 2000
-# On an idle device even a large CUDA graph starts sooner than this after its launch.
-_QUEUED_NS = 1_000_000
-
-
-def encode(column: pl.Series) -> tuple[list[Any], Ints]:
-    """A text column's distinct values, null among them, and the position of each row's value."""
-    if 0 < column.null_count() == len(column):
-        return [None], np.zeros(len(column), np.int64)
-    if len(column) <= _FEW_ROWS:  # Faster than polars, which counts with thousands of small ranks.
-        found: dict[object, int] = {}
-        codes = [found.setdefault(value, len(found)) for value in column.to_list()]
-        return list(found), np.array(codes, np.int64)
-    values = column.unique().drop_nulls().sort()
-    physical = column.cast(pl.Enum(values)).to_physical().cast(pl.Int32).fill_null(len(values))
-    return [*values.to_list(), *[None] * column.has_nulls()], physical.to_numpy()
-
-
-class Windows(NamedTuple):
-    """The gap before each step, and then each step: twice as many stretches as there are steps."""
-
-    starts: Ints
-    ends: Ints
-    has_own_gap: NDArray[np.bool_]
-    """For each step. One whose gap was not recorded borrows the stretch of the median gap."""
+DEVICE = ("launch", "rank", "device")
+NAME_WIDTH = 160
+# Keeps the sets of neighbouring timelines from touching.
+_MARGIN_NS = 2
 
 
 @dataclass(frozen=True, eq=False)
-class Timeline:
-    launch: int
-    rank: int
-    device: int | None
+class Timelines:
+    trace: Trace
+    devices: pl.DataFrame
+    """For each timeline: `launch`, `rank`, `device`, `sm_count`, and its rank's `owner`."""
     rows: pl.DataFrame
+    """The intervals, by timeline."""
     host_steps: pl.DataFrame
-    tasks: pl.DataFrame
-    sm_count: int | None
-    ranges: pl.DataFrame
+    """Each `timeline`'s copy of its rank's steps, in order of time."""
+    _whole: Self | None = None
+
+    @classmethod
+    def of(cls, trace: Trace, devices: pl.DataFrame) -> Self:
+        steps = devices.select("launch", "rank", timeline=pl.int_range(pl.len()))
+        steps = steps.join(trace.steps, on=["launch", "rank"]).sort("timeline", "start_ns", "step")
+        rows, timelines = trace.intervals.rechunk(), _timelines_of(trace.intervals, devices)
+        if (np.diff(timelines, prepend=0) < 0).any():
+            rows = take(rows, timelines.argsort(kind="stable")[(timelines < 0).sum() :])
+        whole = cls(trace, devices, rows, steps)
+        if trace.step_kind is None:
+            return whole
+        rows, steps = rows.filter(whole._counts), steps.filter(whole._is_of_the_kind)
+        return replace(whole, rows=rows, host_steps=steps, _whole=whole)
+
+    def __len__(self) -> int:
+        return self.devices.height
 
     @property
-    def whole(self) -> "Timeline":
-        """With the steps of every kind."""
-        return self
+    def whole(self) -> Self:
+        """With a server's steps of every kind, and not only those of the trace's `step_kind`."""
+        return self._whole or self
 
     def of_whole(self, values: pl.Series) -> pl.Series:
-        """From a value for each of the `comm_rows` of `whole`, those for this timeline's."""
-        return values
+        """From a value for each of the `comm_rows` of `whole`, those for these timelines'."""
+        whole = self._whole
+        return values.filter(whole._counts[whole.comm_lines]) if whole else values
 
     @cached_property
-    def batches(self) -> list[tuple[str | None, int | None]]:
-        """The kind and the batch of each of `steps`."""
-        return self._ordered_steps.select("kind", "batch").rows()
+    def _is_of_the_kind(self) -> NDArray[np.bool_]:
+        return self.host_steps["kind"].eq_missing(self.trace.step_kind).to_numpy()
+
+    @cached_property
+    def _counts(self) -> NDArray[np.bool_]:
+        """Which rows are of the trace's kind of step. With no other kind, all of a timeline's."""
+        has_others = np.logical_or.reduceat(~self._is_of_the_kind, self.first_steps[:-1])
+        is_theirs = np.append(self._is_of_the_kind, False)[self.row_steps]
+        return np.asarray(is_theirs | ~has_others[self.row_timelines])
+
+    @cached_property
+    def _extents(self) -> tuple[Ints, Ints]:
+        """The earliest and the latest time of each timeline's rank."""
+        ranks, limits = ranks_of(self.trace), np.iinfo(np.int64)
+        firsts, lasts = np.full(ranks.height, limits.max), np.full(ranks.height, limits.min)
+        for table in (self.trace.steps, self.trace.intervals, self.trace.ranges):
+            owners = owners_of(table, ranks)
+            np.minimum.at(firsts, owners, table["start_ns"].to_numpy())
+            np.maximum.at(lasts, owners, table["end_ns"].to_numpy())
+        own = self.devices["owner"].to_numpy()
+        return firsts[own] - _MARGIN_NS, lasts[own] + _MARGIN_NS
+
+    @property
+    def fit_on_the_axis(self) -> bool:
+        firsts, lasts = (each.tolist() for each in self._extents)
+        return bool(abs(firsts[0]) + sum(lasts) - sum(firsts) < np.iinfo(np.int64).max)
+
+    @cached_property
+    def offsets(self) -> Ints:
+        """For each timeline, what puts its times on the axis."""
+        firsts, lasts = self._extents
+        return np.append(0, lasts[:-1] - firsts[1:]).cumsum()
+
+    def on_the_axis(self, table: pl.DataFrame) -> pl.DataFrame:
+        """Each `timeline`'s copy of its `owner`'s lines, with `start_ns` and `end_ns` moved."""
+        own = self.devices.select("owner", timeline=pl.int_range(pl.len()))
+        table = own.join(table.cast({"owner": pl.Int64}), on="owner", maintain_order="left_right")
+        at = table["timeline"].to_numpy()
+        firsts, lasts = (each[at] for each in self._extents)
+        return table.with_columns(
+            pl.Series(key, table[key].to_numpy().clip(firsts, lasts) + self.offsets[at])
+            for key in ("start_ns", "end_ns")
+        )
+
+    def lengths(self, spans: Spans) -> Ints:
+        """For each timeline, how much of a set of times lies in it."""
+        return spans.covered(*(each + self.offsets for each in self._extents))
+
+    @cached_property
+    def row_timelines(self) -> Ints:
+        return _timelines_of(self.rows, self.devices)
+
+    @cached_property
+    def row_steps(self) -> Ints:
+        """For each row, the position of its step in `steps`, or -1."""
+        steps, numbers = numbers_in(self.host_steps, "timeline", "step"), self.rows["step"]
+        found = lines_in(steps, [self.row_timelines, numbers_of(numbers)])
+        return np.where(numbers.is_null().to_numpy(), -1, found)
 
     @cached_property
     def starts(self) -> Ints:
-        return self.rows["start_ns"].to_numpy()
+        return self._placed("start_ns")
 
     @cached_property
     def ends(self) -> Ints:
-        return self.rows["end_ns"].to_numpy()
+        return self._placed("end_ns")
+
+    def _placed(self, column: str) -> Ints:
+        return np.asarray(self.rows[column].to_numpy() + self.offsets[self.row_timelines])
 
     @cached_property
     def is_compute(self) -> NDArray[np.bool_]:
         return (self.rows["kind"] == "compute").to_numpy()
 
     @cached_property
-    def _ordered_steps(self) -> pl.DataFrame:
-        steps = self.host_steps
-        is_ordered = (np.diff(steps["start_ns"].to_numpy()) > 0).all()
-        return steps if is_ordered else steps.sort("start_ns", "step")
+    def kernels(self) -> tuple[list[str], Ints]:
+        """The kernels' short names in order, and which of them each row has."""
+        return encode_as(self.rows["name"], _shown_name)
 
     @cached_property
-    def step_positions(self) -> Ints:
-        """For each row, the position of its step in `steps`, or -1."""
-        return self._positions(self.rows["step"])
+    def comm_lines(self) -> Ints:
+        """The positions of `comm_rows` in `rows`."""
+        at = np.flatnonzero(self.rows["kind"] == "comm")
+        return at[np.lexsort((numbers_of(self.rows["stream"])[at], self.ends[at], self.starts[at]))]
 
     @cached_property
-    def comm_step_positions(self) -> Ints:
-        return self._positions(self.comm_rows["step"])
-
-    def _positions(self, numbers: pl.Series) -> Ints:
-        known = self._ordered_steps["step"].to_numpy()
-        order = np.argsort(known)
-        wanted = (numbers.fill_null(known.min() - 1) if numbers.has_nulls() else numbers).to_numpy()
-        return np.append(-1, order)[np.searchsorted(known[order], wanted, "right")]
+    def comm_rows(self) -> pl.DataFrame:
+        """By timeline and start."""
+        return take(self.rows, self.comm_lines)
 
     @cached_property
-    def kernels(self) -> tuple[list[tuple[str, str | None]], Ints]:
-        """The short name and category of each distinct name, and which of them each row has."""
-        names, codes = encode(self.rows["name"])
-        examples = np.zeros(len(names), np.int64)
-        examples[codes] = np.arange(len(codes))
-        categories = values_at(self.rows["category"], examples).to_list()
-        return [(_short_name(n or ""), c) for n, c in zip(names, categories, strict=True)], codes
+    def comm_timelines(self) -> Ints:
+        return self.row_timelines[self.comm_lines]
+
+    @cached_property
+    def comm_steps(self) -> Ints:
+        return self.row_steps[self.comm_lines]
 
     @cached_property
     def wire_bytes(self) -> NDArray[np.float64]:
@@ -117,44 +173,26 @@ class Timeline:
         moved = pl.when(pl.col("role") != "wait").then(wire).otherwise(wire.fill_null(0))
         return self.comm_rows.select(moved).to_series().to_numpy()
 
-    @cached_property
-    def comm_rows(self) -> pl.DataFrame:
-        rows = rows_where(self.rows, self.rows["kind"] == "comm")
-        if (np.diff(rows["start_ns"].to_numpy()) > 0).all():
-            return rows
-        return rows.sort("start_ns", "end_ns", "stream", maintain_order=True)
+    def spans(self, chosen: Ints | NDArray[np.bool_]) -> Spans:
+        """Whenever one of these rows runs."""
+        return Spans.union_of(self.starts[chosen], self.ends[chosen])
 
     @cached_property
     def comm(self) -> Spans:
-        return Spans.of_rows(self.comm_rows)
+        return self.spans(self.comm_lines)
 
     @cached_property
     def compute(self) -> Spans:
-        return Spans.union_of(self.starts[self.is_compute], self.ends[self.is_compute])
+        return self.spans(self.is_compute)
 
     @cached_property
     def busy(self) -> Spans:
-        """Whenever any row runs."""
         return Spans.union_of(self.starts, self.ends)
-
-    @cached_property
-    def windows(self) -> Windows:
-        columns = "step", "start_ns", "end_ns"
-        numbers, starts, ends = (self.steps[name].to_numpy() for name in columns)
-        follows = np.append(False, np.diff(numbers) == 1)
-        follows &= np.logical_not(self._begins_a_capture)
-        gap_starts, gap_ends, known = starts.copy(), starts.copy(), np.flatnonzero(follows)
-        if len(known):
-            median = known[np.argsort(starts[known] - ends[known - 1])[(len(known) - 1) // 2]]
-            gap_starts[:], gap_ends[:] = ends[median - 1], starts[median]
-            gap_starts[known], gap_ends[known] = ends[known - 1], starts[known]
-        return Windows(np.append(gap_starts, starts), np.append(gap_ends, ends), follows)
 
     @cached_property
     def comm_turns(self) -> tuple[Ints, Ints]:
         """The starts and ends of `comm_rows`, each cut to begin when those before it have ended."""
-        rows = self.comm_rows
-        return one_after_another(rows["start_ns"].to_numpy(), rows["end_ns"].to_numpy())
+        return one_after_another(self.starts[self.comm_lines], self.ends[self.comm_lines])
 
     @cached_property
     def exposed(self) -> pl.DataFrame:
@@ -164,7 +202,8 @@ class Timeline:
         every exposed nanosecond is counted once.
         """
         row, starts, ends = self.compute.complement().clip(*self.comm_turns)
-        return pl.DataFrame({"row": row, "start_ns": starts, "end_ns": ends})
+        offsets = self.offsets[self.comm_timelines[row]]
+        return pl.DataFrame({"row": row, "start_ns": starts - offsets, "end_ns": ends - offsets})
 
     @cached_property
     def exposed_by_row(self) -> Ints:
@@ -173,122 +212,106 @@ class Timeline:
 
     @cached_property
     def steps(self) -> pl.DataFrame:
-        """Each step as the device lived it: `start_ns` to `end_ns`, and the range's `host_ns`."""
-        steps = self._ordered_steps
-        range_starts, range_ends = steps["start_ns"].to_numpy(), steps["end_ns"].to_numpy()
-        ends = np.append(range_ends, 0)  # The extra one takes the rows that are in no step.
-        np.maximum.at(ends, self.step_positions, self.ends)
-        starts, ends = range_starts.copy(), ends[:-1]
-        for first, last in pairwise([*np.flatnonzero(self._begins_a_capture).tolist(), len(ends)]):
-            earlier_work = self._end_of_work_before(first, last)
-            if not first and (held := held_first_row(self.rows, steps)) is not None:
-                earlier_work = max(earlier_work, int(self.starts[held]))
-            reach = np.maximum.accumulate(np.append(earlier_work, ends[first:last]))
-            starts[first:last] = np.maximum(starts[first:last], reach[:-1])
-            ends[first:last] = reach[1:]
-        lengths = zip((range_ends - range_starts).tolist(), steps["marked"].to_list(), strict=True)
-        host_ns = [length if marked else None for length, marked in lengths]
-        columns = pl.Series("start_ns", starts), pl.Series("end_ns", ends)
-        return pl.DataFrame([steps["step"], *columns, pl.Series("host_ns", host_ns, pl.Int64)])
+        """The `device_steps`. One of a kind begins and ends where it does among all steps."""
+        if self._whole:
+            return self._whole.steps.filter(self._whole._is_of_the_kind)
+        return device_steps(self.host_steps, self.rows, self.row_timelines, self.row_steps)
 
     @cached_property
-    def _begins_a_capture(self) -> list[bool]:
-        captures = self._ordered_steps["capture"].to_list()
-        return [True, *(before != after for before, after in pairwise(captures))]
+    def step_timelines(self) -> Ints:
+        return self.host_steps["timeline"].to_numpy()
 
-    def _end_of_work_before(self, first: int, last: int) -> int:
-        """When the work ends that was launched before the capture with the steps in that range."""
-        first_start: int = self._ordered_steps["start_ns"][first]
-        outside = np.flatnonzero(self.step_positions < 0)
-        if not len(outside):
-            return first_start
-        enqueues, ids = (
-            values_at(self.rows[name], outside) for name in ("launch_ns", "correlation")
+    @cached_property
+    def first_steps(self) -> Ints:
+        """Where each timeline's steps begin in `steps`, and where the last one's end."""
+        return self.step_timelines.searchsorted(np.arange(len(self) + 1))
+
+    @cached_property
+    def windows(self) -> tuple[Ints, Ints]:
+        """The starts and ends of the gap before each step, and then of each step."""
+        offsets = np.tile(self.offsets[self.step_timelines], 2)
+        starts, ends = (
+            np.concatenate(numbers_in(self.steps, f"gap_{key}", key)) + offsets
+            for key in ("start_ns", "end_ns")
         )
-        is_theirs = (self.step_positions >= first) & (self.step_positions < last)
-        first_id = self.rows["correlation"].filter(is_theirs).min()
-        # Work launched before the capture has no launch time, but its id still shows its order.
-        earlier = self.starts[outside] < first_start
-        for values, limit in ((ids, first_id), (enqueues, first_start)):
-            if limit is not None:
-                is_before = (values < limit).fill_null(False).to_numpy()
-                earlier = np.where(values.is_null().to_numpy(), earlier, is_before)
-        return int(np.max(self.ends[outside[earlier]], initial=first_start))
+        return starts, ends
 
 
-@dataclass(frozen=True, eq=False)
-class _OfOneKind(Timeline):
-    """The rows of some steps, each of which begins and ends where it does among all steps."""
-
-    _whole: Timeline
+class Timeline(Timelines):
+    """A single one, for drawing. All its times are on its rank's own clock."""
 
     @property
-    def whole(self) -> Timeline:
-        return self._whole
+    def launch(self) -> int:
+        return int(self.devices["launch"][0])
 
-    def of_whole(self, values: pl.Series) -> pl.Series:
-        return values.filter(_in_steps(self._whole.comm_rows, self.host_steps))
+    @property
+    def rank(self) -> int:
+        return int(self.devices["rank"][0])
 
-    @cached_property
-    def steps(self) -> pl.DataFrame:
-        return self._whole.steps.filter(self._kept)
+    @property
+    def device(self) -> int | None:
+        device: int | None = self.devices["device"][0]
+        return device
 
-    @cached_property
-    def windows(self) -> Windows:
-        (starts, ends, has_own_gap), both = self._whole.windows, np.tile(self._kept, 2)
-        return Windows(starts[both], ends[both], has_own_gap[self._kept])
-
-    @cached_property
-    def _kept(self) -> NDArray[np.bool_]:
-        return _in_steps(self._whole.steps, self.host_steps).to_numpy()
-
-
-def held_first_row(rows: pl.DataFrame, steps: pl.DataFrame) -> int | None:
-    """A server's first row, if it queued behind a step from before the capture.
-
-    A server launches a step while the one before it runs, so its first begins only with that row.
-    """
-    if steps["kind"][0] is None or (first := rows["start_ns"].arg_min()) is None:
-        return None
-    start, enqueued = rows["start_ns"][first], rows["launch_ns"][first]
-    return first if enqueued is not None and start - enqueued > _QUEUED_NS else None
-
-
-def _in_steps(table: pl.DataFrame, steps: pl.DataFrame) -> pl.Series:
-    return table["step"].is_in(steps["step"].implode()).fill_null(False)
+    @property
+    def tasks(self) -> pl.DataFrame:
+        return self.trace.tasks
 
 
 def timelines(trace: Trace) -> Iterator[Timeline]:
     """One for each device of a trace that holds a single rank of a single launch."""
-    steps = trace.steps.filter(kind=trace.step_kind) if trace.step_kind else trace.steps
-    for whole in _whole_timelines(trace):
-        if steps.height == trace.steps.height:
-            yield whole
-        else:
-            rows = whole.rows.filter(_in_steps(whole.rows, steps))
-            own = {each.name: getattr(whole, each.name) for each in fields(whole)}
-            yield replace(_OfOneKind(**own, _whole=whole), rows=rows, host_steps=steps)
+    return (Timeline.of(trace, device) for device in _devices(trace).iter_slices(1))
 
 
-def _whole_timelines(trace: Trace) -> Iterator[Timeline]:
-    launch, rank = trace.steps["launch"][0], trace.steps["rank"][0]
-    every = trace.intervals["device"]
-    devices: list[Any] = sorted(every.unique()) if every.min() != every.max() else [every.min()]
-    is_alone = len(devices) == 1
-    if not is_alone:
-        # A stray copy to another GPU does not make that GPU one of the rank's.
-        working = every.filter(trace.intervals["kind"] != "copy")
-        devices = working.unique().sort().to_list() or devices
-    sm_counts = dict(zip(trace.devices["device"], trace.devices["sm_count"], strict=True))
-    for device in devices:
-        on_device = pl.col("device").eq_missing(device)
-        yield Timeline(
-            launch,
-            rank,
-            device,
-            trace.intervals if is_alone else trace.intervals.filter(on_device),
-            trace.steps,
-            trace.tasks,
-            sm_counts.get(device),
-            trace.ranges,
-        )
+def on_timelines(function: Callable[[Timelines], R]) -> Reducer[R]:
+    """The reducer that applies `function` to the timelines of a batch."""
+    return partial(_on_timelines, function)
+
+
+def _on_timelines(function: Callable[[Timelines], R], batch: Trace) -> list[R]:
+    together = Timelines.of(batch, _devices(batch))
+    if together.fit_on_the_axis or len(together) == 1:
+        return [function(together)]
+    # Events with stray timestamps can make each trace decades long.
+    if ranks_of(batch).height > 1:
+        return [each for rank in split_ranks(batch) for each in _on_timelines(function, rank)]
+    raise InputError(
+        f"the events of rank {batch.steps['rank'][0]} lie decades apart, so some of their "
+        "timestamps are damaged.",
+        "Record it again.",
+        code="damaged",
+    )
+
+
+def _devices(trace: Trace) -> pl.DataFrame:
+    """Each rank's devices in order. A rank with no rows has one, which is null as on a CPU."""
+    rows, rank = trace.intervals, ["launch", "rank"]
+    firsts = runs(*numbers_in(rows, *DEVICE))
+    works = np.logical_or.reduceat((rows["kind"] != "copy").to_numpy(), firsts)
+    # A stray copy to another GPU does not make that GPU one of the rank's.
+    claim = 2 * pl.col("device").is_not_null() + pl.col("works")
+    used = rows.select(DEVICE)[firsts].lazy().with_columns(works=works)
+    used = used.filter(claim == claim.max().over(rank)).select(DEVICE).unique()
+    listed = trace.devices.lazy().select(*DEVICE, "sm_count").unique(DEVICE, keep="last")
+    return (
+        ranks_of(trace)
+        .lazy()
+        .with_columns(owner=pl.int_range(pl.len()))
+        .join(used, on=rank, how="left")
+        .join(listed, on=DEVICE, how="left", nulls_equal=True)
+        .sort("owner", "device")
+        .collect()
+    )
+
+
+def _timelines_of(rows: pl.DataFrame, devices: pl.DataFrame) -> Ints:
+    """For each row its timeline, or -1. One with no device is on its rank's first."""
+    found = lines_in(numbers_in(devices, *DEVICE), numbers_in(rows, *DEVICE))
+    if not rows["device"].has_nulls():
+        return found
+    return np.where(rows["device"].is_null().to_numpy(), owners_of(rows, devices), found)
+
+
+@lru_cache(maxsize=8192)
+def _shown_name(kernel: str) -> str:
+    return shorten(short_name(kernel), NAME_WIDTH)

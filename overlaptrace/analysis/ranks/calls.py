@@ -1,12 +1,12 @@
-"""Turns a rank's communication rows into collective calls, which is all that matching needs."""
+"""Turns communication rows into collective calls, which is all that matching needs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import polars as pl
 
-from overlaptrace.analysis.overlap.timeline import Timeline, timelines
-from overlaptrace.model.trace import DURATION, INTERVALS, Trace
+from overlaptrace.analysis.overlap.timeline import DEVICE, Timelines
+from overlaptrace.model.trace import DURATION, INTERVALS, owners_of, ranks_of
 
 # Every member is inside these at one moment. A broadcast's root may leave before the others come.
 SYNCHRONISES = (
@@ -38,8 +38,27 @@ class RankCalls:
     """When its first row began."""
 
 
+@dataclass(frozen=True)
+class BatchCalls:
+    """The same for a batch, in three frames with `launch` and `rank`."""
+
+    ranks: pl.DataFrame
+    calls: pl.DataFrame
+    groups: pl.DataFrame
+
+    def by_rank(self) -> Iterator[RankCalls]:
+        calls, groups = (
+            owners_of(table, self.ranks).searchsorted(range(self.ranks.height + 1)).tolist()
+            for table in (self.calls, self.groups)
+        )
+        listed = self.groups.drop("launch", "rank").rows()
+        for at, (launch, rank, first_ns) in enumerate(self.ranks.iter_rows()):
+            own = self.calls[calls[at] : calls[at + 1]], listed[groups[at] : groups[at + 1]]
+            yield RankCalls(launch, rank, *own, first_ns)
+
+
 def call_numbers(comm_rows: pl.DataFrame) -> pl.Series:
-    """For each communication row of one device, in order of start, the number of its call.
+    """For each communication row, in order of start, the number of its call on its device.
 
     Rows are one call if they share a sequence number, are the copies of one NCCL collective, or
     are pieces of one gloo send or receive.
@@ -47,28 +66,28 @@ def call_numbers(comm_rows: pl.DataFrame) -> pl.Series:
     row = pl.col("row")
     first_row = (
         pl.when(pl.col("seq").is_not_null())
-        .then(row.min().over("group", "collective", "seq", "step"))
+        .then(row.min().over(*DEVICE, "group", "collective", "seq", "step"))
         .when(pl.col("part_of").is_not_null())
-        .then(row.min().over("part_of", "step"))
+        .then(row.min().over(*DEVICE, "part_of", "step"))
         .when(IS_PIECE)
-        .then(row.min().over("stream", "name", "launch_ns"))
+        .then(row.min().over(*DEVICE, "stream", "name", "launch_ns"))
         .otherwise(row)
     )
-    numbers = comm_rows.with_row_index("row").select(call=first_row.rank("dense") - 1)
+    rows = comm_rows.with_row_index("row").with_columns(first=first_row)
+    numbers = rows.select(call=pl.col("first").rank("dense").over(DEVICE) - 1)
     return numbers["call"].cast(pl.Int64)
 
 
-def collective_calls(timeline: Timeline) -> pl.DataFrame:
-    """A device's calls by start: the intervals' columns, `call`, `comm_ns` and `exposed_ns`."""
-    rows = timeline.comm_rows
-    rows = rows.with_columns(call_numbers(rows), exposed_ns=timeline.exposed_by_row)
-    if rows["call"].n_unique() == rows.height:
-        return rows.with_columns(comm_ns=DURATION)
+def _collective_calls(timelines: Timelines) -> pl.DataFrame:
+    """Each device's calls by start: the intervals' columns, `call`, `comm_ns` and `exposed_ns`."""
+    rows = timelines.comm_rows
+    rows = rows.with_columns(call_numbers(rows), exposed_ns=timelines.exposed_by_row)
     # On a rank that came early the longest row is a barrier, which says nothing of the call.
     main = pl.when(pl.col("role") == "wait").then(-1).otherwise(DURATION).arg_max()
     span = pl.col("end_ns").max() - pl.col("start_ns").min()
     return (
-        rows.group_by("call", maintain_order=True)
+        rows.drop(_DROPPED)
+        .group_by(*DEVICE, "call", maintain_order=True)
         .agg(
             pl.exclude("end_ns", "exposed_ns", "bytes", "name", "role").first(),
             pl.col("end_ns", "bytes").max(),
@@ -76,22 +95,18 @@ def collective_calls(timeline: Timeline) -> pl.DataFrame:
             pl.col("name", "role").get(main),
             comm_ns=pl.when(IS_PIECE.first()).then(DURATION.sum()).otherwise(span),
         )
-        .select(*rows.columns, "comm_ns")
+        .select(_KEPT)
     )
 
 
-def rank_calls(trace: Trace, calls: Sequence[pl.DataFrame] | None = None) -> RankCalls:
-    """Reduces one rank's trace. `calls` are its devices' `collective_calls`, if already at hand."""
-    if calls is None:
-        calls = [collective_calls(timeline) for timeline in timelines(trace)]
-    members = pl.col("ranks").list
-    groups = trace.groups.drop_nulls("name").select(
-        "name", pl.coalesce("size", members.len()), members.min()
-    )
-    return RankCalls(
-        launch=trace.steps["launch"][0],
-        rank=trace.steps["rank"][0],
-        calls=pl.concat([own.select(_KEPT) for own in calls]),
-        groups=groups.rows(),
-        first_ns=trace.intervals.select(pl.col("start_ns").min()).item(),
+def batch_calls(timelines: Timelines) -> BatchCalls:
+    """With a server's steps of every kind, since ranks are joined by all of their calls."""
+    trace, rank, members = timelines.trace, ["launch", "rank"], pl.col("ranks").list
+    firsts = trace.intervals.group_by(rank).agg(first_ns=pl.min("start_ns"))
+    return BatchCalls(
+        ranks_of(trace).join(firsts, on=rank, how="left", maintain_order="left"),
+        _collective_calls(timelines.whole),
+        trace.groups.drop_nulls("name").select(
+            *rank, "name", pl.coalesce("size", members.len()), lowest=members.min()
+        ),
     )

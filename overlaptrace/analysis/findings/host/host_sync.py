@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import polars as pl
 
 from overlaptrace.analysis.changes.durations import RemoveSync
-from overlaptrace.analysis.changes.queues import IS_UPLOAD
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.host.gaps import host_bound_ns, host_places
 from overlaptrace.analysis.findings.pattern import Pattern, most
 from overlaptrace.analysis.graph.devices import IS_GEMM, IS_UPDATE
 from overlaptrace.model.explanation import Activity
 from overlaptrace.model.results import NO_RANGE
+from overlaptrace.model.trace import IS_UPLOAD
 from overlaptrace.support.text import shorten
 from overlaptrace.tables.rows.kernel_names import without_version
 

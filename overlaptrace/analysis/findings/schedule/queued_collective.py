@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import polars as pl
 
 from overlaptrace.analysis.changes.durations import Drop
-from overlaptrace.analysis.changes.queues import IS_UPLOAD, OwnQueue
+from overlaptrace.analysis.changes.queues import OwnQueue
 from overlaptrace.analysis.findings.calls import of_rows
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, largest, of_calls
 from overlaptrace.analysis.findings.payloads import Payload, carries
 from overlaptrace.analysis.findings.selectors import kernel_selector, selector_for_calls
-from overlaptrace.model.trace import DURATION
+from overlaptrace.model.trace import DURATION, IS_DOWNLOAD, IS_UPLOAD
 from overlaptrace.support.text import duration
 
 
@@ -25,6 +25,7 @@ def find(context: Context) -> Iterator[Pattern]:
         context.devices,
         queued["held_row"],
         *("kind", "name", "start_ns", DURATION.alias("ns"), IS_UPLOAD.alias("uploads")),
+        IS_DOWNLOAD.alias("downloads"),
     )
     queued = queued.hstack(ahead.rename(lambda name: f"ahead_{name}"))
     yield from _behind_a_copy(context, queued)
@@ -32,8 +33,7 @@ def find(context: Context) -> Iterator[Pattern]:
 
 
 def _behind_a_copy(context: Context, queued: pl.DataFrame) -> Iterator[Pattern]:
-    downloads = pl.col("ahead_name").str.contains("DtoH|Device-to-Host|Device to Host")
-    found = queued.filter(pl.col("ahead_uploads") | downloads, ahead_kind="copy")
+    found = queued.filter(pl.col("ahead_uploads") | pl.col("ahead_downloads"), ahead_kind="copy")
     if found.is_empty():
         return
     top, copies = largest(found), context.graph.rows[found["held_row"]]

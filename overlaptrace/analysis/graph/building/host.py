@@ -1,21 +1,23 @@
-"""A rank's host as a chain of moments: launches, synchronising calls and the bounds of steps.
+"""A rank's host as a chain of moments: enqueues, synchronising calls and the bounds of steps.
 
-Recorded launch times hold the old waiting, so they are never replayed. What is kept is the time
-from each moment to the next, less what the host spent blocked.
+The recorded times of calls hold the old waiting, so they are never replayed. What is kept is the
+time from each moment to the next, less what the host spent blocked.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from enum import IntEnum
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from overlaptrace.analysis.graph.building.rows import BEFORE_THE_CAPTURE, Rows
-from overlaptrace.analysis.graph.edges import NONE, Mask
+from overlaptrace.analysis.graph.building.lines import Columns, Lines, own_lines, stacked
+from overlaptrace.analysis.graph.building.rows import BEFORE_THE_CAPTURE, IS_ENQUEUE, Rows
+from overlaptrace.analysis.graph.building.tables import Tables
+from overlaptrace.analysis.graph.edges import CPU, GPU, NONE, Mask
 from overlaptrace.model.spans import Ints, Spans
 from overlaptrace.model.trace import Schema, conform
-from overlaptrace.support.lookup import numbers_of, positions
+from overlaptrace.support.lookup import numbers_in, take
 
 SYNC_KINDS = ("event_sync", "stream_sync", "device_sync")
 # A thread that runs beside the others this often does not take turns with them.
@@ -23,6 +25,8 @@ _PARALLEL_SHARE = 0.1
 _SHORTEST_BLOCKING_COPY_NS = 20_000
 # The profiler also prepares the record of the work on the device, which costs as much as two.
 _EVENTS_OF_AN_ENQUEUE = 3
+_OWN_EVENTS = pl.when(IS_ENQUEUE).then(_EVENTS_OF_AN_ENQUEUE).otherwise(1).cast(pl.Int64)
+_EVENTS_BEFORE = pl.col("events").fill_null(1) - 1
 
 
 class Phase(IntEnum):
@@ -35,80 +39,113 @@ class Phase(IntEnum):
 
 
 _SCHEMA: Schema = {
+    "owner": pl.Int32,
     "time_ns": pl.Int64,
     "call_ns": pl.Int64,
     "phase": pl.UInt8,
     "thread": pl.Int64,
-    "name": pl.String,
-    "op": pl.String,
-    # The row that is launched or whose blocking launch returns, the sync call, or the step.
+    "name": pl.Categorical,
+    "op": pl.Categorical,
+    # Among its rank's: the row that is enqueued or whose call returns, the sync call, or the step.
     "row": pl.Int64,
     "sync": pl.Int64,
     "step_at": pl.Int64,
 }
 
 
-@dataclass(frozen=True, eq=False)
 class Host:
-    moments: pl.DataFrame
-    """In order of time."""
-    before: Ints
-    """The moment that each one follows."""
-    on_chain: Mask
-    """False on a thread beside the main ones, which keeps their pace and never holds them."""
-    enqueue_of: Ints
-    """For each row, the moment of its launch."""
-    syncs: pl.DataFrame
+    """A rank's lines of `moments_of`."""
 
-    @property
-    def times(self) -> Ints:
-        return self.moments["time_ns"].to_numpy()
+    def __init__(self, rows: Rows, moments: Lines) -> None:
+        self.numbers = moments.numbers
+        self.times, self.phase = moments.numbers("time_ns"), moments.numbers("phase")
+        self.returns: Mask = self.phase == Phase.RETURN.value
+        self._found: dict[tuple[Phase, str], tuple[Ints, Ints]] = {}
+        self.on_chain = self._takes_turns()
+        """False on a thread beside the main ones, which keeps their pace and never holds them."""
+        latest = np.maximum.accumulate(np.where(self.on_chain, np.arange(len(self)), NONE))
+        self.before = np.append(NONE, latest)[:-1]
+        """The moment that each one follows: the last on the chain."""
+        self.enqueue_of = self._enqueues_of(rows)
+        """For each row, the moment at which it was enqueued."""
+
+    def __len__(self) -> int:
+        return len(self.times)
 
     def find(self, phase: Phase, column: str) -> tuple[Ints, Ints]:
         """The moments of a phase that have a value in `column`, and those values."""
-        values = numbers_of(self.moments[column])
-        at = np.flatnonzero((self.moments["phase"].to_numpy() == phase) & (values != NONE))
-        return at, values[at]
+        if (phase, column) not in self._found:
+            values = self.numbers(column)
+            (at,) = ((self.phase == phase.value) & (values != NONE)).nonzero()
+            self._found[phase, column] = at, values[at]
+        return self._found[phase, column]
+
+    def _takes_turns(self) -> Mask:
+        """Which moments stand on the one chain that the main and autograd threads share."""
+        threads = self.numbers("thread")
+        numbers, counts = np.unique(threads[threads != NONE], return_counts=True)
+        on_chain = np.ones(len(self), bool)
+        if len(numbers) < 2:
+            return on_chain
+        times, began, returns = self.times, self.numbers("call_ns"), self.returns
+        accepted = threads == numbers[counts.argmax()]
+        for thread in numbers[(-counts).argsort(kind="stable")[1:]]:
+            (own,) = (threads == thread).nonzero()
+            blocked = Spans.union_of(began[accepted & returns], times[accepted & returns])
+            is_inside = blocked.covered(times[own] - 1, times[own] + 1) == 2
+            others = times[accepted]
+            holds_others = returns[own] & (
+                others.searchsorted(times[own]) > others.searchsorted(began[own], "right")
+            )
+            beside = is_inside | holds_others
+            on_chain[own] = ~beside & (np.count_nonzero(beside) / len(own) <= _PARALLEL_SHARE)
+            accepted[own] = on_chain[own]
+        return on_chain
+
+    def _enqueues_of(self, rows: Rows) -> Ints:
+        found, (at, enqueued) = np.full(len(rows), NONE), self.find(Phase.CALL, "row")
+        found[enqueued] = at
+        found = found[rows.leaders]
+        # A row whose call is missing follows the last moment before the call that its id points to.
+        lost = (found == NONE) & (rows.issued != BEFORE_THE_CAPTURE)
+        found[lost] = self.times.searchsorted(rows.issued[lost], "right") - 1
+        return found
 
 
-def host_of(rows: Rows, steps: pl.DataFrame) -> Host:
-    syncs = rows.calls.filter(pl.col("kind").is_in(SYNC_KINDS))
-    enqueues, leaders = _enqueues(rows)
-    marked = steps.with_row_index("step_at").filter("marked").with_columns(name=pl.lit("step"))
-    if enqueues.is_empty():
-        marked, syncs = marked.clear(), syncs.clear()
-    calls = syncs.with_row_index("sync").with_columns(call_ns="start_ns")
+def moments_of(tables: Tables, ranks: Sequence[Rows]) -> pl.DataFrame:
+    """The moments of a batch, by rank and time. A rank that enqueues nothing has none."""
+    enqueues = _enqueues(tables, ranks)
+    has_enqueues = pl.col("owner").is_in(enqueues["owner"].unique().implode())
+    steps = tables.steps.with_columns(step_at=own_lines(tables.steps), name=pl.lit("step"))
+    marked = steps.filter(has_enqueues, "marked")
+    syncs = tables.calls.with_columns(sync=own_lines(tables.calls), call_ns="start_ns")
+    syncs = syncs.filter(has_enqueues, pl.col("kind").is_in(SYNC_KINDS))
     parts = [
         (marked.with_columns(call_ns="start_ns"), "start_ns", Phase.STEP_START),
         (marked.with_columns(call_ns="end_ns"), "end_ns", Phase.STEP_END),
         (enqueues, "time_ns", Phase.CALL),
         (enqueues.filter("blocks"), "return_ns", Phase.RETURN),
-        (calls, "start_ns", Phase.CALL),
-        (calls, "end_ns", Phase.RETURN),
+        (syncs, "start_ns", Phase.CALL),
+        (syncs, "end_ns", Phase.RETURN),
     ]
-    moments = pl.concat(_moments(*part) for part in parts).sort(
-        "time_ns", "call_ns", "phase", "row", maintain_order=True
-    )
-    on_chain = _takes_turns(moments)
-    host = Host(moments, _before(moments, on_chain), on_chain, np.full(len(rows), NONE), syncs)
-    at, enqueued = host.find(Phase.CALL, "row")
-    host.enqueue_of[enqueued] = at
-    host.enqueue_of[:] = host.enqueue_of[leaders]
-    # A row whose launch is missing follows the last moment before the call that its id points to.
-    lost = np.flatnonzero((host.enqueue_of == NONE) & (rows.issued != BEFORE_THE_CAPTURE))
-    host.enqueue_of[lost] = np.searchsorted(host.times, rows.issued[lost], side="right") - 1
-    return host
+    moments = pl.concat(_moments(*part) for part in parts)
+    keys = numbers_in(moments, "row", "phase", "call_ns", "time_ns", "owner")
+    return take(moments, np.lexsort(keys))
 
 
 def event_counts(rows: Rows, host: Host) -> NDArray[np.float32]:
     """How many events the profiler recorded in the gap before each moment."""
-    calls = rows.calls.sort("start_ns")
-    if rows.on_cpu or calls.is_empty():  # There each op is a moment.
-        return np.ones(len(host.before), np.float32)
-    own = np.where(calls["kind"] == "launch", _EVENTS_OF_AN_ENQUEUE, 1)
-    zero, ended = calls["start_ns"][0], np.cumsum(calls["events"].fill_null(1).to_numpy() - 1 + own)
-    times = np.maximum.accumulate(calls.select("start_ns", "end_ns").to_numpy().ravel() - zero)
-    so_far = np.interp(host.times - zero, times, np.stack([ended - own, ended], axis=1).ravel())
+    calls = rows.calls
+    if rows.on_cpu or not len(calls):  # There each op is a moment.
+        return np.ones(len(host), np.float32)
+    order = calls.numbers("start_ns").argsort(kind="stable")
+    own, before = calls.numbers(_OWN_EVENTS)[order], calls.numbers(_EVENTS_BEFORE)[order]
+    # Each call's start and then its end, with the count so far at each.
+    times, counts = np.empty((2, 2 * len(calls)), np.int64)
+    times[::2], times[1::2] = calls.numbers("start_ns")[order], calls.numbers("end_ns")[order]
+    counts[::2], counts[1::2] = before, own
+    zero = times[0]
+    so_far = np.interp(host.times - zero, np.maximum.accumulate(times - zero), counts.cumsum())
     return np.asarray(so_far - so_far[host.before], np.float32)
 
 
@@ -116,15 +153,11 @@ def _moments(frame: pl.DataFrame, time: str, phase: Phase) -> pl.DataFrame:
     return conform(frame.with_columns(time_ns=time), _SCHEMA, phase=phase.value)
 
 
-def _enqueues(rows: Rows) -> tuple[pl.DataFrame, Ints]:
-    """One line for each launch, and for each row the first row of its launch."""
-    ids, by_start = rows.frame["correlation"], np.argsort(rows.start, kind="stable")
-    first = positions(ids.gather(by_start), ids)
-    leaders = np.where(first == NONE, np.arange(len(rows)), by_start[first])
-    calls = rows.calls.filter(kind="launch")
-    found = pl.Series(positions(calls["correlation"], ids)).replace(NONE, None)
-    call = calls.select(call_end="end_ns", call_name="name", op="op")
-    call = call.select(pl.all().gather(found)) if calls.height else call.clear(len(rows))
+def _enqueues(tables: Tables, ranks: Sequence[Rows]) -> pl.DataFrame:
+    """One line for each call that enqueued rows, with the first of them."""
+    known = stacked([_about_enqueues(rows) for rows in ranks]).drop("owner")
+    calls = tables.calls.select(call_end="end_ns", call_name="name", op="op")
+    skew = pl.when("on_cpu").then(CPU.skew_ns).otherwise(GPU.skew_ns)
     start, end, call_end = pl.col("start_ns"), pl.col("end_ns"), pl.col("call_end")
     name, enqueue = pl.col("name"), pl.col("launch_ns")
     # A copy to or from pageable memory blocks even if its call is named Async.
@@ -135,70 +168,42 @@ def _enqueues(rows: Rows) -> tuple[pl.DataFrame, Ints]:
     is_host_copy = (pl.col("kind") == "copy") & name.str.contains("(?i)memcpy|copy")
     is_host_copy &= ~name.str.contains("DtoD|PtoP|Device -> Device")
     blocks_copy = is_host_copy & (
-        (always & (call_end >= start - rows.tolerances.skew_ns))
-        | (outlasts & ~name.str.contains("Pinned"))
+        (always & (call_end >= start - skew)) | (outlasts & ~name.str.contains("Pinned"))
     )
     blocks = pl.col("inline") | blocks_copy.fill_null(False)
     # With nothing to wait for, the time until such a copy starts is the host's own staging.
     is_staged = pl.col("idle") & ~pl.col("inline")
-    enqueues = (
-        rows.frame.select(
-            *("start_ns", "end_ns", "launch_ns", "thread", "name", "kind", "inline", "posted")
+    return (
+        tables.rows.select(
+            *("owner", "start_ns", "end_ns", "launch_ns", "thread", "name", "kind"),
+            *("inline", "posted"),
+            on_cpu=tables.on_cpu(tables.rows),
+            row=own_lines(tables.rows),
         )
-        .hstack(call)
-        .with_columns(row=np.arange(len(rows)), idle=_device_was_idle(rows))
-        .filter(pl.Series(leaders == np.arange(len(rows))) & enqueue.is_not_null())
+        .hstack(known.hstack(take(calls, known["call"].to_numpy())))
+        .filter(pl.col("leader") == pl.col("row"), enqueue.is_not_null())
         .select(
+            "owner",
             "row",
             "thread",
             "name",
             "op",
             call_ns=enqueue,
             blocks=blocks | pl.col("posted"),
-            # The kernels of a graph begin while its launch call is still running.
+            # The kernels of a graph begin while its call is still running.
             time_ns=pl.when((blocks & ~is_staged) | call_end.is_null())
             .then(enqueue)
             .otherwise(pl.max_horizontal(enqueue, pl.min_horizontal(call_end, start))),
             return_ns=pl.when(pl.col("inline") | pl.col("posted")).then(end).otherwise(call_end),
         )
     )
-    return enqueues, leaders
 
 
-def _device_was_idle(rows: Rows) -> Mask:
-    """For each row, whether no other row ended between its launch and its start."""
-    ends = np.sort(rows.end)
-    return np.searchsorted(ends, rows.issued) >= np.searchsorted(ends, rows.start, side="right")
-
-
-def _takes_turns(moments: pl.DataFrame) -> Mask:
-    """Which moments stand on the one chain that the main and autograd threads share."""
-    threads = numbers_of(moments["thread"])
-    numbers, counts = np.unique(threads[threads != NONE], return_counts=True)
-    on_chain = np.ones(moments.height, bool)
-    if len(numbers) < 2:
-        return on_chain
-    times, began = moments["time_ns"].to_numpy(), moments["call_ns"].to_numpy()
-    returns = moments["phase"].to_numpy() == Phase.RETURN
-    accepted = threads == numbers[counts.argmax()]
-    for thread in numbers[np.argsort(-counts, kind="stable")[1:]]:
-        own = np.flatnonzero(threads == thread)
-        blocked = Spans.union_of(began[accepted & returns], times[accepted & returns])
-        is_inside = blocked.covered(times[own] - 1, times[own] + 1) == 2
-        others = times[accepted]
-        holds_others = returns[own] & (
-            np.searchsorted(others, times[own]) > np.searchsorted(others, began[own], side="right")
-        )
-        beside = is_inside | holds_others
-        on_chain[own] = ~beside & (beside.mean() <= _PARALLEL_SHARE)
-        accepted[own] = on_chain[own]
-    return on_chain
-
-
-def _before(moments: pl.DataFrame, on_chain: Mask) -> Ints:
-    at = np.arange(moments.height)
-    on_the_chain = np.append(NONE, np.maximum.accumulate(np.where(on_chain, at, NONE)))[:-1]
-    if on_chain.all():
-        return on_the_chain
-    own = moments.select(pl.int_range(pl.len()).shift(fill_value=NONE).over("thread")).to_series()
-    return np.where(on_chain, on_the_chain, np.maximum(on_the_chain, own.to_numpy()))
+def _about_enqueues(rows: Rows) -> Columns:
+    """`idle` says of a row that no other ended between its enqueuing and its start."""
+    calls, ends = rows.enqueue_calls(), np.sort(rows.end)
+    return {
+        "call": np.where(calls == NONE, NONE, rows.calls.first + calls),
+        "leader": rows.leaders,
+        "idle": ends.searchsorted(rows.issued) >= ends.searchsorted(rows.start, "right"),
+    }

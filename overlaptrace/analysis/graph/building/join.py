@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from overlaptrace.analysis.graph.building.batch_graph import batch_graph
 from overlaptrace.analysis.graph.building.parts import Parts, RankFacts
-from overlaptrace.analysis.graph.building.rank_graph import rank_graph
 from overlaptrace.analysis.graph.chains import Chains
 from overlaptrace.analysis.graph.derivation import chains_of, edges_of
 from overlaptrace.analysis.graph.edges import GPU, NONE, Basis, Edges, Kind, Mask
 from overlaptrace.analysis.graph.graph import Graph, recorded_times
 from overlaptrace.analysis.graph.program import Program
 from overlaptrace.analysis.overlap.sampling import batch_sizes
+from overlaptrace.analysis.overlap.timeline import on_timelines
 from overlaptrace.analysis.overlap.typical import weighted_steps
 from overlaptrace.analysis.ranks.calls import SYNCHRONISES
 from overlaptrace.analysis.ranks.matching import Matching, match_ranks
-from overlaptrace.model.job import Job, rank_by_rank
+from overlaptrace.model.job import Job
 from overlaptrace.model.results import RankFigures, Source
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import DURATION
@@ -29,7 +30,7 @@ from overlaptrace.support.lookup import as_text, take
 
 def build_graph(job: Job) -> Graph:
     parts = Parts()
-    reduced = job.reduce(rank_by_rank(rank_graph), host=True, keep=parts.add)
+    reduced = job.reduce(on_timelines(batch_graph), host=True, keep=parts.add)
     return join_ranks(parts, reduced.source, reduced.warnings)
 
 

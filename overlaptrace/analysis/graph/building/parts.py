@@ -1,4 +1,4 @@
-"""Collects the ranks' parts of a graph as they arrive, until they can be joined."""
+"""Collects the batches' parts of a graph as they arrive, until they can be joined."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -6,14 +6,12 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from overlaptrace.analysis.graph.building.rank_graph import RankGraph
+from overlaptrace.analysis.graph.building.batch_graph import BatchGraph
 from overlaptrace.analysis.ranks.calls import RankCalls
 from overlaptrace.model.results import RankFigures
 from overlaptrace.support.lookup import compacted
 
 _TABLES = ("rows", "moments", "steps", "ranges", "waits", "host_waits")
-# A small frame takes several times the memory of its rows, so those of this many ranks are merged.
-_BATCH = 64
 
 
 class RankFacts(NamedTuple):
@@ -37,20 +35,14 @@ class Parts:
         """Each rank's length of each table."""
         self._tables = defaultdict[str, list[pl.DataFrame]](list)
 
-    def add(self, part: RankGraph) -> None:
-        first_ns = np.concatenate(
-            [part.rows["start_ns"], part.moments["time_ns"], part.bounds]
-        ).min()
-        facts = int(first_ns), len(part.bounds), part.first_row, part.waits_recorded
-        self.ranks.append(RankFacts(part.calls.launch, part.calls.rank, *facts))
-        self.calls.append(part.calls)
+    def add(self, part: BatchGraph) -> None:
+        self.ranks += map(RankFacts._make, part.ranks.select(RankFacts._fields).iter_rows())
+        self.calls += part.calls.by_rank()
         self.figures += part.figures
         for name in _TABLES:
             frame = getattr(part, name)
-            self.counts[name].append(frame.height)
-            (frames := self._tables[name]).append(frame)
-            if len(self.ranks) % _BATCH == 0:
-                frames[-_BATCH:] = [_stacked(frames[-_BATCH:])]
+            self.counts[name] += np.bincount(frame["owner"], minlength=part.ranks.height).tolist()
+            self._tables[name].append(pl.DataFrame(list(map(compacted, frame.drop("owner")))))
 
     def take_table(self, name: str) -> pl.DataFrame:
         """The ranks' frames as one, with `owner`."""

@@ -9,19 +9,19 @@ from collections import defaultdict
 from operator import itemgetter
 
 import numpy as np
-import polars as pl
 
+from overlaptrace.analysis.graph.building.lines import Lines
 from overlaptrace.analysis.graph.building.rows import BEFORE_THE_CAPTURE, Rows
 from overlaptrace.analysis.graph.edges import NONE
 from overlaptrace.model.spans import Ints
 
-Stream = tuple[int | None, int]
-"""Device and stream."""
+Stream = tuple[int, int]
+"""Device, or NONE, and stream."""
 
 
 class RecordedWaits:
-    def __init__(self, rows: Rows, waits: pl.DataFrame) -> None:
-        self.exist = not waits.is_empty()
+    def __init__(self, rows: Rows, waits: Lines) -> None:
+        self.exist = len(waits) > 0
         self.unsourced = np.zeros(len(rows), np.int64)
         """For each row, how many waits just before it were recorded without their source."""
         self.asked_ns = np.full(len(rows), BEFORE_THE_CAPTURE)
@@ -30,15 +30,17 @@ class RecordedWaits:
         self._lanes: dict[Stream, tuple[int, list[int]]] = {}
         self._pending = defaultdict[Stream, list[tuple[int, int, frozenset[int]]]](list)
         self._pairs: set[tuple[int, int]] = set()
-        ids, frame = rows.numbers("correlation"), rows.frame
+        ids, devices, numbers = map(rows.numbers, ("correlation", "device", "stream"))
         for lane in rows.streams:
-            stream = frame["device"][lane.start], frame["stream"][lane.start]
+            stream = int(devices[lane.start]), int(numbers[lane.start])
             self._lanes[stream] = lane.start, np.maximum.accumulate(ids[lane]).tolist()
         self._by_number = {stream[1]: stream for stream in self._lanes}
-        columns = ("device", "stream", "correlation", "on_stream", "on_correlation", "launch_ns")
-        placed = waits.drop_nulls(["stream", "correlation"]).sort("correlation")
-        for wait in placed.select(columns).iter_rows():
-            self._add(*wait)
+        columns = ("stream", "correlation", "on_stream", "on_correlation", "launch_ns")
+        for device, wait in zip(
+            waits.numbers("device").tolist(), waits.tuples(*columns), strict=True
+        ):
+            if None not in wait[:2]:
+                self._add(device, *wait)
 
     def pairs(self) -> tuple[Ints, Ints]:
         """The awaited rows, and the rows that wait for them."""
@@ -49,7 +51,7 @@ class RecordedWaits:
         kept = held & (rows.lane[source] != rows.lane[target])
         return source[kept], target[kept]
 
-    def rows_up_to(self, device: int | None, number: int, correlation: int) -> frozenset[int]:
+    def rows_up_to(self, device: int, number: int, correlation: int) -> frozenset[int]:
         """The rows that must end before a stream reaches the position of `correlation`."""
         stream = self._stream(device, number)
         last = self._last_row(stream, correlation)
@@ -60,7 +62,7 @@ class RecordedWaits:
 
     def _add(
         self,
-        device: int | None,
+        device: int,
         number: int,
         correlation: int,
         on_stream: int | None,
@@ -88,11 +90,11 @@ class RecordedWaits:
             )
         pending.append((correlation, last, sources))
 
-    def _stream(self, device: int | None, number: int) -> Stream:
+    def _stream(self, device: int, number: int) -> Stream:
         """A record names the waiting stream's device, which need not be the awaited one's."""
         if (device, number) in self._lanes:
             return device, number
-        return self._by_number.get(number, (None, number))
+        return self._by_number.get(number, (NONE, number))
 
     def _last_row(self, stream: Stream, correlation: int) -> int:
         first, ids = self._lanes.get(stream, (0, []))

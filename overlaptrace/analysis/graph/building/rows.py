@@ -1,126 +1,130 @@
 """One rank's work as the graph sees it: rows in stream order, with ways to look them up."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 from operator import itemgetter
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
-from overlaptrace.analysis.graph.edges import CPU, GPU, NONE, Mask, Tolerances
+from overlaptrace.analysis.graph.building.lines import Lines, by_rank
+from overlaptrace.analysis.graph.building.tables import Tables
+from overlaptrace.analysis.graph.edges import CPU, GPU, NONE, Basis, Mask, Tolerances
 from overlaptrace.analysis.graph.program import IS_QUEUED
-from overlaptrace.analysis.ranks.calls import IS_PIECE, call_numbers
-from overlaptrace.model.spans import Ints, Spans, innermost
-from overlaptrace.model.trace import (
-    DURATION,
-    INTERVALS,
-    IS_COMM,
-    IS_COMPUTE,
-    IS_POINT_TO_POINT,
-    Trace,
-)
-from overlaptrace.parsers.host_ranges import surrounding
+from overlaptrace.model.spans import Ints, run_bounds
+from overlaptrace.model.trace import IS_COMM, IS_POINT_TO_POINT
+from overlaptrace.support.arrays import changes
 from overlaptrace.support.grouping import grouped
-from overlaptrace.support.lookup import numbers_of, take
 
-_DROPPED = ("launch", "rank", "seq", "peer")
-COLUMNS = (*(name for name in INTERVALS if name not in _DROPPED), "call")
+Found = tuple[Ints, Ints, Basis]
+"""Awaited rows, the rows or moments that wait for them, and how that is known."""
+
 BEFORE_THE_CAPTURE = np.iinfo(np.int64).min // 2
+HAS_ID = pl.col("correlation").is_not_null()
+IS_ENQUEUE = pl.col("kind") == "launch"
+IS_NO_COPY = pl.col("kind") != "copy"
+_ENQUEUED = pl.col("launch_ns").fill_null(BEFORE_THE_CAPTURE)
+_HAS_COMMUNICATOR = (
+    IS_COMM
+    & pl.col("name").str.starts_with("nccl")
+    & ~IS_POINT_TO_POINT
+    & pl.col("group").is_not_null()
+)
 
 
-@dataclass(frozen=True, eq=False)
 class Rows:
-    """`frame` is sorted by `lane`, which numbers the streams of all devices, and then by start.
+    """A rank's lines of `Tables.rows`, with those of its `calls`."""
 
-    On a CPU a task is one row, and so is a gloo send or receive (`posted`), from its posting to
-    the return of its wait. An op that the host ran itself is `inline`. Neither stands in a queue.
-    """
-
-    frame: pl.DataFrame
-    calls: pl.DataFrame
-    on_cpu: bool
+    def __init__(self, lines: Lines, calls: Lines, on_cpu: bool) -> None:
+        self.numbers, self.where, self.calls, self.on_cpu = (
+            lines.numbers,
+            lines.where,
+            calls,
+            on_cpu,
+        )
+        self.start, self.end = lines.numbers("start_ns"), lines.numbers("end_ns")
+        self.lane, self.step = lines.numbers("lane"), lines.numbers("step")
+        self.is_comm, self.queued = lines.where(IS_COMM), lines.where(IS_QUEUED)
 
     def __len__(self) -> int:
-        return self.frame.height
-
-    def numbers(self, column: str) -> Ints:
-        return numbers_of(self.frame[column])
-
-    def where(self, condition: pl.Expr) -> Mask:
-        return self.frame.with_columns(chosen=condition.fill_null(False))["chosen"].to_numpy()
+        return len(self.start)
 
     @property
     def tolerances(self) -> Tolerances:
         return CPU if self.on_cpu else GPU
 
     @cached_property
-    def start(self) -> Ints:
-        return self.numbers("start_ns")
-
-    @cached_property
-    def end(self) -> Ints:
-        return self.numbers("end_ns")
-
-    @cached_property
-    def lane(self) -> Ints:
-        return self.numbers("lane")
-
-    @cached_property
-    def step(self) -> Ints:
-        return self.numbers("step")
-
-    @cached_property
-    def is_comm(self) -> Mask:
-        return self.where(IS_COMM)
-
-    @cached_property
-    def queued(self) -> Mask:
-        return self.where(IS_QUEUED)
-
-    @cached_property
     def lanes(self) -> list[slice]:
-        bounds = np.searchsorted(self.lane, np.arange(self.lane.max(initial=NONE) + 2)).tolist()
-        return list(map(slice, bounds[:-1], bounds[1:]))
+        return [slice(*bounds) for bounds in pairwise(run_bounds(self.lane))]
 
     @cached_property
     def streams(self) -> list[slice]:
         """The lanes that can be told to wait for each other, which gloo's workers cannot."""
-        has_id = self.where(pl.col("correlation").is_not_null()) | (not self.on_cpu)
-        return [lane for lane in self.lanes if self.queued[lane.start] and has_id[lane.start]]
+        is_stream = self.queued & self.where(HAS_ID) if self.on_cpu else self.queued
+        return [lane for lane in self.lanes if is_stream[lane.start]]
 
     @cached_property
     def previous(self) -> Ints:
         """The row before each on its stream."""
-        follows = np.diff(self.lane, prepend=NONE) == 0
-        return np.where(follows & self.queued, np.arange(len(self)) - 1, NONE)
+        return np.where(self.queued & ~changes(self.lane), np.arange(-1, len(self) - 1), NONE)
 
     @cached_property
     def issued(self) -> Ints:
-        """When each row was launched, never before the row ahead of it.
+        """When each row was enqueued, never before the row ahead of it.
 
-        Where the launch is missing, the row's id places it among the calls that were recorded.
+        Where its call is missing, the row's id places it among the calls that were recorded.
         """
-        times = self.frame["launch_ns"].fill_null(BEFORE_THE_CAPTURE).to_numpy().copy()
-        missing = np.flatnonzero(times == BEFORE_THE_CAPTURE)
+        times = self.numbers(_ENQUEUED).copy()
+        (missing,) = (times == BEFORE_THE_CAPTURE).nonzero()
         if len(missing) == len(self):
             return self.start
         if len(missing):
-            known = self.calls.drop_nulls("correlation").sort("correlation")
-            after = np.searchsorted(known["correlation"], self.numbers("correlation")[missing])
-            placed = np.append(BEFORE_THE_CAPTURE, known["start_ns"])[after]
+            known, ids = self._calls_by_id(self.calls.where(HAS_ID))
+            after = ids.searchsorted(self.numbers("correlation")[missing])
+            placed = np.append(BEFORE_THE_CAPTURE, self.calls.numbers("start_ns")[known])[after]
             times[missing] = np.where(placed <= self.start[missing], placed, BEFORE_THE_CAPTURE)
         for lane in self.lanes:
             np.maximum.accumulate(times[lane], out=times[lane])
         return times
+
+    def enqueue_calls(self) -> Ints:
+        """For each row, the call that enqueued it, or NONE."""
+        known, ids = self._calls_by_id(self.calls.where(IS_ENQUEUE) & self.calls.where(HAS_ID))
+        if not len(known):
+            return np.full(len(self), NONE)
+        wanted = self.numbers("correlation")
+        at = np.minimum(ids.searchsorted(wanted), len(known) - 1)
+        return np.where((ids[at] == wanted) & self.where(HAS_ID), known[at], NONE)
+
+    def _calls_by_id(self, chosen: Mask) -> tuple[Ints, Ints]:
+        ids = self.calls.numbers("correlation")[chosen]
+        order = ids.argsort(kind="stable")
+        return chosen.nonzero()[0][order], ids[order]
+
+    @cached_property
+    def leaders(self) -> Ints:
+        """For each row, the first to start of those that one call enqueued, as a CUDA graph's."""
+        ids = self.numbers("correlation")
+        order = np.lexsort((self.start, ids))
+        return np.where(
+            self.where(HAS_ID), order[ids[order].searchsorted(ids)], np.arange(len(ids))
+        )
 
     @cached_property
     def enqueue_order(self) -> Ints:
         return np.lexsort((self.start, self.numbers("correlation"), self.issued))
 
     @cached_property
+    def enqueue_places(self) -> Ints:
+        """Each row's position in `enqueue_order`."""
+        return self.enqueue_order.argsort()
+
+    @cached_property
     def order(self) -> Ints:
-        """Each row's place among the rank's launches. It rises along every stream."""
-        places = np.argsort(self.enqueue_order)
+        """The same, but made to rise along every stream."""
+        places = self.enqueue_places
         return places[np.lexsort((places, self.lane))]
 
     def communicators(self) -> tuple[Ints, Ints]:
@@ -130,23 +134,17 @@ class Rows:
         Sends have a communicator for each pair, and a group whose calls do overlap has several.
         """
         numbers, ahead = np.full((2, len(self)), NONE)
-        is_nccl = pl.col("name").str.starts_with("nccl") & ~IS_POINT_TO_POINT
-        at = np.flatnonzero(self.is_comm & self.where(is_nccl & pl.col("group").is_not_null()))
-        at = at[np.argsort(self.order[at])]
-        keys = zip(self.numbers("device")[at], self.frame["group"].gather(at), strict=True)
+        (at,) = self.where(_HAS_COMMUNICATOR).nonzero()
+        at = at[self.order[at].argsort()]
+        keys = zip(self.numbers("device")[at], self.numbers("group")[at], strict=True)
         for number, own in enumerate(grouped(zip(keys, at, strict=True), itemgetter(0)).values()):
             calls = np.array([row for _, row in own])
             if (self.end[calls[:-1]] <= self.start[calls[1:]] + self.tolerances.late_ns).all():
                 numbers[calls], ahead[calls[1:]] = number, calls[:-1]
         return numbers, ahead
 
-    def enqueued_in(self, ranges: pl.DataFrame, name: str) -> Mask:
-        """For each row, whether it was launched in a range whose name holds this text."""
-        spans = Spans.of_rows(ranges.filter(pl.col("name").str.contains(name, literal=True)))
-        return spans.covered(self.issued, self.issued + 1) > 0
-
     def last_issued(self, lane: slice, times: Ints) -> Ints:
-        """For each time, the last row that had been launched on `lane`."""
+        """For each time, the last row that had been enqueued on `lane`."""
         return _last(self.issued, lane, times)
 
     def last_ended(self, lane: slice, times: Ints) -> Ints:
@@ -154,93 +152,17 @@ class Rows:
 
 
 def _last(values: Ints, lane: slice, times: Ints) -> Ints:
-    count = np.searchsorted(values[lane], times, side="right")
-    return np.where(count > 0, lane.start + count - 1, NONE)
+    count = values[lane].searchsorted(times, "right")
+    return np.where(count, count + (lane.start - 1), NONE)
 
 
-def rows_of(trace: Trace) -> Rows:
-    rows = _with_calls(trace.intervals)
-    on_cpu = rows["device"].null_count() == rows.height
-    rows = _cpu_rows(rows, trace) if on_cpu else rows.with_columns(inline=False, posted=False)
-    stream = ["device", "stream", "inline", "posted"]
-    rows = rows.sort(*stream, "start_ns", "end_ns", maintain_order=True)
-    # A collective that runs inside another kernel of its stream was on a stream of its own.
-    is_inside = IS_COMM & (pl.col("start_ns") < pl.col("end_ns").cum_max().shift().over(stream))
-    if (inside := rows.select((is_inside & ~pl.col("posted")).fill_null(False)).to_series()).any():
-        stream.append("inside")
-        rows = rows.with_columns(inside=inside).sort(stream, maintain_order=True)
-    changes = pl.any_horizontal(pl.col(key).ne_missing(pl.col(key).shift()) for key in stream)
-    lane = (changes | (pl.int_range(pl.len()) == 0)).cum_sum().cast(pl.Int64) - 1
-    rows = rows.with_columns(lane=lane).drop("inside", strict=False).rechunk()
-    return Rows(rows, _without_nccls_waits(trace), on_cpu)
+def joined(found: Sequence[Found]) -> tuple[Ints, Ints, NDArray[np.uint8]]:
+    """All the waits, with a basis for each."""
+    awaited, waiting, bases = zip(*found, strict=True)
+    basis = np.array(bases, np.uint8).repeat(list(map(len, awaited)))
+    return np.concatenate(awaited), np.concatenate(waiting), basis
 
 
-def _without_nccls_waits(trace: Trace) -> pl.DataFrame:
-    """NCCL's own waits only keep a communicator's calls in order, which is known without them."""
-    calls = trace.calls
-    ranges = trace.ranges.filter(pl.col("name").str.starts_with("nccl"))
-    is_nccls = (calls["kind"] == "wait").to_numpy().copy()
-    waits = calls.filter(is_nccls)
-    if waits.is_empty() or ranges.is_empty():
-        return calls
-    is_nccls[is_nccls] = surrounding(ranges, waits["thread"], waits["start_ns"]) != NONE
-    return calls.filter(~is_nccls)
-
-
-def _with_calls(intervals: pl.DataFrame) -> pl.DataFrame:
-    """Adds the number that matching knows each communication row's call by."""
-    comm = intervals.with_row_index("at").filter(IS_COMM)
-    numbers = np.full(intervals.height, NONE)
-    for own in comm.sort("start_ns", "end_ns", "stream", maintain_order=True).partition_by(
-        "device"
-    ):
-        numbers[own["at"].to_numpy()] = call_numbers(own).to_numpy()
-    return intervals.with_columns(call=pl.Series(numbers).replace(NONE, None)).select(COLUMNS)
-
-
-def _cpu_rows(rows: pl.DataFrame, trace: Trace) -> pl.DataFrame:
-    in_task = IS_COMPUTE & pl.col("correlation").is_not_null()
-    posted = (
-        rows.filter(IS_PIECE)
-        .group_by("call", maintain_order=True)
-        .agg(pl.exclude("end_ns", "bytes").first(), pl.col("end_ns", "bytes").max())
-        .with_columns(start_ns=pl.coalesce("launch_ns", "start_ns"))
-    )
-    others = rows.filter(~in_task & ~IS_PIECE)
-    on_worker = pl.col("name").str.starts_with("gloo:")
-    runs_at_once = (pl.col("launch_ns") == pl.col("start_ns")) & (
-        pl.col("stream") == pl.col("thread").fill_null(pl.col("stream"))
-    )
-    parts = [
-        _tasks(rows.filter(in_task), trace).with_columns(posted=False),
-        posted.select(COLUMNS).with_columns(posted=True),
-        others.with_columns(posted=False),
-    ]
-    inline = (runs_at_once & ~on_worker).fill_null(False)
-    return pl.concat([part.with_columns(inline=inline) for part in parts])
-
-
-def _tasks(ops: pl.DataFrame, trace: Trace) -> pl.DataFrame:
-    """A row for each enqueued task, from its own start to its own end, even if it ran no op."""
-    merged = ops.group_by("correlation").agg(
-        pl.exclude("start_ns", "end_ns", "name", "category").first(),
-        pl.col("start_ns").min(),
-        pl.col("end_ns").max(),
-        pl.col("name", "category").get(DURATION.arg_max()),
-    )
-    own = ("name", "stream", "start_ns", "end_ns")
-    tasks = trace.tasks.select("correlation", *own).drop_nulls("correlation").unique("correlation")
-    enqueues = trace.calls.filter(kind="launch").select(
-        "correlation", "thread", launch_ns="start_ns"
-    )
-    rows = (
-        merged.join(tasks, on="correlation", how="full", coalesce=True, suffix="_task")
-        .join(enqueues.unique("correlation"), on="correlation", how="left", suffix="_task")
-        .with_columns(pl.coalesce(f"{key}_task", key).alias(key) for key in (*own, "launch_ns"))
-        .with_columns(pl.coalesce("thread", "thread_task"), kind=pl.lit("compute"))
-        .drop_nulls(["stream", "start_ns"])
-        .sort("correlation")
-    )
-    steps, enqueued = trace.steps, rows["launch_ns"].fill_null(BEFORE_THE_CAPTURE).to_numpy()
-    found = innermost(steps["start_ns"].to_numpy(), steps["end_ns"].to_numpy(), enqueued)
-    return rows.with_columns(pl.coalesce("step", take(steps, found)["step"])).select(COLUMNS)
+def rows_of(tables: Tables) -> list[Rows]:
+    rows, calls = (by_rank(table, tables.ranks.height) for table in (tables.rows, tables.calls))
+    return list(map(Rows, rows, calls, tables.ranks["on_cpu"]))
