@@ -9,6 +9,7 @@ from overlaptrace.analysis import assumptions
 from overlaptrace.analysis.changes.options import Question
 from overlaptrace.analysis.changes.world_size import recorded_size
 from overlaptrace.analysis.graph.critical_path import critical_path
+from overlaptrace.analysis.graph.fit import what_to_record
 from overlaptrace.analysis.graph.replay import Replay
 from overlaptrace.analysis.graph.simulation import Outcome, Simulation
 from overlaptrace.analysis.overlap.exposure import label_names
@@ -23,9 +24,9 @@ _NOTABLE_SKEW = 0.05
 def prediction_of(simulation: Simulation, question: Question) -> Prediction:
     graph, changes = simulation.graph, question.changes
     if simulation.refusal is not None:
-        raise InputError(
-            f"{graph.source.name} cannot be replayed: {simulation.refusal}", code="not_replayed"
-        )
+        remedy = what_to_record(graph) if simulation.measured.step_ns else None
+        text = f"{graph.source.name} cannot be replayed: {simulation.refusal}"
+        raise InputError(remedy=remedy, code="not_replayed").reworded(text)
     outcome = simulation.outcome(changes)
     shrinkage = simulation.shrinkage(simulation.base)
     path = path_items(simulation.base, shrinkage)

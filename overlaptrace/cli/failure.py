@@ -26,6 +26,8 @@ class Reply:
     output_format: str | None
     stream: TextIO = field(default_factory=lambda: sys.stdout)
     is_given: bool = False
+    is_shared: bool = False
+    """Whether a job writes there too, and may have left a line unfinished."""
 
     @classmethod
     def guessed_from(cls, arguments: Sequence[str]) -> Self:
@@ -57,7 +59,8 @@ def report_failure(cause: BaseException, reply: Reply) -> int:
         message = "\n".join(map(printable, str(error).split("\n")))
         click.echo(f"{click.style('error:', fg='red', bold=True)} {message}", err=True)
     if reply.output_format in ("json", "brief") and not reply.is_given:
-        click.echo(_line(failure_of(error), is_brief=reply.output_format == "brief"))
+        line = _line(failure_of(error), is_brief=reply.output_format == "brief")
+        click.echo("\n" * reply.is_shared + line)
     return error.exit_code
 
 

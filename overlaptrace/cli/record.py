@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from overlaptrace.cli.common import PATH, config_option, format_option, stacked
+from overlaptrace.cli.failure import Reply
 
 if TYPE_CHECKING:
     from overlaptrace.model.settings import Settings
@@ -155,6 +156,7 @@ def command(
     )
     launches = _repeats(design, repeats, max_repeats, settings)
     _check_figures(figures)
+    Reply.current().is_shared = True
     recorded = record(design, plan, out, launches, _say)
     if recorded.shows_figures:
         _show(recorded, design, settings, output_format, figures)

@@ -17,7 +17,11 @@ from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.output.brief.next_command import Invocation
 from overlaptrace.output.brief.summary import brief_of
 from tests.conftest import ROOT
+from tests.simulator import simulate
+from tests.simulator.jobs.serving import Batch, Server, decodes
 from tests.traces import ALL_REDUCE, GEMM, Builder, cli, simple
+
+pytestmark = pytest.mark.slow
 
 RECORDINGS = ROOT / "tests/fixtures/recordings"
 BEFORE, AFTER = RECORDINGS / "tutorial-before", RECORDINGS / "tutorial-after"
@@ -82,6 +86,12 @@ def test_from_a_trace_to_a_proven_fix():
     assert "no gain in step time is proven" in brief("gate", AFTER, AFTER)["next"]["reason"]
 
 
+def test_an_inconclusive_verdict_leads_to_the_noise():
+    unsure = replace(overlaptrace.gate(BEFORE, BEFORE), verdict="inconclusive")
+    answer = json.loads(brief_of(unsure, Invocation([[BEFORE], [BEFORE]], skip_steps=1)))
+    assert followed(answer) == [["calibrate", str(BEFORE), "--skip-steps", "1", "--format", "json"]]
+
+
 def test_the_command_keeps_the_options_and_survives_a_shell(tmp_path):
     builder, name = Builder(), "-it's $(é) *.json"
     for at in (0, 1000):
@@ -120,6 +130,15 @@ def test_a_command_too_long_to_print_is_run_from_a_script(tmp_path, monkeypatch)
     variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     said = subprocess.run(command, shell=True, env=variables, capture_output=True, check=True)
     assert os.fsdecode(said.stdout).splitlines() == ["explain", *map(str, paths), "--brief"]
+
+
+def test_a_server_has_each_kind_of_step(tmp_path):
+    simulate(Server(ranks=2, batches=(*decodes(3), Batch("prefill", 512)) * 2)).write(tmp_path)
+    for command in ("analyze", "explain", "predict"):
+        answer = brief(command, tmp_path)
+        assert [own["source"]["step_kind"] for own in answer["kinds"]] == ["decode", "prefill"]
+    assert followed(brief("explain", tmp_path))
+    assert overlaptrace.explain(overlaptrace.load_graph(tmp_path)).kinds[1].summary.steps == 2
 
 
 def swollen(value):

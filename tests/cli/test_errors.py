@@ -47,7 +47,7 @@ def folder(tmp_path_factory):
         ("predict good.json --unprofiled-step 9s", "usage", None, "Check its unit"),
         ("predict good.json --hide nothing", "no_match", None, "selectors"),
         ("predict good.json --bucket-mb 1", "change_refused", "good.json", "another"),
-        ("predict blind.json", "not_replayed", "blind.json", "Record"),
+        ("predict blind.json", "not_replayed", "blind.json", "CPU and CUDA activities"),
         ("predict good.json --html two.json", "would_overwrite", "two.json", "another"),
         ("gate good.json two.json", "not_judged", None, "--allow"),
         ("gate good.json nowhere --json /dev/stdout", "not_found", "nowhere", "Check"),

@@ -102,7 +102,11 @@ def refusal(graph: Graph, replay: Timing, measured: Timing, fit: Fit) -> str | N
             "not start or the host stayed blocked, "
             f"and the trace does not show why (the limit is {_UNEXPLAINED_PCT} %)"
         )
-    return f"{'; and '.join(faults)}. {' '.join(_what_is_missing(graph))}" if faults else None
+    return f"{'; and '.join(faults)}. {what_to_record(graph)}" if faults else None
+
+
+def what_to_record(graph: Graph) -> str:
+    return " ".join(_what_is_missing(graph))
 
 
 def _has_no_enqueues(graph: Graph) -> bool:

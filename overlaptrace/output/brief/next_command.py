@@ -79,9 +79,11 @@ def worst_first(results: Sequence[GateResult]) -> list[GateResult]:
 
 def _look_into(paths: Sequence[Path], given: Invocation, lead: str = "") -> Next:
     if len(paths) == 1 and is_saved_result(paths[0]):
-        reason = "Findings need the traces, which a saved result lacks. This shows what it holds."
+        reason = (
+            "Findings need the traces, which a saved result lacks. The command shows what it holds."
+        )
         return Next(f"{lead} {reason}".lstrip(), _command("analyze", paths, given))
-    reason = "This finds what to change in that run, and what each fix would gain."
+    reason = "The command finds what to change in that run, and what each fix would gain."
     return Next(f"{lead} {reason}".lstrip(), _command("explain", paths, given, "--brief"))
 
 
@@ -90,13 +92,15 @@ def _after_explain(explanation: Explanation, given: Invocation) -> Next:
     findings = [each for own in explanation.kinds or [explanation] for each in own.findings]
     findings = [each for each in findings if each.limit is None]
     if tried := next((each for each in findings if each.change), None):
-        reason = f"This replays the remedy for {tried.code}, and shows what limits the step then."
+        reason = (
+            f"The command replays the remedy for {tried.code}, and shows what limits the step then."
+        )
         return Next(reason, _command("predict", paths, given, *tried.change, "--brief"))
     lead = f"No remedy can be replayed: {_PROVE}." if findings else "No known fix would gain much."
     if given.can_be_replayed:
-        reason = f"{lead} This shows the critical path, which is what limits the step."
+        reason = f"{lead} The command shows the critical path, which is what limits the step."
         return Next(reason, _command("predict", paths, given, "--brief"))
-    reason = f"{lead} The trace cannot be replayed, so this shows every table instead."
+    reason = f"{lead} The trace cannot be replayed, so the command shows every table instead."
     return Next(reason, _command("explain", paths, given, "--all"))
 
 
@@ -112,12 +116,10 @@ def _after_predict(prediction: Prediction, given: Invocation) -> Next:
         lead = "That gains little." if prediction.changes else lead
         kind, change = _what_if(prediction)
         if change and not any(own.startswith(f"{change[0]} ") for own in prediction.changes):
-            reason = (
-                f"{lead} Most of the critical path is {kind} time. This asks what less would gain."
-            )
+            reason = f"{lead} The command asks what less {kind} time, which limits the step, gains."
             return Next(reason, _command("predict", paths, given, *change, "--brief"))
     by = "source" if prediction.source.stacks else "label"
-    reason = f"{lead} This shows the remedies, and where communication is exposed."
+    reason = f"{lead} The command shows the remedies, and where communication is exposed."
     return Next(reason, _command("explain", paths, given, "--by", by))
 
 
@@ -135,16 +137,12 @@ def _what_if(prediction: Prediction) -> tuple[str, list[str]]:
 
 def _after_verdict(result: GateResult, candidate: Sequence[Path], given: Invocation) -> Next:
     lead = " ".join(next_steps(result))
+    if result.verdict != "pass" and _is_shorter(result):
+        lead = f"The step is shorter, but another check did not pass. {lead}"
     if result.verdict is None:
         lead = "Remove the fault that the message names, and compare again."
     elif result.verdict == "pass":
-        is_proven = any(check.name == "step_time" and check.improved for check in result.checks)
-        lead = (
-            "The step is shorter, by more than tolerance, noise and drift."
-            if is_proven
-            else "Nothing is worse, but no gain in step time is proven. A small one takes more "
-            "launches a side, from `record --repeats`, and a lower --step-time-tolerance."
-        )
+        lead = _what_a_pass_proves(result)
     elif (
         result.verdict == "inconclusive"
         and result.base.launches >= FEWEST_MEASURED
@@ -152,8 +150,23 @@ def _after_verdict(result: GateResult, candidate: Sequence[Path], given: Invocat
     ):
         skipped = [] if given.skip_steps is None else ["--skip-steps", str(given.skip_steps)]
         command = _command("calibrate", given.sides[0], given, *skipped, "--format", "json")
-        return Next(f"{lead} This measures the base's noise.", command)
+        return Next(f"{lead} The command measures the base's noise.", command)
     return _look_into(candidate, given, lead)
+
+
+def _is_shorter(result: GateResult) -> bool:
+    return any(check.name == "step_time" and check.improved for check in result.checks)
+
+
+def _what_a_pass_proves(result: GateResult) -> str:
+    if _is_shorter(result):
+        return "The step is shorter, by more than tolerance, noise and drift."
+    if all(check.outcome == "skipped" for check in result.checks if check.name == "step_time"):
+        return "The step time was not judged, so no gain is proven."
+    return (
+        "Nothing is shown to be worse, but no gain in step time is proven. That takes a gain above "
+        "--step-time-tolerance, and enough launches a side, from `record --repeats`."
+    )
 
 
 def _command(name: str, paths: Sequence[Path], given: Invocation, *flags: str) -> str:

@@ -25,7 +25,14 @@ MOST_BYTES = 15_000
 # The share of each list's rows, and the bytes of one text. The first that fits is taken.
 _LEVELS = ((1, 1500), (1, 600), (0.6, 400), (0.3, 200), (0.1, 60))
 _NOTABLE_OVERHEAD = 1.02
-_FIRST_WARNINGS = (Code.NOT_REPLAYED, Code.EMULATED_RANKS, Code.EMULATED_LINK, Code.CPU_RUN)
+_PROFILER_COST = "profiler_cost"
+_FIRST_WARNINGS = (
+    Code.NOT_REPLAYED,
+    Code.EMULATED_RANKS,
+    Code.EMULATED_LINK,
+    Code.CPU_RUN,
+    _PROFILER_COST,
+)
 
 _Keys = dict[str, Any]
 """Those of a struct to keep. Each has its own `_Keys`, `_Rows` for a list, or None for all."""
@@ -138,7 +145,7 @@ def brief_of(result: Result, invocation: Invocation, error: Struct | None = None
     step = next_command(result, invocation)
     keys = _keys("schema_version", **_BRIEFS[type(result)], warnings=_WARNINGS)
     warnings = one_of_each_kind([*result.warnings, *_doubts(result, invocation)])
-    warnings.sort(key=lambda each: each.code not in (*_FIRST_WARNINGS, "profiler_cost"))
+    warnings.sort(key=lambda each: each.code not in _FIRST_WARNINGS)
     result = replace(_in_order(result), warnings=warnings)
     unshown = {
         key: len(rows)
@@ -207,7 +214,7 @@ def _doubts(result: Result, invocation: Invocation) -> Iterator[TraceWarning]:
         return
     source = result.base.source if isinstance(result, GateResult | Comparison) else result.source
     if cost := _profiler_cost(source, bool(invocation.unprofiled_step)):
-        yield TraceWarning("profiler_cost", cost)
+        yield TraceWarning(_PROFILER_COST, cost)
     if getattr(result, "findings", None) or getattr(result, "changes", None):
         yield from (TraceWarning("unchecked_on_gpus", each.text) for each in caveats(source))
 
