@@ -12,11 +12,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import overlaptrace
+from overlaptrace.api import graph_sources
+from overlaptrace.model.gate_settings import GateSettings
+from overlaptrace.model.settings import Settings
 from overlaptrace.output.regression.verdict import verdict_csv, verdict_document
 from overlaptrace.output.render.data import to_json
 from overlaptrace.output.render.markdown import to_markdown
 from overlaptrace.output.render.terminal import print_document
 from overlaptrace.regression.drift.control import factor_of, factor_of_kernels
+from overlaptrace.regression.experiments.ranking import MeasuredVariant, rank_variants
+from overlaptrace.runs.manifest import Manifest
 from tests.regression import jobs
 from tests.regression.results import outcomes
 from tests.simulator import DDP, Pipeline, Serving, simulate
@@ -70,6 +75,19 @@ def test_a_faster_machine_hides_no_change(gate, change, says):
     assert step_time.change == pytest.approx(truth, rel=0.1)
     assert step_time.base + step_time.drift + step_time.change == pytest.approx(step_time.candidate)
     assert says in result.message
+
+
+def test_a_sweep_does_not_put_first_the_variant_that_had_the_faster_machine(traces):
+    lucky = on_gpus(replace(BASE, kernel_time={"flash_bwd": 2}), 0.8, 0.8)
+    sides = [traces(lucky), traces(BASE)]
+    graphs = graph_sources(sides, Settings(), None)
+    variants = [
+        MeasuredVariant(name, Manifest(), overlaptrace.analyze(side), graph)
+        for name, side, graph in zip(("lucky", "plain"), sides, graphs, strict=True)
+    ]
+    first, second = rank_variants(variants, GateSettings(), None).variants
+    assert second.step.mean_ns < first.step.mean_ns
+    assert (second.name, second.state, second.step.tied_with) == ("lucky", "slower", [])
 
 
 def test_waiting_for_a_slower_gpu_is_drift_too(gate):
