@@ -183,7 +183,7 @@ def empty(schema: Schema) -> pl.DataFrame:
     return _empty(tuple(schema.items())).clone()
 
 
-# With thousands of small ranks, making these again and again is much of the time.
+# Each of thousands of small files is parsed alone, and would make these again.
 @lru_cache(maxsize=256, typed=True)
 def _one_value(name: str, value: object, dtype: type[pl.DataType] | pl.DataType) -> pl.Series:
     return pl.Series(name, [value], dtype)

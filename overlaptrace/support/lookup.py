@@ -1,7 +1,6 @@
 """Gives each row of a large frame a row of another, without copying the large one."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,8 @@ def take(frame: pl.DataFrame, rows: Ints) -> pl.DataFrame:
         index.scatter(missing, None)
 
     def taken(column: pl.Series) -> pl.Series:
-        if is_all_null(column) or len(missing) == len(rows):  # Nulls made this way take no memory.
-            return _null(column.name, column.dtype).new_from_index(0, len(rows))
+        if is_all_null(column) or len(missing) == len(rows):
+            return _nulls(column, len(rows))
         return column.rechunk()[index]  # From several chunks, every row's text would be copied.
 
     return pl.DataFrame(list(map(taken, frame)))
@@ -54,7 +53,7 @@ def encode_as(column: pl.Series, rename: Callable[[str], str]) -> tuple[list[str
 def compacted(column: pl.Series) -> pl.Series:
     """Returns the column in one chunk, which takes no memory if it is all null."""
     if is_all_null(column):
-        return _null(column.name, column.dtype).new_from_index(0, len(column))
+        return _nulls(column, len(column))
     return column.rechunk()
 
 
@@ -74,9 +73,9 @@ def rows_where(frame: pl.DataFrame, mask: pl.Series) -> pl.DataFrame:
     return pl.DataFrame([column.filter(mask) for column in frame])
 
 
-@lru_cache(maxsize=256)
-def _null(name: str, dtype: pl.DataType) -> pl.Series:
-    return pl.Series(name, [None], dtype)
+def _nulls(like: pl.Series, count: int) -> pl.Series:
+    """Nulls made this way take no memory."""
+    return pl.Series(like.name, [None], like.dtype).new_from_index(0, count)
 
 
 def numbers_of(column: pl.Series) -> Ints:
@@ -86,11 +85,6 @@ def numbers_of(column: pl.Series) -> Ints:
 
 def numbers_in(frame: pl.DataFrame, *columns: str) -> list[Ints]:
     return [numbers_of(frame[name]) for name in columns]
-
-
-def or_null(numbers: Ints) -> pl.Series:
-    """A column of 32 bits with null for -1: the inverse of `numbers_of`."""
-    return pl.Series(numbers.astype(np.int32)).scatter(np.flatnonzero(numbers < 0), None)
 
 
 def known_values(column: pl.Series) -> tuple[Ints, NDArray[np.bool]]:

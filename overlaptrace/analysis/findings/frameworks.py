@@ -10,12 +10,17 @@ from string import Template
 from typing import Literal
 
 import msgspec
+import numpy as np
 import polars as pl
 
 from overlaptrace.model.settings import Axis
 from overlaptrace.model.trace import Trace
+from overlaptrace.support.arrays import changes
+from overlaptrace.support.lookup import numbers_in, take
 
 _RANK = ("launch", "rank")
+_IS_BACKWARD = (pl.col("phase") == "backward") & pl.col("launch_ns").is_not_null()
+_REDUCES = (pl.col("collective") == "all_reduce") & (pl.col("axis") == "dp")
 # `tensor * number`. A division by a number is a BUnaryFunctor.
 _SCALING_KERNEL = r"\bAUnaryFunctor<.*\bMulFunctor<"
 
@@ -84,22 +89,20 @@ def _ranks_that_reduce_like_ddp(intervals: pl.DataFrame) -> pl.DataFrame:
     The reducer scales each gradient into its bucket, so every all-reduce follows such a kernel.
     After the last bucket it copies the gradients back, which hooks that reduce in place do not.
     """
-    name, thread = pl.col("name"), (*_RANK, "thread")
-    return (
-        intervals.lazy()
-        .filter(pl.col("launch_ns").is_not_null(), phase="backward")
-        .sort("launch_ns", maintain_order=True)
-        .with_columns(before=name.shift(1).over(thread), after=name.shift(-1).over(thread))
-        .filter(collective="all_reduce", axis="dp")
-        .group_by(_RANK)
-        .agg(
-            like_ddp=pl.col("before").str.contains(_SCALING_KERNEL).all()
-            & pl.col("after").str.starts_with("Memcpy DtoD").any()
-        )
-        .filter("like_ddp")
-        .select(_RANK)
-        .collect()
+    (at,) = intervals.select(_IS_BACKWARD).to_series().fill_null(False).to_numpy().nonzero()
+    keys = [column[at] for column in numbers_in(intervals, *_RANK, "thread", "launch_ns")]
+    order = np.lexsort(keys[::-1])
+    at, begins = at[order], changes(*(key[order] for key in keys[:-1]))
+    reduces = intervals.select(_REDUCES).to_series().fill_null(False).to_numpy()[at]
+    before = np.where(begins, -1, np.roll(at, 1))[reduces]
+    after = np.where(np.roll(begins, -1), -1, np.roll(at, -1))[reduces]
+    names = intervals.select("name")
+    reductions = take(intervals.select(_RANK), at[reduces]).with_columns(
+        scaled=take(names, before)["name"].str.contains(_SCALING_KERNEL),
+        copied=take(names, after)["name"].str.starts_with("Memcpy DtoD"),
     )
+    by_rank = reductions.group_by(_RANK).agg(pl.col("scaled").all(), pl.col("copied").any())
+    return by_rank.filter("scaled", "copied").select(_RANK)
 
 
 def remedy_for(

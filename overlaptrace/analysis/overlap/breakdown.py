@@ -86,13 +86,11 @@ def _kernel_times(timelines: Timelines) -> pl.DataFrame:
     """The time of compute kernels by short name, in the step that enqueued them."""
     rows = np.flatnonzero(timelines.is_compute & (timelines.row_steps >= 0))
     times = timelines.ends[rows] - timelines.starts[rows]
-    (names, codes), (categories, category_codes) = (
-        timelines.kernels,
-        encode(timelines.rows["category"]),
-    )
+    names, codes = timelines.kernels
+    categories, category_codes = encode(timelines.rows["category"])
     lines = pl.select(
-        at=timelines.row_steps[rows],
-        key=codes[rows] * len(categories) + category_codes[rows],
+        at=timelines.row_steps[rows].astype(np.int32),
+        key=(codes[rows] * len(categories) + category_codes[rows]).astype(np.int32),
         cause=0,
         time_ns=times,
         calls=1,
@@ -118,13 +116,11 @@ def _largest(timelines: Timelines, lines: pl.DataFrame, other: int) -> pl.DataFr
     """Sums lines by step (`at`), `cause` and `key`. In each timeline and cause, the keys with the
     least time become `other`. They come in that order: the largest key first."""
     keys = "at", "cause", "key"
-    lines = lines.group_by(keys).agg(pl.all().cast(pl.Int64).sum())
+    lines = lines.group_by(keys).sum().cast(pl.Int64)
     steps, causes, codes, times = numbers_in(lines, *keys, "time_ns")
     owners = timelines.step_timelines[steps]
-    groups, most = (
-        group_numbers(owners, causes),
-        _most_names(np.diff(timelines.first_steps))[owners],
-    )
+    groups = group_numbers(owners, causes)
+    most = _most_names(np.diff(timelines.first_steps))[owners]
     pairs = group_numbers(groups, codes)
     has_time = sums_by(pairs, times, len(pairs))[pairs] > 0
     places = np.where(has_time, np.minimum(places_by_total(groups, codes, times), most), most)

@@ -157,53 +157,43 @@ def _enqueues(tables: Tables, ranks: Sequence[Rows]) -> pl.DataFrame:
     """One line for each call that enqueued rows, with the first of them."""
     known = stacked([_about_enqueues(rows) for rows in ranks]).drop("owner")
     calls = tables.calls.select(call_end="end_ns", call_name="name", op="op")
-    skew = pl.when("on_cpu").then(CPU.skew_ns).otherwise(GPU.skew_ns)
-    start, end, call_end = pl.col("start_ns"), pl.col("end_ns"), pl.col("call_end")
-    name, enqueue = pl.col("name"), pl.col("launch_ns")
-    # A copy to or from pageable memory blocks even if its call is named Async.
-    outlasts = (call_end >= start) & (call_end - enqueue >= _SHORTEST_BLOCKING_COPY_NS)
-    always = name.str.contains("-> Pageable", literal=True) | ~pl.col("call_name").str.contains(
-        "Async|Graph"
-    )
-    is_host_copy = (pl.col("kind") == "copy") & name.str.contains("(?i)memcpy|copy")
-    is_host_copy &= ~name.str.contains("DtoD|PtoP|Device -> Device")
-    blocks_copy = is_host_copy & (
-        (always & (call_end >= start - skew)) | (outlasts & ~name.str.contains("Pinned"))
-    )
-    blocks = pl.col("inline") | blocks_copy.fill_null(False)
+    rows = tables.rows.with_columns(on_cpu=tables.on_cpu(tables.rows), row=own_lines(tables.rows))
+    rows = rows.hstack(known.hstack(take(calls, known["call_at"].to_numpy())))
+    start, end, call_end, enqueue = map(pl.col, ("start_ns", "end_ns", "call_end", "launch_ns"))
+    blocks = pl.col("inline") | _is_blocking_copy(rows)
     # With nothing to wait for, the time until such a copy starts is the host's own staging.
     is_staged = pl.col("idle") & ~pl.col("inline")
-    return (
-        tables.rows.select(
-            *("owner", "start_ns", "end_ns", "launch_ns", "thread", "name", "kind"),
-            *("inline", "posted"),
-            on_cpu=tables.on_cpu(tables.rows),
-            row=own_lines(tables.rows),
-        )
-        .hstack(known.hstack(take(calls, known["call"].to_numpy())))
-        .filter(pl.col("leader") == pl.col("row"), enqueue.is_not_null())
-        .select(
-            "owner",
-            "row",
-            "thread",
-            "name",
-            "op",
-            call_ns=enqueue,
-            blocks=blocks | pl.col("posted"),
-            # The kernels of a graph begin while its call is still running.
-            time_ns=pl.when((blocks & ~is_staged) | call_end.is_null())
-            .then(enqueue)
-            .otherwise(pl.max_horizontal(enqueue, pl.min_horizontal(call_end, start))),
-            return_ns=pl.when(pl.col("inline") | pl.col("posted")).then(end).otherwise(call_end),
-        )
-    )
+    return rows.select(
+        *("owner", "row", "thread"),
+        pl.col("name", "op").cast(pl.Categorical),
+        call_ns=enqueue,
+        blocks=blocks | pl.col("posted"),
+        # The kernels of a graph begin while its call is still running.
+        time_ns=pl.when((blocks & ~is_staged) | call_end.is_null())
+        .then(enqueue)
+        .otherwise(pl.max_horizontal(enqueue, pl.min_horizontal(call_end, start))),
+        return_ns=pl.when(pl.col("inline") | pl.col("posted")).then(end).otherwise(call_end),
+    ).filter(known["leader"] == pl.col("row"), pl.col("call_ns").is_not_null())
+
+
+def _is_blocking_copy(rows: pl.DataFrame) -> pl.Series:
+    """A copy to or from pageable memory blocks even if its call is named Async."""
+    name, start, call_end = map(pl.col, ("name", "start_ns", "call_end"))
+    skew = pl.when("on_cpu").then(CPU.skew_ns).otherwise(GPU.skew_ns)
+    is_of_the_host = name.str.contains("(?i)memcpy|copy")
+    is_of_the_host &= ~name.str.contains("DtoD|PtoP|Device -> Device")
+    always = name.str.contains("-> Pageable") | ~pl.col("call_name").str.contains("Async|Graph")
+    outlasts = (call_end >= start) & (call_end - pl.col("launch_ns") >= _SHORTEST_BLOCKING_COPY_NS)
+    blocks = (always & (call_end >= start - skew)) | (outlasts & ~name.str.contains("Pinned"))
+    copies = rows.lazy().with_row_index("at").filter(kind="copy").filter(is_of_the_host & blocks)
+    return pl.Series(np.zeros(rows.height, bool)).scatter(copies.select("at").collect()["at"], True)
 
 
 def _about_enqueues(rows: Rows) -> Columns:
     """`idle` says of a row that no other ended between its enqueuing and its start."""
     calls, ends = rows.enqueue_calls(), np.sort(rows.end)
     return {
-        "call": np.where(calls == NONE, NONE, rows.calls.first + calls),
+        "call_at": np.where(calls == NONE, NONE, rows.calls.first + calls),
         "leader": rows.leaders,
         "idle": ends.searchsorted(rows.issued) >= ends.searchsorted(rows.start, "right"),
     }

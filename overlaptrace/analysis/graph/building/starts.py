@@ -1,7 +1,6 @@
 """When each row of a rank can start: its waits, and the usual delay after each cause."""
 
 from collections.abc import Callable
-from statistics import fmean, median
 
 import numpy as np
 
@@ -68,6 +67,12 @@ def starts_of(rows: Rows, host: Host, recorded: RecordedWaits) -> tuple[Columns,
     return columns, waits, stalls
 
 
+def _median(values: Ints) -> float:
+    """numpy's own takes ten times as long on a few values."""
+    ordered = np.sort(values)
+    return (int(ordered[(len(values) - 1) // 2]) + int(ordered[len(values) // 2])) / 2
+
+
 def _latencies(rows: Rows, causes: Ints, counted: Mask) -> tuple[Ints, Spans]:
     """A constant for each cause of a start: its mean delay over the rows that it decided.
 
@@ -78,20 +83,20 @@ def _latencies(rows: Rows, causes: Ints, counted: Mask) -> tuple[Ints, Spans]:
     # Behind a slow host no kernel may ever queue, and after a change they will.
     unseen = [_USUAL_STREAM_GAP_NS * (not rows.on_cpu), 0, 0, 0]
 
-    def refined(gaps: Ints | int, average: Callable[[list[int]], float]) -> tuple[Ints, Ints]:
+    def refined(gaps: Ints | int, average: Callable[[Ints], float]) -> tuple[Ints, Ints]:
         last = (causes + gaps).argmax(axis=0)
         delays = rows.start - causes[last, at]
         groups = np.where(counted & (delays <= limit), 2 * last + kinds, NONE)
         constants = np.empty((len(causes), 2), np.int64)
         for cause, default in enumerate(unseen):
-            both = [delays[groups == 2 * cause + kind].tolist() for kind in (0, 1)]
+            both = [delays[groups == 2 * cause + kind] for kind in (0, 1)]
             for kind in (0, 1):
-                own = both[kind] or both[1 - kind]
-                constants[cause, kind] = round(average(own)) if own else default
+                own = both[kind] if len(both[kind]) else both[1 - kind]
+                constants[cause, kind] = round(average(own)) if len(own) else default
         constants[:_SMS] = np.maximum(constants[:_SMS], 0)
         return constants.take(kinds, axis=1), delays
 
     # Which cause came last depends on the constants, so they are worked out twice.
-    gaps, delays = refined(refined(0, median)[0], fmean)
+    gaps, delays = refined(refined(0, _median)[0], lambda own: int(own.sum()) / len(own))
     stalled = counted & (delays > limit)
     return gaps, Spans.union_of((rows.start - delays)[stalled], rows.start[stalled])

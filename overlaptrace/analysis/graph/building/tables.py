@@ -76,7 +76,7 @@ def _with_calls(trace: Trace) -> pl.DataFrame:
 
 
 def _in_lanes(rows: pl.DataFrame) -> pl.DataFrame:
-    keys = numbers_in(rows.select(pl.col(_STREAM).cast(pl.Int64)), *_STREAM)
+    keys = numbers_in(rows, *_STREAM)
     starts, ends = numbers_in(rows, "start_ns", "end_ns")
     order = np.lexsort((ends, starts, *reversed(keys)))
     begins = changes(*(key[order] for key in keys))
@@ -84,19 +84,21 @@ def _in_lanes(rows: pl.DataFrame) -> pl.DataFrame:
     # A collective that runs inside another kernel of its stream was on a stream of its own.
     inside = rows.select(IS_COMM & ~pl.col("posted")).to_series().to_numpy()[order] & ~begins
     inside &= starts[order] < np.roll(running_max(streams, ends[order]), 1)
-    apart = (2 * streams + inside).argsort(kind="stable")
-    rows = take(rows, order[apart])
-    lanes, owners = changes((2 * streams + inside)[apart]).cumsum(), rows["owner"].to_numpy()
+    lanes = 2 * streams + inside
+    apart = lanes.argsort(kind="stable")
+    if (np.diff(order[apart]) < 0).any():
+        rows = take(rows, order[apart])
+    lanes, owners = changes(lanes[apart]).cumsum(), rows["owner"].to_numpy()
     return rows.with_columns(lane=lanes - lanes[owners.searchsorted(owners)])
 
 
 def _without_nccls_waits(calls: pl.DataFrame, ranges: pl.DataFrame) -> pl.DataFrame:
     """NCCL's own waits only keep a communicator's calls in order, which is known without them."""
     is_nccls = (calls["kind"] == "wait").to_numpy().copy()
-    waits = calls.filter(is_nccls)
+    waits = calls.select("owner", "thread", "start_ns").filter(is_nccls)
     ranges = ranges.filter(pl.col("name").str.starts_with("nccl"))
     is_nccls[is_nccls] = lie_in(ranges, waits, waits["start_ns"].to_numpy(), "owner", "thread")
-    return calls.filter(~is_nccls)
+    return calls.filter(~is_nccls) if is_nccls.any() else calls
 
 
 def lie_in(ranges: pl.DataFrame, table: pl.DataFrame, times: Ints, *keys: str) -> Mask:
