@@ -144,13 +144,13 @@ def rows_of(builder, tmp_path, **options):
     return trace.intervals.sort("start_ns", "stream")
 
 
-def calls_by_rank(trace):
-    """What matching keeps of each rank."""
+def calls_of(trace):
+    """What matching keeps of a trace."""
     from overlaptrace.analysis.overlap.timeline import on_timelines
-    from overlaptrace.analysis.ranks.calls import batch_calls
+    from overlaptrace.analysis.ranks.calls import rank_calls
 
-    (calls,) = on_timelines(batch_calls)(trace)
-    return list(calls.by_rank())
+    (calls,) = on_timelines(rank_calls)(trace)
+    return calls
 
 
 def cli(*arguments, cwd="."):

@@ -97,7 +97,12 @@ def results(batches):
     reduced = [each for batch in batches for each in on_timelines(_reduce_batch)(batch)]
     frames = {}
     for graph, kept in reduced:
-        own = {**vars(graph), **vars(graph.calls), "idle": kept.idle, "stretches": kept.stretches}
+        own = {
+            **vars(graph),
+            **graph.calls._asdict(),
+            "idle": kept.idle,
+            "stretches": kept.stretches,
+        }
         for name, frame in (own | {"facts": graph.ranks}).items():
             if isinstance(frame, pl.DataFrame):
                 if "owner" in frame.columns:

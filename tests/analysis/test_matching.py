@@ -10,7 +10,7 @@ from tests.traces import (
     GEMM,
     SEND_RECV,
     Builder,
-    calls_by_rank,
+    calls_of,
     codes,
     message,
     nccl,
@@ -127,7 +127,7 @@ def test_a_root_that_leaves_a_broadcast_early_is_no_straggler(tmp_path):
 
 def matching(folder):
     trace = overlaptrace.load(folder)
-    return match_ranks(calls_by_rank(trace), trace.source.world_size)
+    return match_ranks([calls_of(trace)], trace.source.world_size)
 
 
 def reasons(result):

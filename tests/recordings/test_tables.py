@@ -9,14 +9,14 @@ import overlaptrace
 from overlaptrace.analysis.findings.frameworks import frameworks_in
 from overlaptrace.model.trace import split_ranks
 from tests.recordings.catalogue import FROZEN, STEPS
-from tests.traces import calls_by_rank
+from tests.traces import calls_of
 
 pytestmark = pytest.mark.slow
 
 
 def calls_in_a_step(rank, *columns):
     """How often each combination of values occurs. It must be the same in every step."""
-    steps = calls_by_rank(rank)[0].calls.partition_by("step")
+    steps = calls_of(rank).calls.partition_by("step")
     first, *others = (Counter(step.select(columns).rows()) for step in steps)
     assert others == [first] * (STEPS - 1)
     return first

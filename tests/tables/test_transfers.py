@@ -3,7 +3,7 @@
 import pytest
 
 import overlaptrace
-from tests.traces import SEND_RECV, START, Builder, calls_by_rank, message, rows_of
+from tests.traces import SEND_RECV, START, Builder, calls_of, message, rows_of
 
 DEVICE_COPY, PEER_COPY = "Memcpy DtoD (Device -> Device)", "Memcpy PtoP (Device -> Device)"
 
@@ -26,7 +26,7 @@ def gathers_by_copy_engine(copies, described=True):
 @pytest.mark.parametrize("copies", [[(PEER_COPY, 1000)] * 3, [(DEVICE_COPY, 1000)]])
 def test_the_copies_of_one_collective_are_one_call_with_its_size(tmp_path, copies):
     path = gathers_by_copy_engine(copies).write(tmp_path / "t.json")
-    calls = calls_by_rank(overlaptrace.load(path))[0].calls
+    calls = calls_of(overlaptrace.load(path)).calls
     span = 1000 * (len(copies) + 2)
     assert calls["collective", "bytes", "comm_ns"].rows() == [("all_gather", 4000, span)] * 2
     assert overlaptrace.analyze(path).ranks[0].comm_bytes == 2 * 3000
@@ -34,7 +34,7 @@ def test_the_copies_of_one_collective_are_one_call_with_its_size(tmp_path, copie
 
 def test_the_sizes_of_its_copies_do_not_pass_for_a_collectives_size(tmp_path):
     path = gathers_by_copy_engine([(PEER_COPY, 1000)] * 3, False).write(tmp_path / "t.json")
-    assert calls_by_rank(overlaptrace.load(path))[0].calls["bytes"].to_list() == [None, None]
+    assert calls_of(overlaptrace.load(path)).calls["bytes"].to_list() == [None, None]
 
 
 @pytest.mark.parametrize("collective", ["gather", "scatter"])

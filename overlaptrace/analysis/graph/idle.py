@@ -22,7 +22,7 @@ _STALLS = (
     Activity.DATA_LOADING,
     Activity.HOST_COLLECTIVE,
 )
-_CAUSE = dict.fromkeys(("activity", "call", "call_range"), pl.String)
+_CAUSE = dict.fromkeys(("activity", "call", "call_range"), pl.Categorical)
 
 
 def idle_by_activity(timelines: Timelines, host: HostStretches, graph: BatchGraph) -> pl.DataFrame:
@@ -40,7 +40,13 @@ def idle_by_activity(timelines: Timelines, host: HostStretches, graph: BatchGrap
     return (
         timelines.devices.select(DEVICE)[steps["timeline"]]
         .hstack(causes[times["cause"]])
-        .select(*DEVICE, steps["step"], *_CAUSE, times["name"].alias("range"), times["time_ns"])
+        .select(
+            *DEVICE,
+            steps["step"],
+            *_CAUSE,
+            times["name"].cast(pl.Categorical).alias("range"),
+            times["time_ns"],
+        )
     )
 
 

@@ -1,12 +1,11 @@
 """Turns communication rows into collective calls, which is all that matching needs."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import polars as pl
 
 from overlaptrace.analysis.overlap.timeline import DEVICE, Timelines
-from overlaptrace.model.trace import DURATION, INTERVALS, owners_of, ranks_of
+from overlaptrace.model.trace import DURATION, INTERVALS, ranks_of
 
 # Every member is inside these at one moment. A broadcast's root may leave before the others come.
 SYNCHRONISES = (
@@ -25,36 +24,14 @@ _KEPT = (*(name for name in INTERVALS if name not in _DROPPED), "call", "comm_ns
 IS_PIECE = pl.col("name").str.contains(r"^gloo:(send|recv)") & pl.col("device").is_null()
 
 
-@dataclass(frozen=True)
-class RankCalls:
-    """What matching keeps of one rank. Its size does not depend on the number of ranks."""
-
-    launch: int
-    rank: int
-    calls: pl.DataFrame
-    groups: list[tuple[str, int | None, int | None]]
-    """Name, size and lowest member. That member tells apart sibling groups of one name."""
-    first_ns: int | None
-    """When its first row began."""
-
-
-@dataclass(frozen=True)
-class BatchCalls:
-    """The same for a batch, in three frames with `launch` and `rank`."""
+class RankCalls(NamedTuple):
+    """What matching keeps of some ranks. Each frame has `launch` and `rank`, in that order."""
 
     ranks: pl.DataFrame
+    """With `first_ns`, when the rank's first row began."""
     calls: pl.DataFrame
     groups: pl.DataFrame
-
-    def by_rank(self) -> Iterator[RankCalls]:
-        calls, groups = (
-            owners_of(table, self.ranks).searchsorted(range(self.ranks.height + 1)).tolist()
-            for table in (self.calls, self.groups)
-        )
-        listed = self.groups.drop("launch", "rank").rows()
-        for at, (launch, rank, first_ns) in enumerate(self.ranks.iter_rows()):
-            own = self.calls[calls[at] : calls[at + 1]], listed[groups[at] : groups[at + 1]]
-            yield RankCalls(launch, rank, *own, first_ns)
+    """`name`, `size` and `lowest` member, which tells apart sibling groups of one name."""
 
 
 def call_numbers(comm_rows: pl.DataFrame) -> pl.Series:
@@ -99,11 +76,11 @@ def _collective_calls(timelines: Timelines) -> pl.DataFrame:
     )
 
 
-def batch_calls(timelines: Timelines) -> BatchCalls:
+def rank_calls(timelines: Timelines) -> RankCalls:
     """With a server's steps of every kind, since ranks are joined by all of their calls."""
     trace, rank, members = timelines.trace, ["launch", "rank"], pl.col("ranks").list
     firsts = trace.intervals.group_by(rank).agg(first_ns=pl.min("start_ns"))
-    return BatchCalls(
+    return RankCalls(
         ranks_of(trace).join(firsts, on=rank, how="left", maintain_order="left"),
         _collective_calls(timelines.whole),
         trace.groups.drop_nulls("name").select(

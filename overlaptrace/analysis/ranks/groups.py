@@ -1,7 +1,6 @@
 """Works out the process group of each call, as far as the traces say."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 
 import polars as pl
 
@@ -11,19 +10,17 @@ from overlaptrace.model.trace import IS_POINT_TO_POINT
 _ARGUMENTS = ("group", "group_size", "seq", "bytes")
 
 
-def with_groups(ranks: Sequence[RankCalls], world_size: int) -> pl.DataFrame:
+def with_groups(launch: RankCalls, world_size: int) -> pl.DataFrame:
     """The calls of one launch, in each member's order of launch, with four more columns.
 
     `member` numbers the ranks' devices. `group_key` is equal for the calls of one group, and null
     for an unknown group. `size` is null if unknown. `group_ranks` counts the members that have a
     call in that group.
     """
-    calls = pl.concat(_with_borrowed_arguments(ranks, world_size), rechunk=True)
-    listed = pl.DataFrame(
-        [(own.rank, *group) for own in ranks for group in own.groups],
-        {"rank": pl.Int64, "group": pl.String, "listed_size": pl.Int64, "lowest": pl.Int64},
-        orient="row",
-    ).unique(["rank", "group"], keep="first", maintain_order=True)
+    calls = _with_borrowed_arguments(launch, world_size)
+    listed = launch.groups.select("rank", "lowest", group="name", listed_size="size").unique(
+        ["rank", "group"], keep="first", maintain_order=True
+    )
     # A rank whose groups all hold every rank has no other group to put an unnamed call on.
     only_world = (
         listed.group_by("rank")
@@ -49,47 +46,45 @@ def with_groups(ranks: Sequence[RankCalls], world_size: int) -> pl.DataFrame:
     )
 
 
-def _with_borrowed_arguments(ranks: Sequence[RankCalls], world_size: int) -> list[pl.DataFrame]:
-    """Each rank's calls. torch sometimes records no collective arguments on one rank: it then
-    takes them, group by group, from a fellow member that made the same calls in the same order."""
-    bare = [own.calls["group"].null_count() == own.calls.height > 0 for own in ranks]
-    if all(bare) or not any(bare):
-        return [own.calls for own in ranks]
-    donors = defaultdict[str, list[RankCalls]](list)
-    world_groups = set()
-    for own in ranks:
-        for name, size in own.calls.select("group", "group_size").unique().iter_rows():
-            if name is not None:
-                donors[name].append(own)
-                world_groups |= {name} if size == world_size else set()
-    return [
-        _borrow(own, donors, world_groups) if is_bare else own.calls
-        for own, is_bare in zip(ranks, bare, strict=True)
-    ]
+def _with_borrowed_arguments(launch: RankCalls, world_size: int) -> pl.DataFrame:
+    """torch sometimes records no collective arguments on one rank. That rank then takes them,
+    group by group, from a fellow member that made the same calls in the same order."""
+    named = launch.calls["rank", "group", "group_size"].drop_nulls("group")
+    named = named.unique(maintain_order=True)
+    is_bare = ~pl.col("rank").is_in(named["rank"].implode())
+    if named.is_empty() or (bare := launch.calls.filter(is_bare)).is_empty():
+        return launch.calls
+    world_groups = set(named.filter(group_size=world_size)["group"])
+    donors = dict(named.group_by("group").agg("rank").iter_rows())
+    lowest = defaultdict[int, dict[str, int | None]](dict)
+    for rank, name, first in launch.groups["rank", "name", "lowest"].iter_rows():
+        lowest[rank][name] = first
 
-
-def _borrow(
-    bare: RankCalls, donors: dict[str, list[RankCalls]], world_groups: set[str]
-) -> pl.DataFrame:
-    calls = _in_enqueue_order(bare)
-    lowest = {name: first for name, _, first in bare.groups}
-    for name in sorted(world_groups | lowest.keys()):
-        fellows = (own for own in donors.get(name, ()) if _is_in(own, name, lowest.get(name)))
-        if (donor := next(fellows, None)) is None:
-            continue
-        theirs = _in_enqueue_order(donor)
-        if theirs["collective"].equals(calls["collective"]):
-            taken = pl.lit(theirs["group"] == name) & ~IS_POINT_TO_POINT
-            calls = calls.with_columns(
-                pl.when(taken).then(theirs[key]).otherwise(key).alias(key) for key in _ARGUMENTS
+    def borrow(rank: int, calls: pl.DataFrame) -> pl.DataFrame:
+        for name in sorted(world_groups | lowest[rank].keys()):
+            own = lowest[rank].get(name)
+            fellows = (
+                each
+                for each in donors.get(name, ())
+                if own is None or lowest[each].get(name) in (None, own)
             )
-    return calls
+            if (donor := next(fellows, None)) is not None:
+                calls = _borrow(calls, _in_enqueue_order(launch.calls.filter(rank=donor)), name)
+        return calls
+
+    by_rank = _in_enqueue_order(bare).partition_by("rank", as_dict=True)
+    borrowed = (borrow(rank, calls) for (rank,), calls in by_rank.items())
+    return pl.concat([launch.calls.filter(~is_bare), *borrowed], rechunk=True)
 
 
-def _in_enqueue_order(own: RankCalls) -> pl.DataFrame:
-    return own.calls.sort("device", pl.coalesce("launch_ns", "start_ns"), "call")
+def _borrow(calls: pl.DataFrame, theirs: pl.DataFrame, group: str) -> pl.DataFrame:
+    if not theirs["collective"].equals(calls["collective"]):
+        return calls
+    taken = pl.lit(theirs["group"] == group) & ~IS_POINT_TO_POINT
+    return calls.with_columns(
+        pl.when(taken).then(theirs[key]).otherwise(key).alias(key) for key in _ARGUMENTS
+    )
 
 
-def _is_in(own: RankCalls, name: str, lowest: int | None) -> bool:
-    others = {first for group, _, first in own.groups if group == name} - {None, lowest}
-    return lowest is None or not others
+def _in_enqueue_order(calls: pl.DataFrame) -> pl.DataFrame:
+    return calls.sort("device", pl.coalesce("launch_ns", "start_ns"), "call")

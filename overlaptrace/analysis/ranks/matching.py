@@ -26,7 +26,6 @@ from overlaptrace.analysis.ranks.series import (
 )
 from overlaptrace.model.trace import DURATION
 from overlaptrace.model.warnings import Code, TraceWarning
-from overlaptrace.support.grouping import grouped
 from overlaptrace.support.lookup import numbers_of
 from overlaptrace.support.text import count_of
 
@@ -75,11 +74,13 @@ class Matching:
 
 
 def match_ranks(
-    ranks: Sequence[RankCalls], world_size: int | None, *, emulated: bool = False
+    batches: Sequence[RankCalls], world_size: int | None, *, emulated: bool = False
 ) -> Matching:
-    """Joins the `rank_calls` of every rank of every launch."""
+    """Joins the `rank_calls` of all batches."""
     frames, clocks = [], dict[tuple[int, int], Clock]()
-    for launch, own in sorted(grouped(ranks, lambda each: each.launch).items()):
+    every = [pl.concat(own, rechunk=True) for own in zip(*batches, strict=True)]
+    for launch in every[0]["launch"].unique().sort():
+        own = RankCalls(*(table.filter(launch=launch) for table in every))
         calls, own_clocks = _match_launch(own, world_size or 1)
         frames.append(_each_on_its_own(calls) if emulated else calls)
         clocks |= {(launch, rank): clock for rank, clock in own_clocks.items()}
@@ -95,17 +96,16 @@ def _each_on_its_own(calls: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _match_launch(
-    ranks: Sequence[RankCalls], world_size: int
-) -> tuple[pl.DataFrame, dict[int, Clock]]:
+def _match_launch(launch: RankCalls, world_size: int) -> tuple[pl.DataFrame, dict[int, Clock]]:
     # One process may drive several GPUs, each of which is then a member.
-    recorded = sum(max(own.calls["device"].n_unique(), 1) for own in ranks)
+    members = launch.calls.select("rank", "device").unique()
+    recorded = members.height + launch.ranks.height - members["rank"].n_unique()
     world_size = max(world_size, recorded)
-    calls = with_reasons(with_groups(ranks, world_size), recorded, world_size)
+    calls = with_reasons(with_groups(launch, world_size), recorded, world_size)
     times = Times(*(numbers_of(calls[key]) for key in ("start_ns", "end_ns", "step")))
     series = [*collective_series(calls, times, recorded), *transfer_series(calls, times)]
     series = [each for each in series if each.partners.size]
-    clocks = _clocks(ranks, calls, times, series)
+    clocks = _clocks(launch, calls, times, series)
     placed = pl.DataFrame(
         [(rank, clock.offset_ns, clock.reference) for rank, clock in clocks.items()],
         dict.fromkeys(("rank", "offset_ns", "reference"), pl.Int64),
@@ -117,14 +117,14 @@ def _match_launch(
 
 
 def _clocks(
-    ranks: Sequence[RankCalls], calls: pl.DataFrame, times: Times, series: Sequence[Series]
+    launch: RankCalls, calls: pl.DataFrame, times: Times, series: Sequence[Series]
 ) -> dict[int, Clock]:
     """Collectives of known groups are trusted first, then transfers, then unknown groups.
 
     The waiting in calls that have a root places the ranks that these leave apart.
     """
     owners, on_cpu = calls["rank"].to_numpy(), calls["device"].null_count() > 0
-    firsts = {own.rank: own.first_ns or 0 for own in ranks}
+    firsts = {rank: first or 0 for rank, first in launch.ranks["rank", "first_ns"].iter_rows()}
 
     def pairs_of(chosen: Iterable[Series]) -> dict[tuple[int, int], Pairs]:
         found = defaultdict[tuple[int, int], list[Pairs]](list)

@@ -23,7 +23,7 @@ from overlaptrace.analysis.graph.building.tables import Tables, lie_in, tables_o
 from overlaptrace.analysis.graph.edges import NONE
 from overlaptrace.analysis.overlap.figures import timeline_figures
 from overlaptrace.analysis.overlap.timeline import Timelines
-from overlaptrace.analysis.ranks.calls import BatchCalls, batch_calls
+from overlaptrace.analysis.ranks.calls import RankCalls, rank_calls
 from overlaptrace.model.results import RankFigures
 from overlaptrace.support.arrays import lines_in
 from overlaptrace.support.lookup import numbers_in
@@ -36,7 +36,7 @@ _AS_CATEGORIES = pl.col(pl.String).cast(pl.Categorical)
 class BatchGraph:
     """The frames of `Program`. Here they refer to their `owner`'s own lines, on its own clock."""
 
-    calls: BatchCalls
+    calls: RankCalls
     figures: list[RankFigures]
     ranks: pl.DataFrame
     """`launch`, `rank`, `first_row`, `waits_recorded`, how many `bounds` its steps have, and
@@ -66,7 +66,7 @@ def batch_graph(timelines: Timelines) -> BatchGraph:
     lines = (by_rank(table, len(rows)) for table in (moments, tables.steps, tables.waits))
     ranks = list(map(_rank, rows, *lines))
     graph = BatchGraph(
-        calls=batch_calls(timelines),
+        calls=rank_calls(timelines),
         figures=timeline_figures(timelines),
         ranks=tables.ranks.select("launch", "rank").hstack(pl.DataFrame([r.facts for r in ranks])),
         rows=_rows(tables, stacked([each.rows for each in ranks])),

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.analysis.graph.building.batch_graph import batch_graph
-from overlaptrace.analysis.graph.building.parts import Parts, RankFacts
+from overlaptrace.analysis.graph.building.parts import Parts
 from overlaptrace.analysis.graph.chains import Chains
 from overlaptrace.analysis.graph.derivation import chains_of, edges_of
 from overlaptrace.analysis.graph.edges import GPU, NONE, Basis, Edges, Kind, Mask
@@ -38,7 +38,7 @@ def join_ranks(parts: Parts, source: Source, warnings: Sequence[TraceWarning] = 
     """Builds the job's graph, and empties `parts`."""
     matching = match_ranks(parts.calls, source.world_size, emulated=bool(source.emulation))
     parts.calls.clear()
-    program = _stacked(parts, _ranks(parts.ranks, matching))
+    program = _stacked(parts, _ranks(pl.concat(parts.ranks), matching))
     program.rows = _with_collectives(program.rows, program.ranks, matching)
     if source.step_kind is not None:
         matching = _in_steps(matching, program)
@@ -84,12 +84,10 @@ def _in_steps(matching: Matching, program: Program) -> Matching:
     return replace(matching, calls=kept)
 
 
-def _ranks(facts: Sequence[RankFacts], matching: Matching) -> pl.DataFrame:
+def _ranks(ranks: pl.DataFrame, matching: Matching) -> pl.DataFrame:
     """Each launch's clock starts just before the first thing that any of its ranks did."""
-    offsets = [matching.clocks[each.launch, each.rank].offset_ns for each in facts]
-    ranks = pl.DataFrame(facts, RankFacts._fields, orient="row").hstack(
-        [pl.Series("offset", offsets)]
-    )
+    offsets = [matching.clocks[key].offset_ns for key in ranks["launch", "rank"].iter_rows()]
+    ranks = ranks.with_columns(offset=pl.Series(offsets))
     shift = pl.col("offset") - (pl.col("first_ns") + pl.col("offset")).min().over("launch") + 1
     return ranks.with_columns(shift_ns=shift).drop("offset", "first_ns")
 

@@ -1,7 +1,6 @@
 """Collects the batches' parts of a graph as they arrive, until they can be joined."""
 
 from collections import defaultdict
-from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -14,21 +13,11 @@ from overlaptrace.support.lookup import compacted
 _TABLES = ("rows", "moments", "steps", "ranges", "waits", "host_waits")
 
 
-class RankFacts(NamedTuple):
-    launch: int
-    rank: int
-    first_ns: int
-    """When the first of its nodes happened."""
-    bounds: int
-    first_row: int
-    waits_recorded: bool
-
-
 class Parts:
     """Each `take` hands something over for good, so that a large job is never held twice."""
 
     def __init__(self) -> None:
-        self.ranks: list[RankFacts] = []
+        self.ranks: list[pl.DataFrame] = []
         self.calls: list[RankCalls] = []
         self.figures: list[RankFigures] = []
         self.counts = defaultdict[str, list[int]](list)
@@ -36,8 +25,8 @@ class Parts:
         self._tables = defaultdict[str, list[pl.DataFrame]](list)
 
     def add(self, part: BatchGraph) -> None:
-        self.ranks += map(RankFacts._make, part.ranks.select(RankFacts._fields).iter_rows())
-        self.calls += part.calls.by_rank()
+        self.ranks.append(part.ranks)
+        self.calls.append(part.calls)
         self.figures += part.figures
         for name in _TABLES:
             frame = getattr(part, name)
@@ -46,7 +35,7 @@ class Parts:
 
     def take_table(self, name: str) -> pl.DataFrame:
         """The ranks' frames as one, with `owner`."""
-        owners = np.repeat(np.arange(len(self.ranks), dtype=np.int32), self.counts[name])
+        owners = np.arange(len(self.counts[name]), dtype=np.int32).repeat(self.counts[name])
         return _stacked(self._tables.pop(name)).with_columns(owner=owners)
 
 
