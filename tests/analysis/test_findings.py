@@ -188,6 +188,20 @@ def test_all_reduces_between_the_gemms_of_every_layer_are_not_gradients(stake):
     assert stake(builder, "late_gradient_all_reduce") == 0
 
 
+def test_one_all_reduce_after_each_backward_pass_is_no_layers(stake):
+    builder = Builder().step(1, -100, 0)
+    for batch in range(4):
+        start, host = 800 * batch, 20 * batch - 95
+        builder.range("forward", host, host + 3).kernel(GEMM, start, start + 300, launch=host + 1)
+        builder.range("backward", host + 4, host + 7)
+        builder.kernel(GEMM, start + 300, start + 600, launch=host + 5)
+        gradients = message("allreduce", MB)
+        builder.kernel(ALL_REDUCE, start + 600, start + 800, launch=host + 9, args=gradients)
+    builder.kernel(ADAM, 3200, 3250, launch=-5)
+    assert stake(builder, "blocking_all_reduce") == 0
+    assert stake(builder, "redundant_reductions") == 600
+
+
 def test_a_reduce_scatter_before_the_optimiser_carries_gradients(stake):
     builder = Builder().kernel(GEMM, 0, 500).kernel(REDUCE_SCATTER, 500, 900).kernel(ADAM, 900, 950)
     assert stake(builder, "late_gradient_all_reduce") == 400

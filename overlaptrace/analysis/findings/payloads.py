@@ -77,7 +77,11 @@ def with_payloads(calls: pl.DataFrame, devices: Devices) -> pl.DataFrame:
 def _are_activations(may_be: pl.Expr) -> pl.Expr:
     """Activations have one size in every layer, and gradients do not."""
     alike = may_be.sum().over(*_GROUP, "bytes")
-    between = (may_be & pl.col("is_between")).sum().over(*_GROUP, "bytes")
+    # What stands between a backward pass and the next forward pass is between no two layers.
+    ends_a_pass = (pl.col("last_phase") == "backward") & (pl.col("next_phase") == "forward")
+    between = (
+        (may_be & pl.col("is_between") & ~ends_a_pass.fill_null(False)).sum().over(*_GROUP, "bytes")
+    )
     is_usual = (2 * alike >= may_be.sum().over(_GROUP)) & (2 * between >= alike)
     return may_be & (pl.col("axis").eq_missing("tp") | ((alike >= FEWEST_CALLS) & is_usual))
 
