@@ -11,7 +11,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Unpack, cast
 
-from overlaptrace.analysis.overlap.saved import load_result
 from overlaptrace.model.comparison import Comparison, GateResult
 from overlaptrace.model.explanation import Explanation
 from overlaptrace.model.job import Job, LoadedJob
@@ -21,6 +20,7 @@ from overlaptrace.model.settings import Settings
 from overlaptrace.runs.discovery import is_saved_result, split_variants
 from overlaptrace.settings import load_settings, override, parse_settings
 from overlaptrace.support.errors import InputError
+from overlaptrace.support.imports import needed_soon
 from overlaptrace.support.text import count_of
 from overlaptrace.tables.job import open_job
 
@@ -80,7 +80,10 @@ def analyze(
     if _loaded(sources, step_marker) is None:
         sources = tuple(paths := paths_of(sources))
         if len(paths) == 1 and is_saved_result(paths[0]):
+            from overlaptrace.analysis.overlap.saved import load_result
+
             return load_result(paths[0])
+    needed_soon("overlaptrace.analysis.overlap.summary")
     with _job(sources, step_marker, settings, client, host=False) as job:
         from overlaptrace.analysis.overlap.summary import analyze_job
 

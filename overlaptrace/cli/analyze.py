@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from overlaptrace.cli.common import PATH, format_option, print_result, reading_options
+from overlaptrace.support.imports import needed_soon
 
 if TYPE_CHECKING:
     from overlaptrace.model.results import Analysis
@@ -28,6 +29,7 @@ def command(
     """
     from overlaptrace.api import analyze
 
+    needed_soon("overlaptrace.output.analysis.figures", "overlaptrace.output.render.terminal")
     print_analysis(analyze(paths, settings=settings), paths, output_format, every_row)
 
 

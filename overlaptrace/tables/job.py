@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib import import_module
 from itertools import chain, groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -26,6 +25,7 @@ from overlaptrace.runs.discovery import Inputs, discover
 from overlaptrace.runs.likeness import pairs_to_compare, refuse_unlike
 from overlaptrace.runs.placement import Capture, Launch, every_capture, place_files
 from overlaptrace.runs.source import CaptureFacts, describe
+from overlaptrace.support.imports import import_needed, needed_soon
 from overlaptrace.support.progress import listener
 from overlaptrace.tables.storage import cache
 from overlaptrace.tables.storage.packing import BATCH_BYTES, BATCH_EVENTS, packed
@@ -261,9 +261,10 @@ def _store_here(
 def _read_apart(file: TraceFile, options: ReadOptions, jobs: int) -> list[RawProcess]:
     def segment_map(function: Callable[[Any], _T], segments: Iterable[Any]) -> Iterable[_T]:
         results = pool.map_at_once(function, segments)
-        import_module(_TASKS)
+        import_needed()
         return results
 
+    needed_soon(_TASKS, "numpy.ma")  # polars imports that for its first array.
     with ProcessPool(min(jobs, _plain_size(file) // _SHARE_BYTES + 1)) as pool:
         return read_file(file, replace(options, segment_map=segment_map))
 

@@ -14,9 +14,9 @@ from overlaptrace.parsers.chrome.scanner import Scanner
 from overlaptrace.parsers.content import ByteStream
 from overlaptrace.support.errors import InputError
 
-SEGMENT_BYTES = 8 << 20
+SEGMENT_BYTES = 6 << 20
 # Enough to spread a collector's fixed costs, and few enough to stay in the processor's cache.
-_BATCH_EVENTS = 1000
+_BATCH_EVENTS = 4000
 
 C = TypeVar("C", bound=Collector)
 

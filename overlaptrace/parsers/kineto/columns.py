@@ -16,7 +16,15 @@ from overlaptrace.parsers.chrome.events import ABSENT
 from overlaptrace.parsers.chrome.repair import decode_args
 from overlaptrace.parsers.collectives import collective_of
 from overlaptrace.parsers.kineto import events as kinds
-from overlaptrace.parsers.kineto.events import Args, ExactEvent, HostArgs, KinetoEvent, Shapes
+from overlaptrace.parsers.kineto.events import (
+    DeviceArgs,
+    ExactEvent,
+    HostArgs,
+    KinetoEvent,
+    MessageArgs,
+    Shapes,
+    SyncArgs,
+)
 from overlaptrace.parsers.runtime_calls import call_kind
 from overlaptrace.parsers.sizes import byte_count, input_bytes, natural
 
@@ -127,7 +135,7 @@ def id_number(identifier: _Id) -> int:
     return int(digits[1]) if digits else zlib.crc32(identifier.encode())
 
 
-def _devices(events: list[KinetoEvent], args: list[Args]) -> list[int]:
+def _devices(events: list[KinetoEvent], args: list[DeviceArgs] | list[SyncArgs]) -> list[int]:
     return _or_from([each.device for each in args], (event.pid for event in events))
 
 
@@ -210,10 +218,13 @@ class Columns:
 
     def _add_work(self, events: list[KinetoEvent]) -> None:
         activity = kinds.WORK_CATEGORIES[kinds.category_of(events[0].cat)]
-        args, damaged = decode_args(events, Args)
+        args, damaged = decode_args(events, DeviceArgs)
         self.repaired += damaged
         if activity == "kernel":
-            self._add_messages(activity, args)
+            rows = [row for row, each in enumerate(args) if each.collective is not None]
+            messages, damaged = decode_args([events[row] for row in rows], MessageArgs)
+            self.repaired += damaged
+            self._add_messages(activity, zip(rows, messages, strict=True))
             self.kernel_sources |= {
                 (e.pid, a.rank, a.device) for e, a in zip(events, args, strict=True)
             }
@@ -250,9 +261,9 @@ class Columns:
             self._note_op_sources(events)
         if self.detail.autograd:
             self._add_autograd(events)
-        args, _ = decode_args(bare, Args)
+        args, _ = decode_args(bare, MessageArgs)
         if described := [row for row, each in enumerate(args) if each.collective is not None]:
-            self._add_messages("messages", [args[row] for row in described])
+            self._add_messages("messages", enumerate(args[row] for row in described))
             self._add_host_rows("messages", [bare[row] for row in described])
 
     def _note_op_sources(self, ops: list[KinetoEvent]) -> None:
@@ -291,7 +302,7 @@ class Columns:
             numbers = (each if type(each) is int else natural(each) for each in values)
             return [ABSENT if each in (None, _NO_STREAM) else each or 0 for each in numbers]
 
-        args, _ = decode_args(events, Args)
+        args, _ = decode_args(events, SyncArgs)
         self._add_rows(
             "syncs" if kinds.category_of(events[0].cat) == kinds.SYNC else "records",
             events,
@@ -302,14 +313,14 @@ class Columns:
             on_correlation=known([each.on_correlation for each in args]),
         )
 
-    def _add_messages(self, table: str, args: list[Args]) -> None:
+    def _add_messages(self, table: str, described: Iterable[tuple[int, MessageArgs]]) -> None:
+        """`described` counts from the first of the rows that are about to be added."""
         rows = self.tables[table]
-        for row, each in enumerate(args, len(rows)):
-            if each.collective is not None:
-                rows.messages.append(message := _message(row, each))
-                if message.group is not None:
-                    description, ranks = _text(each.group_description), _text(each.group_ranks)
-                    self.groups.add((message.group, description, message.group_size, ranks))
+        for row, args in described:
+            rows.messages.append(message := _message(len(rows) + row, args))
+            if message.group is not None:
+                description, ranks = _text(args.group_description), _text(args.group_ranks)
+                self.groups.add((message.group, description, message.group_size, ranks))
 
     def _note_pid(self, events: list[KinetoEvent]) -> None:
         if self.pid < 0:
@@ -354,7 +365,7 @@ def _message_bytes(event: KinetoEvent) -> int:
     return ABSENT if size is None else size
 
 
-def _message(row: int, args: Args) -> Message:
+def _message(row: int, args: MessageArgs) -> Message:
     collective = collective_of(_text(args.collective) or "")
     fills_output = collective in ("all_gather", "gather", "recv")
     elements = args.elements_out if fills_output else args.elements_in

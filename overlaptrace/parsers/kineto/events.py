@@ -47,7 +47,7 @@ class Dimensions(Struct, array_like=True, frozen=True, gc=False):
 
 
 class HostArgs(Struct, gc=False):
-    """All that is needed of most ops and calls. Every field slows the search for every key."""
+    """Of an op or a call. Each kind has a struct of its own, as every field slows every key."""
 
     correlation: int = ABSENT
     rank: int | str | None = None
@@ -61,8 +61,8 @@ class Shapes(Struct, gc=False):
     types: Any = field(default=None, name="Input type")
 
 
-class Args(Struct, gc=False):
-    """The rare fields are untyped: writers disagree on them, and they are checked on use."""
+class DeviceArgs(Struct, gc=False):
+    """Of a kernel, a copy or a memset."""
 
     device: int = ABSENT
     stream: int = ABSENT
@@ -71,6 +71,12 @@ class Args(Struct, gc=False):
     block: Dimensions = Dimensions(0)
     bytes: int = ABSENT
     rank: int | str | None = None
+    collective: Any = field(default=None, name="Collective name")
+
+
+class MessageArgs(Struct, gc=False):
+    """These are untyped: writers disagree on them, and they are checked on use."""
+
     collective: Any = field(default=None, name="Collective name")
     elements_in: Any = field(default=None, name="In msg nelems")
     elements_out: Any = field(default=None, name="Out msg nelems")
@@ -82,6 +88,12 @@ class Args(Struct, gc=False):
     destination: Any = field(default=None, name="Dst Rank")
     group_size: Any = field(default=None, name="Group size")
     seq: Any = field(default=None, name="Seq")
+
+
+class SyncArgs(Struct, gc=False):
+    device: int = ABSENT
+    stream: int = ABSENT
+    correlation: int = ABSENT
     on_stream: Any = field(default=None, name="wait_on_stream")
     on_correlation: Any = field(default=None, name="wait_on_cuda_event_record_corr_id")
 

@@ -5,7 +5,7 @@ and what kind of compute it is. The patterns are all in `kernel_rules.toml`.
 import re
 import tomllib
 from collections.abc import Collection, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,9 +49,7 @@ class _RulesFile(msgspec.Struct):
     communication_words: str
 
 
-@cache
-def _rules_file() -> _RulesFile:
-    return msgspec.convert(tomllib.loads(RULES_FILE.read_text(encoding="utf-8")), _RulesFile)
+_RULES = msgspec.convert(tomllib.loads(RULES_FILE.read_text(encoding="utf-8")), _RulesFile)
 
 
 class _Name(NamedTuple):
@@ -75,7 +73,7 @@ def _matching_rules(name: str) -> list[_BuiltInRule]:
     parsed = _parse(name)
     return [
         rule
-        for rule in _rules_file().rules
+        for rule in _RULES.rules
         if re.search(rule.pattern, parsed.family) and re.search(rule.template, parsed.template)
     ]
 
@@ -83,7 +81,7 @@ def _matching_rules(name: str) -> list[_BuiltInRule]:
 @lru_cache(maxsize=8192)
 def _company(name: str) -> frozenset[str]:
     """The rules' `beside` patterns that a kernel of this name satisfies."""
-    patterns = {rule.beside for rule in _rules_file().rules if rule.beside}
+    patterns = {rule.beside for rule in _RULES.rules if rule.beside}
     return frozenset(each for each in patterns if re.search(each, _parse(name).family))
 
 
@@ -107,7 +105,7 @@ def _classify(name: str, user_rules: Sequence[Rule], company: Collection[str]) -
 def category_of(name: str) -> str:
     """What a compute kernel or op does: `gemm`, `attention`, `norm` and so on, or `other`."""
     words = _WORD_BREAK.sub(" ", _parse(name).function).lower()
-    matches = (each for each in _rules_file().categories if re.search(each.pattern, words))
+    matches = (each for each in _RULES.categories if re.search(each.pattern, words))
     return next((each.name for each in matches), "other")
 
 
@@ -119,7 +117,7 @@ def categories_of(names: pl.Series) -> pl.Series:
 
 @lru_cache(maxsize=8192)
 def _copy_marks(name: str) -> tuple[bool, ...]:
-    patterns = _rules_file().copies
+    patterns = _RULES.copies
     return tuple(bool(re.search(patterns[key], name)) for key in ("peer", "device", "push", "pull"))
 
 
@@ -184,7 +182,7 @@ def likely_communication(rows: pl.DataFrame) -> tuple[str, ...]:
 
     def likelihood(row: tuple[str, int, bool, int | None]) -> tuple[int, int, str]:
         name, time, aside, grid = row
-        says_so = bool(re.search(_rules_file().communication_words, short_name(name)))
+        says_so = bool(re.search(_RULES.communication_words, short_name(name)))
         return 3 * says_so + 2 * aside + (grid is not None and grid <= 64), time, name
 
     ranked = sorted(totals.iter_rows(), key=likelihood, reverse=True)

@@ -5,6 +5,7 @@ other would not be safe to fork. There loky starts them afresh, which unlike mul
 needs no guard in the user's script.
 """
 
+import gc
 import math
 import multiprocessing
 import os
@@ -98,6 +99,7 @@ def _begin(parent: int) -> None:
             time.sleep(0.5)
         os._exit(1)
 
+    gc.freeze()  # A collection would make a fork copy all of its parent's objects.
     os.environ.update(_ENVIRONMENT)
     # A large trace is no leak. loky would replace the process, and has read its variable by now.
     process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
