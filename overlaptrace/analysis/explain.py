@@ -36,7 +36,7 @@ from overlaptrace.model.results import Analysis
 from overlaptrace.model.settings import Settings
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.support.lookup import as_text, take
-from overlaptrace.support.text import percent
+from overlaptrace.support.text import percent, shell_path
 
 _NOTABLE_SHARE = 0.05
 
@@ -99,7 +99,6 @@ def predict_command(
     kind: str | None = None,
 ) -> list[str]:
     """The words that run `predict` on this input, as it was read here."""
-    names = [f"./{path}" if str(path).startswith("-") else str(path) for path in paths]
     marker = [] if settings.step_marker is None else ["--step-marker", settings.step_marker]
     of_kind = f"{kind}=" if kind else ""
     step = (
@@ -110,7 +109,7 @@ def predict_command(
         if unprofiled_step_ns
         else []
     )
-    return ["overlaptrace", "predict", *names, *marker, *step]
+    return ["overlaptrace", "predict", *map(shell_path, paths), *marker, *step]
 
 
 def read_job(job: Job) -> Reading:
