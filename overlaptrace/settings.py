@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 
-from overlaptrace.model.settings import Settings
+from overlaptrace.model.settings import NamedSettings, Settings
 from overlaptrace.parsers.content import read_text
 from overlaptrace.support.errors import InputError, unknown_name
 
@@ -26,7 +26,7 @@ def load_settings(path: str | os.PathLike[str] | None = None) -> Settings:
             raise InputError.about(
                 path, "bad_settings", "it has no [tool.overlaptrace] table.", "Add one."
             )
-        return found
+        return NamedSettings(**msgspec.structs.asdict(found), config=os.fspath(path))
     here = Path.cwd()
     for folder in (here, *here.parents):
         for name in (SETTINGS_NAME, _PYPROJECT):

@@ -33,7 +33,7 @@ from overlaptrace.analysis.user_code import Stacks, exposed_in, rank_stacks, wit
 from overlaptrace.model.explanation import Cause, ComputeTime, Explanation
 from overlaptrace.model.job import Job
 from overlaptrace.model.results import Analysis
-from overlaptrace.model.settings import Settings
+from overlaptrace.model.settings import NamedSettings, Settings
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.support.lookup import as_text, take
 from overlaptrace.support.text import percent, shell_path
@@ -100,6 +100,7 @@ def predict_command(
 ) -> list[str]:
     """The words that run `predict` on this input, as it was read here."""
     marker = [] if settings.step_marker is None else ["--step-marker", settings.step_marker]
+    config = ["--config", settings.config] if isinstance(settings, NamedSettings) else []
     of_kind = f"{kind}=" if kind else ""
     step = (
         [
@@ -109,7 +110,7 @@ def predict_command(
         if unprofiled_step_ns
         else []
     )
-    return ["overlaptrace", "predict", *map(shell_path, paths), *marker, *step]
+    return ["overlaptrace", "predict", *map(shell_path, paths), *marker, *config, *step]
 
 
 def read_job(job: Job) -> Reading:

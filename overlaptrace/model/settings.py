@@ -70,3 +70,9 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         if self.step_marker is not None:
             _check_pattern("step marker", self.step_marker)
+
+
+class NamedSettings(Settings, frozen=True, kw_only=True):
+    """Those of a file that the user named, which a command that we print must name too."""
+
+    config: str

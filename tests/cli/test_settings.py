@@ -1,8 +1,12 @@
+import json
+import shlex
+
 import pytest
 
 from overlaptrace import InputError
 from overlaptrace.settings import load_settings, override
 from overlaptrace.support.units import time_ns
+from tests.traces import GEMM, Builder, cli
 
 
 def test_the_nearest_file_wins_and_flags_win_over_it(tmp_path, monkeypatch):
@@ -41,3 +45,16 @@ def test_settings_as_editors_save_them(tmp_path, encoding):
     (tmp_path / "my.toml").write_bytes(text.encode(encoding))
     gate = load_settings(tmp_path / "my.toml").gate
     assert (time_ns(gate.time_floor), time_ns(gate.max_exposed)) == (20_000, 3_000_000)
+
+
+def test_a_findings_command_reads_the_trace_as_explain_did(tmp_path):
+    (tmp_path / "my rules.toml").write_text(
+        '[[rules]]\npattern = "my_gather"\ncollective = "all_gather"'
+    )
+    builder = Builder().step(1, -10, 0).kernel("my_gather", 0, 200, stream=20, launch=-8)
+    builder.wait(7, on=20).kernel(GEMM, 202, 700, launch=-5)
+    given = [builder.write(tmp_path / "t.json"), "--config", tmp_path / "my rules.toml"]
+    explained = cli("explain", *given, "--format", "json")
+    finding = json.loads(explained.stdout)["findings"][0]
+    predicted = cli(*shlex.split(finding["command"])[1:], "--format", "json")
+    assert json.loads(predicted.stdout)["gain_ns"] == finding["predicted_gain_ns"] > 0
