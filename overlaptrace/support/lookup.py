@@ -61,18 +61,6 @@ def is_all_null(column: pl.Series) -> bool:
     return column.null_count() == len(column)
 
 
-def values_at(column: pl.Series, rows: Ints) -> pl.Series:
-    """As `column.gather`, but without a query plan, which costs a small rank more than the work."""
-    return column.rechunk()[pl.Series(rows.astype(np.uint32))]
-
-
-def rows_where(frame: pl.DataFrame, mask: pl.Series) -> pl.DataFrame:
-    """As `frame.filter`, without a query plan, and without a copy if all rows stay."""
-    if mask.sum() == frame.height:
-        return frame
-    return pl.DataFrame([column.filter(mask) for column in frame])
-
-
 def _nulls(like: pl.Series, count: int) -> pl.Series:
     """Nulls made this way take no memory."""
     return pl.Series(like.name, [None], like.dtype).new_from_index(0, count)

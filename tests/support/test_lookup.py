@@ -3,7 +3,7 @@ import polars as pl
 from hypothesis import given
 from hypothesis import strategies as st
 
-from overlaptrace.support.lookup import as_text, compacted, look_up, rows_where, take
+from overlaptrace.support.lookup import as_text, compacted, encode, encode_as, look_up, take
 
 IDS = st.lists(st.none() | st.integers(-2, 9) | st.just(2**62))
 
@@ -16,15 +16,24 @@ def test_each_key_gets_the_first_row_that_has_it(known, keys):
 
 
 @given(st.lists(st.none() | st.text(max_size=20)), st.data())
-def test_rows_are_taken_and_filtered_across_chunks(texts, data):
+def test_rows_are_taken_across_chunks(texts, data):
     whole = pl.DataFrame({"text": texts}, {"text": pl.String})
     frame = pl.concat([whole[:2], whole[2:]], rechunk=False)
     rows = data.draw(st.lists(st.integers(-1, len(texts) - 1)))
     taken = take(frame, np.array(rows, np.int64))
     assert taken["text"].to_list() == [None if row < 0 else texts[row] for row in rows]
     assert taken.schema == frame.schema
-    kept = rows_where(frame, frame["text"] != "")
-    assert kept["text"].to_list() == [text for text in texts if text]
+
+
+@given(st.lists(st.none() | st.text("abAé", max_size=2)))
+def test_text_is_encoded_in_order(texts):
+    column = pl.Series(texts, dtype=pl.String)
+    values, codes = encode(column)
+    assert values == [None, *sorted(set(texts) - {None})]
+    assert [values[code] for code in codes] == texts
+    names, codes = encode_as(column, str.lower)
+    assert names == sorted(set(names))
+    assert [names[code] for code in codes] == [(text or "").lower() for text in texts]
 
 
 @given(st.lists(st.none() | st.sampled_from(["", "gemm", "a kernel with a long name"])))

@@ -33,20 +33,16 @@ def idle_by_activity(timelines: Timelines, host: HostStretches, graph: BatchGrap
     """
     causes, cause_of, idle = _causes(timelines, host, graph)
     among, starts, ends = idle.clip(host.starts, host.ends)
-    cause_of = cause_of[idle.ends.searchsorted(starts, "right")]
-    times = idle_times(timelines, host, ends - starts, among, cause_of)
+    lines = host.lines[among].with_columns(
+        cause=cause_of[idle.ends.searchsorted(starts, "right")], time_ns=ends - starts
+    )
+    times = idle_times(timelines, host, lines)
     times = times.filter(is_working(graph.figures)[times["at"].to_numpy()])
-    steps = timelines.host_steps[times["at"]]
+    steps = timelines.host_steps["timeline", "step"][times["at"]]
     return (
-        timelines.devices.select(DEVICE)[steps["timeline"]]
-        .hstack(causes[times["cause"]])
-        .select(
-            *DEVICE,
-            steps["step"],
-            *_CAUSE,
-            times["name"].cast(pl.Categorical).alias("range"),
-            times["time_ns"],
-        )
+        timelines.devices[DEVICE][steps["timeline"]]
+        .with_columns(steps["step"], *causes[times["cause"]])
+        .with_columns(range=times["name"].cast(pl.Categorical), time_ns=times["time_ns"])
     )
 
 
@@ -65,38 +61,36 @@ def _causes(
     timelines: Timelines, host: HostStretches, graph: BatchGraph
 ) -> tuple[pl.DataFrame, Ints, Spans]:
     """The causes, which of them each idle stretch has, and those stretches, which may touch."""
-    firsts = timelines.first_steps[:-1]
-    starts, ends = (own.reshape(2, -1) for own in timelines.windows)
-    whole = Spans(
-        np.minimum.reduceat(starts.min(axis=0), firsts),
-        np.maximum.reduceat(ends.max(axis=0), firsts),
-    )
-    gaps = rest = whole - timelines.busy
+    gaps = rest = timelines.stepped - timelines.busy
     stalls, parts = timelines.on_the_axis(graph.ranges.drop_nulls("activity")), []
     for cause, activity in enumerate(_STALLS):
         inside = Spans.of_rows(stalls.filter(activity=activity.value))
         own, rest = rest & inside, rest - inside
         parts.append((np.full(len(own), cause), own.starts, own.ends))
-    synchronised = _after_synchronising(timelines, host, graph, gaps)
-    calls = synchronised.group_by("call", "call_range").agg("gap").sort("call", "call_range")
-    causes = [
-        *((activity.value, None, None) for activity in _STALLS),
-        *((Activity.SYNCHRONIZATION.value, *own) for own in calls.drop("gap").iter_rows()),
-        *(
-            (activity.value, None, None)
-            for activity in (Activity.LAUNCH_OVERHEAD, Activity.HOST_WORK)
-        ),
-    ]
-    longest = np.where(timelines.devices["device"].is_null(), CPU.launch_ns, GPU.launch_ns)
-    is_short = gaps.ends - gaps.starts <= longest[whole.ends.searchsorted(gaps.starts, "right")]
-    of_gaps = len(causes) - 1 - is_short
-    for cause, own_gaps in enumerate(calls["gap"].to_list(), len(_STALLS)):
-        of_gaps[own_gaps] = cause
-    parts.append((of_gaps[gaps.ends.searchsorted(rest.starts, "right")], rest.starts, rest.ends))
+    others, of_gaps = _causes_of_gaps(timelines, host, graph, gaps)
+    of_the_rest = len(_STALLS) + of_gaps[gaps.ends.searchsorted(rest.starts, "right")]
+    parts.append((of_the_rest, rest.starts, rest.ends))
     cause_of, starts, ends = (np.concatenate(column) for column in zip(*parts, strict=True))
+    causes = [*((activity.value, None, None) for activity in _STALLS), *others]
     order = starts.argsort(kind="stable")
-    table = pl.DataFrame(causes, _CAUSE, orient="row")
-    return table, cause_of[order], Spans(starts[order], ends[order])
+    idle = Spans(starts[order], ends[order])
+    return pl.DataFrame(causes, _CAUSE, orient="row"), cause_of[order], idle
+
+
+def _causes_of_gaps(
+    timelines: Timelines, host: HostStretches, graph: BatchGraph, gaps: Spans
+) -> tuple[list[tuple[str | None, ...]], Ints]:
+    """The causes of what is no known stall, and which of them each gap has."""
+    found = _after_synchronising(timelines, host, graph, gaps)
+    found = found.group_by("call", "call_range").agg("gap").sort("call", "call_range")
+    causes = [(Activity.SYNCHRONIZATION.value, *call) for call in found.drop("gap").iter_rows()]
+    causes += [(each.value, None, None) for each in (Activity.LAUNCH_OVERHEAD, Activity.HOST_WORK)]
+    longest = np.where(timelines.devices["device"].is_null(), CPU.launch_ns, GPU.launch_ns)
+    timeline = timelines.stepped.ends.searchsorted(gaps.starts, "right")
+    of_gaps = found.height + (gaps.ends - gaps.starts > longest[timeline])
+    for cause, own in enumerate(found["gap"].to_list()):
+        of_gaps[own] = cause
+    return causes, of_gaps
 
 
 def _after_synchronising(

@@ -53,7 +53,8 @@ def breakdown_of(
         )
 
     starts, ends = stretches.starts, stretches.ends
-    idle = idle_times(timelines, stretches, ends - starts - timelines.busy.covered(starts, ends))
+    idle_ns = ends - starts - timelines.busy.covered(starts, ends)
+    idle = idle_times(timelines, stretches, stretches.lines.with_columns(cause=0, time_ns=idle_ns))
     return Breakdown(summed(_kernel_times(timelines), "name", "category"), summed(idle, "name"))
 
 
@@ -65,20 +66,12 @@ def is_working(figures: Sequence[RankFigures]) -> NDArray[np.bool_]:
     return np.concatenate(chosen)
 
 
-def idle_times(
-    timelines: Timelines,
-    stretches: HostStretches,
-    times: Ints,
-    among: Ints | slice = slice(None),
-    causes: Ints | int = 0,
-) -> pl.DataFrame:
-    """Sums idle `times` by `cause`, by the `name` of the host's range, and by the step (`at`).
+def idle_times(timelines: Timelines, stretches: HostStretches, lines: pl.DataFrame) -> pl.DataFrame:
+    """Sums idle time by `cause`, by the `name` of the host's range, and by the step (`at`).
 
-    There is a time for each of the stretches, or for each position in `among`.
+    `lines` are those of the stretches, or of parts of them, each with its `cause` and `time_ns`.
     """
-    lines = pl.DataFrame({"at": stretches.steps[among], "key": stretches.codes[among]})
-    lines = lines.with_columns(cause=causes, time_ns=times).filter(pl.col("time_ns") > 0)
-    lines = _largest(timelines, lines, len(stretches.names) - 1)
+    lines = _largest(timelines, lines.filter(pl.col("time_ns") > 0), len(stretches.names) - 1)
     return lines.with_columns(name=pl.Series(stretches.names).gather(lines["key"]))
 
 

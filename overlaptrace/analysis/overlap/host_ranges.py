@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from overlaptrace.analysis.overlap.timeline import NAME_WIDTH, Timelines
 from overlaptrace.model.results import BETWEEN_STEPS, NO_RANGE, OTHER_RANGES
@@ -28,9 +29,8 @@ class HostStretches:
 
     names: list[str]
     """Of the ranges, with `N` for each number. The last stands for several small ones."""
-    codes: Ints
-    """For each stretch, the position of its range's name."""
-    steps: Ints
+    lines: pl.DataFrame
+    """For each stretch, the position of its step (`at`) and of its range's name (`key`)."""
     starts: Ints
     ends: Ints
     _ranges: tuple[Ints, Ints, Ints]
@@ -50,10 +50,10 @@ def host_stretches(timelines: Timelines) -> HostStretches:
     window = np.repeat(np.arange(2 * count), last - first)
     piece = np.arange(len(window)) + np.repeat(last - np.cumsum(last - first), last - first)
     found = innermost(starts, ends, edges[piece])
+    is_between_steps = (found < 0) & (window < count)
     return HostStretches(
         [*names, NO_RANGE, BETWEEN_STEPS, OTHER_RANGES],
-        codes[found] + ((found < 0) & (window < count)),
-        window % count,
+        pl.DataFrame({"at": window % count, "key": codes[found] + is_between_steps}),
         edges[piece],
         edges[piece + 1],
         (codes, starts, ends),
@@ -80,14 +80,17 @@ def _driving_ranges(timelines: Timelines) -> pl.DataFrame:
     is_step, offsets = np.ones(ranges.height, bool), timelines.offsets[timelines.step_timelines]
     for key in ("start_ns", "end_ns"):
         is_step &= ranges[key].is_in((steps[key] + offsets).implode()).to_numpy()
+    return ranges.filter("is_label", _drives(timelines, ranges, is_step), ~pl.Series(is_step))
+
+
+def _drives(timelines: Timelines, ranges: pl.DataFrame, is_step: NDArray[np.bool_]) -> pl.Series:
+    """Whether each range is on such a thread. Where none is known, any may be."""
     owners, threads = numbers_in(ranges, "timeline", "thread")
-    of_rows = timelines.row_timelines, numbers_of(timelines.rows["thread"])
-    enqueuing = runs(*of_rows)
-    enqueuing = enqueuing[of_rows[1][enqueuing] != -1]
-    drivers = [
-        np.append(theirs[enqueuing], own[is_step])
-        for theirs, own in zip(of_rows, (owners, threads), strict=True)
-    ]
-    has_drivers = np.bincount(drivers[0], minlength=len(timelines)) > 0
-    drives = (lines_in(drivers, [owners, threads]) >= 0) | ~has_drivers[owners]
-    return ranges.filter(ranges["is_label"].to_numpy() & drives & ~is_step)
+    row_threads = numbers_of(timelines.rows["thread"])
+    rows = runs(timelines.row_timelines, row_threads)
+    rows = rows[row_threads[rows] != -1]
+    driven = np.append(timelines.row_timelines[rows], owners[is_step])
+    drivers = np.append(row_threads[rows], threads[is_step])
+    return pl.Series(
+        (lines_in([driven, drivers], [owners, threads]) >= 0) | ~np.isin(owners, driven)
+    )

@@ -236,6 +236,15 @@ class Timelines:
         )
         return starts, ends
 
+    @cached_property
+    def stepped(self) -> Spans:
+        """For each timeline, one stretch that holds all its `windows`."""
+        starts, ends = (own.reshape(2, -1) for own in self.windows)
+        return Spans(
+            np.minimum.reduceat(starts.min(axis=0), self.first_steps[:-1]),
+            np.maximum.reduceat(ends.max(axis=0), self.first_steps[:-1]),
+        )
+
 
 class Timeline(Timelines):
     """A single one, for drawing. All its times are on its rank's own clock."""

@@ -25,7 +25,7 @@ from overlaptrace.parsers.raw import (
     WORK,
     RawProcess,
 )
-from overlaptrace.support.lookup import positions, take, values_at
+from overlaptrace.support.lookup import positions, take
 
 ACTIVITIES = ("kernel", "memcpy", "memset")
 _LONGEST_MICROSECONDS = 1e13
@@ -78,7 +78,8 @@ def _frame(table: str, rows: Rows, base_ns: int, tables: Tables) -> pl.DataFrame
     if ts.max() > _EXACT_FLOAT_LIMIT and any((np.floor(each) != each).any() for each in (ts, dur)):
         tables.lost_precision = True
     start = _nanoseconds(ts) + (base_ns + integers.pop("fraction_ns", 0))
-    names = values_at(pl.Series("name", list(rows.names), pl.String), integers.pop("name"))
+    codes = pl.Series(integers.pop("name").astype(np.uint32))
+    names = pl.Series("name", list(rows.names), pl.String)[codes]
     series = [pl.Series("start_ns", start), pl.Series("end_ns", start + _nanoseconds(dur)), names]
     for name, values in integers.items():
         column = pl.Series(name, values)

@@ -30,7 +30,7 @@ from overlaptrace.parsers.nsight.tables import (
 from overlaptrace.parsers.raw import CALLS, NO_USABLE_TIME, RANGES, WORK, RawProcess
 from overlaptrace.parsers.reader import ReadOptions
 from overlaptrace.support.errors import InputError
-from overlaptrace.support.lookup import look_up, rows_where
+from overlaptrace.support.lookup import look_up
 from overlaptrace.support.text import count_of, duration
 
 _MOST_THREADS = 16
@@ -146,10 +146,7 @@ def _process(
     ranges, calls = _ranges(own.nvtx, work), _each_call_once(own.calls)
     untimed = Counter(work.select(NAME.filter(~_IS_TIMED)).to_series())
     untimed.update(ranges.filter(~_IS_TIMED & _IS_TASK)["name"])
-    work, ranges, graphs = (
-        rows_where(table, table.select(_IS_TIMED).to_series())
-        for table in (work, ranges, own.graphs)
-    )
+    work, ranges, graphs = (table.filter(_IS_TIMED) for table in (work, ranges, own.graphs))
     syncs = sync_rows(own.syncs, own.records, calls, work)
     work = with_messages(work, calls, ranges, communicators)
     if len(window := Spans.of_rows(ranges.filter(_IS_WINDOW))):

@@ -96,15 +96,11 @@ class Inference:
         late = np.flatnonzero(self._is_late & (self.loose == NONE))
         start, found = rows.start[late], np.full(len(late), NONE)
         nearest = np.full(len(late), max(_SMS_WINDOW_NS, rows.tolerances.follows_ns))
-        takes_sms, devices = (
-            rows.where(_HAS_GRID if rows.on_cpu else IS_NO_COPY),
-            rows.numbers("device"),
-        )
+        takes_sms = rows.where(_HAS_GRID if rows.on_cpu else IS_NO_COPY)
+        lanes, devices = rows.lane, rows.numbers("device")
         earliest_end = np.maximum(self._ready[late] + 1, start - rows.tolerances.follows_ns)
         for lane in rows.streams if len(late) else ():
-            is_beside = (rows.lane[late] != rows.lane[lane.start]) & (
-                devices[late] == devices[lane.start]
-            )
+            is_beside = (lanes[late] != lanes[lane.start]) & (devices[late] == devices[lane.start])
             ended = rows.last_ended(lane, start)
             running = np.minimum(np.where(ended == NONE, lane.start, ended + 1), lane.stop - 1)
             for kernel in (ended, running):

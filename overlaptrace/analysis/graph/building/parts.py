@@ -36,13 +36,7 @@ class Parts:
     def take_table(self, name: str) -> pl.DataFrame:
         """The ranks' frames as one, with `owner`."""
         owners = np.arange(len(self.counts[name]), dtype=np.int32).repeat(self.counts[name])
-        return _stacked(self._tables.pop(name)).with_columns(owner=owners)
-
-
-def _stacked(frames: list[pl.DataFrame]) -> pl.DataFrame:
-    """Empties `frames` into one, a column at a time."""
-    columns = pl.concat(frames, how="vertical_relaxed", rechunk=False).get_columns()
-    frames.clear()
-    for at, column in enumerate(columns):
-        columns[at] = compacted(column)
-    return pl.DataFrame(columns)
+        columns = pl.concat(self._tables.pop(name), rechunk=False).get_columns()
+        for at, column in enumerate(columns):  # One at a time, to free each as it is copied.
+            columns[at] = compacted(column)
+        return pl.DataFrame(columns).with_columns(owner=owners)

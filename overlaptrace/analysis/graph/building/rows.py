@@ -38,12 +38,8 @@ class Rows:
     """A rank's lines of `Tables.rows`, with those of its `calls`."""
 
     def __init__(self, lines: Lines, calls: Lines, on_cpu: bool) -> None:
-        self.numbers, self.where, self.calls, self.on_cpu = (
-            lines.numbers,
-            lines.where,
-            calls,
-            on_cpu,
-        )
+        self.numbers, self.where = lines.numbers, lines.where
+        self.calls, self.on_cpu = calls, on_cpu
         self.start, self.end = lines.numbers("start_ns"), lines.numbers("end_ns")
         self.lane, self.step = lines.numbers("lane"), lines.numbers("step")
         self.is_comm, self.queued = lines.where(IS_COMM), lines.where(IS_QUEUED)
