@@ -62,6 +62,7 @@ class StoredJob:
     _store: Store
     _places: dict[Capture, Stored]
     _map: Map
+    _stop_workers: Callable[[], None]
 
     @property
     def files(self) -> list[Path]:
@@ -93,6 +94,8 @@ class StoredJob:
             facts += own
             for result in found:
                 (keep or results.append)(result)
+        if host:  # What follows needs the most memory, and seldom any more reading.
+            self._stop_workers()
         source, warnings = describe(self.inputs, self.launches, facts)
         return Reduced(source, warnings + self._warnings, results)
 
@@ -161,6 +164,7 @@ def open_job(
 
     Pass `host=False` if nothing will ask for the host's tables, which makes parsing quicker.
     """
+    needed_soon(_TASKS, "numpy.ma")  # polars imports the second for its first array.
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(TemporaryDirectory(prefix="overlaptrace-")))
         inputs = discover(paths, settings.limits, scratch)
@@ -174,13 +178,14 @@ def open_job(
             files = [replace(file, path=file.path.absolute()) for file in files]
         batches = packed(files, _weight, BATCH_BYTES)
         mapping: Map = map
+        pool = stack.enter_context(ProcessPool(min(jobs, len(batches))))
         if client is not None:
             mapping = partial(dask_map.map_on_cluster, client)
         elif min(jobs, len(batches)) > 1 and (
             settings.jobs or _cost(files) >= _WORTH_SHARING_BYTES
         ):
-            pool = stack.enter_context(ProcessPool(min(jobs, len(batches))))
             pool.start(_TASKS)
+            import_needed()
             mapping = pool.map
         folder, trouble = _store_folder(settings, None if client else scratch / ".store")
         if mapping is map:
@@ -205,7 +210,7 @@ def open_job(
         if mapping is map and len(files) == 1 and jobs > 1:
             mapping = partial(map_in_threads, jobs)
         places = {capture: place for each in outcomes for capture, place in each.places.items()}
-        job = StoredJob(inputs, launches, warnings, store, places, mapping)
+        job = StoredJob(inputs, launches, warnings, store, places, mapping, pool.stop)
         job.refuse_unlike_launches()
         yield job
 
@@ -264,9 +269,10 @@ def _read_apart(file: TraceFile, options: ReadOptions, jobs: int) -> list[RawPro
         import_needed()
         return results
 
-    needed_soon(_TASKS, "numpy.ma")  # polars imports that for its first array.
     with ProcessPool(min(jobs, _plain_size(file) // _SHARE_BYTES + 1)) as pool:
-        return read_file(file, replace(options, segment_map=segment_map))
+        processes = read_file(file, replace(options, segment_map=segment_map))
+        pool.stop(wait=False)
+    return processes
 
 
 def _with_progress(results: Iterable[_T], weights: Sequence[int]) -> Iterator[_T]:

@@ -13,9 +13,10 @@ from overlaptrace.model.settings import Limits, Settings
 from overlaptrace.parsers import content as streams
 from overlaptrace.parsers.chrome import repair, scanner, segments
 from overlaptrace.parsers.chrome.file import scan_file
+from overlaptrace.parsers.kineto import KinetoReader
 from overlaptrace.parsers.kineto.columns import Columns, Detail
 from overlaptrace.parsers.reader import ReadOptions
-from tests.traces import ALL_REDUCE, GEMM, LAYOUTS, Builder, codes, simple
+from tests.traces import ALL_REDUCE, GEMM, LAYOUTS, Builder, codes, message, simple
 
 UNCACHED = Settings(cache=False)
 ROUNDS = 40
@@ -139,6 +140,31 @@ def test_a_cut_keeps_whole_events_and_is_reported(tmp_path, layout, share, compr
     assert "cut_off" in codes(analysis)
     assert analysis.summary.comm_ns % 100_000 == 0
     assert abs(analysis.summary.comm_ns / 100_000 - share * ROUNDS) < 2
+
+
+@pytest.mark.parametrize("damage", [b'"grid": "wide"', b'"device": [0]', b'"rank": "\xff"'])
+def test_a_damaged_argument_counts_once_and_only_in_device_work(tmp_path, damage):
+    builder = Builder().kernel(GEMM, 0, 9, launch=0, args={"#": 0}, stream=5)
+    builder.kernel(ALL_REDUCE, 5, 9).event("cuda_runtime", "cudaFree", 1, 2, args={"#": 0})
+    builder.kernel(GEMM, 9, 12)
+    analysis = analyze(tmp_path / "t.json", builder.text().encode().replace(b'"#": 0', damage))
+    assert (analysis.summary.compute_ns, analysis.summary.hidden_ns) == (12_000, 4000)
+    assert "repaired 1 malformed event." in analysis.warnings[0].message
+
+
+def test_segments_keep_each_rows_name_message_and_rank(tmp_path, monkeypatch):
+    builder = Builder()
+    for n in range(30):
+        arguments = message("allreduce", 4 * n + 4) if n % 3 else {}
+        builder.kernel(f"k{n % 7}", n, n + 1, args=arguments | {"rank": n % 2})
+    path = builder.write(tmp_path / "t.json")
+    monkeypatch.setattr(segments, "SEGMENT_BYTES", 1000)
+    options = ReadOptions(shown=path, limits=Limits(), segment_map=lambda *a: list(map(*a)))
+    assert [
+        own.work.select("name", "bytes").rows() for own in KinetoReader().read(path, options)
+    ] == [
+        [(f"k{n % 7}", 4 * n + 4 if n % 3 else None) for n in range(rank, 30, 2)] for rank in (0, 1)
+    ]
 
 
 def test_a_hole_of_zeros_is_reported_as_lost_events(tmp_path):

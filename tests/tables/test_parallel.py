@@ -91,6 +91,15 @@ def test_one_file_split_among_processes(tmp_path, monkeypatch, form):
     assert list(tmp_path.iterdir()) == [path]
 
 
+def test_workers_end_with_the_hosts_tables_and_return_when_needed(job):
+    children = workers()
+    with route.open_job([job], Settings(cache=False, jobs=2)) as opened:
+        assert workers() != children
+        opened.load()
+        assert workers() == children
+        assert len(list(opened.ranks())) == RANKS
+
+
 def test_workers_can_start_before_polars_is_imported():
     script = "import sys, overlaptrace.api; print('polars' in sys.modules, 'numpy' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False False\n"

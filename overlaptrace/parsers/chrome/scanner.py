@@ -177,7 +177,7 @@ class Scanner:
             return
         # A little of what was read stays, as it shows `repair` the layout.
         kept_from = max(0, self._at - 16)
-        parts = [self._data[kept_from:]]
+        parts: list[bytes | memoryview] = [memoryview(self._data)[kept_from:]]
         while held < needed:
             block = next(self._blocks, None)
             if block is None:

@@ -33,6 +33,8 @@ def processes_of(file: ScannedFile[Columns], path: Path, options: ReadOptions) -
     columns = file.collected
     refuse_foreign_events(options.shown, columns.categories)
     metadata = parse_metadata(file.header, file.tail)
+    if not (columns.detail.ops or columns.detail.origins) and "annotations" in columns.tables:
+        columns.tables.pop("ops", None)  # They were kept in case they are an old file's labels.
     tables = to_tables(columns, metadata.base_ns)
     if (needed := _detail_needed(columns, tables)) != columns.detail:
         del tables

@@ -29,7 +29,7 @@ _I = TypeVar("_I")
 _R = TypeVar("_R")
 
 # Results wait for their turn, so work may run only this far ahead of it.
-_AHEAD_PER_PROCESS = 4
+_AHEAD_PER_PROCESS = 2
 _ENVIRONMENT = {"POLARS_MAX_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONFAULTHANDLER": ""}
 
 
@@ -51,23 +51,35 @@ class ProcessPool:
 
     def __init__(self, jobs: int) -> None:
         self._jobs = jobs
-        is_alone = psutil.Process().num_threads() == 1 and "polars" not in sys.modules
-        context = multiprocessing.get_context("fork") if is_alone and psutil.LINUX else None
-        self._executor = ProcessPoolExecutor(
-            jobs, context=context, initializer=_begin, initargs=(os.getpid(),)
-        )
+        self._started: ProcessPoolExecutor | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._executor.shutdown(kill_workers=True)
+        self.stop()
         if isinstance(error, BrokenProcessPool):
             raise InputError(
                 "a process that was reading traces ended unexpectedly.",
                 "If memory ran out, lower --jobs.",
                 code="worker_failed",
             ) from None
+
+    @property
+    def _executor(self) -> ProcessPoolExecutor:
+        if self._started is None:
+            is_alone = psutil.Process().num_threads() == 1 and "polars" not in sys.modules
+            context = multiprocessing.get_context("fork") if is_alone and psutil.LINUX else None
+            self._started = ProcessPoolExecutor(
+                self._jobs, context=context, initializer=_begin, initargs=(os.getpid(),)
+            )
+        return self._started
+
+    def stop(self, *, wait: bool = True) -> None:
+        """Ends the processes, which frees their memory. More work starts new ones."""
+        if self._started is not None:
+            self._started.shutdown(wait, kill_workers=True)
+            self._started = None
 
     def start(self, module: str) -> None:
         """Starts the processes ahead of the first `map`, and has them import what they need."""
