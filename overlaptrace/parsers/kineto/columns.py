@@ -189,7 +189,7 @@ class Columns:
     categories: set[str] = field(default_factory=set)
     pid: int = ABSENT
     repaired: int = 0
-    """How much of the device work had a damaged argument."""
+    """The device work and collectives that had a damaged argument."""
 
     @property
     def event_type(self) -> type[KinetoEvent]:
@@ -261,7 +261,8 @@ class Columns:
             self._note_op_sources(events)
         if self.detail.autograd:
             self._add_autograd(events)
-        args, _ = decode_args(bare, MessageArgs)
+        args, damaged = decode_args(bare, MessageArgs)
+        self.repaired += damaged
         if described := [row for row, each in enumerate(args) if each.collective is not None]:
             self._add_messages("messages", enumerate(args[row] for row in described))
             self._add_host_rows("messages", [bare[row] for row in described])
