@@ -66,8 +66,9 @@ def _of_the_profiler(simulation: Simulation) -> list[str]:
         if overhead is None or not overhead.unprofiled_step_ns:
             return []
         return [
-            f"`record` timed steps of {duration(overhead.profiled_step_ns)} on the host, which are "
-            "not these steps, so its time without the profiler is not used."
+            f"`record` timed host steps of {duration(overhead.profiled_step_ns)} with the profiler "
+            f"and {duration(overhead.unprofiled_step_ns)} without. They cannot both be of these "
+            "steps, so its time without the profiler is not used."
         ]
     rest = simulation.base.step_ns - cost.unprofiled_step_ns
     text = f"The profiler is taken to cost the host {duration(cost.event_ns)} an event."

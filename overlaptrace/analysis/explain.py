@@ -219,6 +219,6 @@ def _outside_steps(analysis: Analysis) -> list[TraceWarning]:
         return []
     message = (
         f"{percent(100 * outside / total, decimals=0)} of exposed time lies in no step. The table "
-        "of exposed time includes it, and the budget and the findings do not."
+        "of exposed time includes it, and the mean step and the findings do not."
     )
     return [TraceWarning(Code.WORK_OUTSIDE_STEPS, message)]

@@ -56,6 +56,8 @@ def command(
     from overlaptrace.output.analysis.user_code import why_no_code
     from overlaptrace.output.render.terminal import console
 
+    if by and output_format == "brief":
+        raise click.UsageError("--brief has no table for --by. Use --format csv for it instead.")
     explanation, graph = explain_graph(paths, None, settings, None, link, unprofiled_step)
     is_replayed = output_format != "brief" or can_be_replayed(graph)
     del graph  # Printing needs the room.

@@ -115,6 +115,11 @@ class TestProfiler:
         source = msgspec.structs.replace(graph.graph.source, overhead=times)
         return Simulation(replace(graph.graph, source=source))
 
+    def test_steps_that_took_far_longer_without_it_were_disturbed(self, graph):
+        result = overlaptrace.predict(self.as_record_left_it(graph, 12, 50), host="2x")
+        assert result.base_step_ns == ms(12)
+        assert any("is not used" in each for each in result.assumptions)
+
     def test_the_gain_is_that_of_the_job_without_it(self, tmp_path):
         """With 4 ms on the device, the host's 8 are the step, of which a faster host saves 4."""
         graph = graph_of(
@@ -148,7 +153,7 @@ class TestProfiler:
     def test_but_not_if_record_timed_other_steps(self, graph):
         result = overlaptrace.predict(self.as_record_left_it(graph, 6, 4))
         assert result.base_step_ns == result.replayed_step_ns
-        assert "not these steps" in result.assumptions[0]
+        assert "cannot both be of these steps" in result.assumptions[0]
 
     def test_what_the_host_cannot_account_for_comes_off_all_parts(self, traced):
         result = overlaptrace.predict(traced(reducing), scale="*=0", unprofiled_step="18ms")

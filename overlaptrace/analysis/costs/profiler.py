@@ -41,15 +41,13 @@ def recorded_unprofiled_step(source: Source, step_ns: int) -> int | None:
     """What `record` measured, if it timed this step.
 
     It times the host, so it did not if the host runs steps ahead, or if a marker cuts other steps.
+    Steps that were much longer without the profiler were still warming up, or were disturbed.
     """
-    if source.overhead is None or not source.overhead.unprofiled_step_ns:
+    if source.overhead is None or not (unprofiled := source.overhead.unprofiled_step_ns):
         return None
     timed = source.overhead.profiled_step_ns or step_ns
-    return (
-        source.overhead.unprofiled_step_ns
-        if abs(timed - step_ns) <= _ANOTHER_STEP * step_ns
-        else None
-    )
+    is_this_step = max(abs(timed - step_ns), unprofiled - step_ns) <= _ANOTHER_STEP * step_ns
+    return unprofiled if is_this_step else None
 
 
 def profiler_cost(

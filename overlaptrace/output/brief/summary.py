@@ -97,7 +97,7 @@ _BRIEFS: dict[type, _Keys] = {
         source=_SOURCE,
         summary=_SUMMARY,
         findings=_Rows(3, _FINDING),
-        exposed=_Rows(3, _keys("rank collective label cause exposed_ns module source")),
+        exposed=_Rows(3, _keys("launch rank collective label cause exposed_ns module source")),
         kinds=_kinds(
             _keys(
                 source=_KIND,
