@@ -19,6 +19,7 @@ from overlaptrace.analysis.graph.building.parts import Parts
 from overlaptrace.analysis.graph.causes import with_causes
 from overlaptrace.analysis.graph.devices import Devices
 from overlaptrace.analysis.graph.draft import Change
+from overlaptrace.analysis.graph.graph import Graph
 from overlaptrace.analysis.graph.idle import idle_by_activity, idle_table
 from overlaptrace.analysis.graph.simulation import Simulation
 from overlaptrace.analysis.overlap.breakdown import Breakdown, breakdown_of
@@ -168,7 +169,7 @@ def explain_job(
             f"the gains are only bounds, since this trace cannot be replayed: {simulation.refusal}"
         )
         warnings.append(TraceWarning(Code.NOT_REPLAYED, message))
-    exposed = exposures(stretches, owners)
+    exposed = exposures(_described(stretches, graph), owners)
     stacks = {key: own for batch in batches for key, own in batch.stacks.items()}
     explanation = Explanation(
         source=analysis.source,
@@ -195,21 +196,23 @@ def explain_job(
 
 
 def _stretches(devices: Devices, batches: Sequence[_Batch]) -> pl.DataFrame:
-    """Every exposed stretch, with its cause and the fields of its call."""
+    """Every exposed stretch, with its cause and the main fields of its call."""
     firsts = accumulate((batch.rank_count for batch in batches), initial=0)
     stretches = pl.concat(
         batch.stretches.with_columns(pl.col("owner") + first)
         for batch, first in zip(batches, firsts, strict=False)
     )
     stretches, rows = with_causes(devices, stretches), devices.graph.rows
-    fields = (
-        *("launch", "rank", "step", "name", "label", "collective", "group", "axis", "phase"),
-        *("module", "source"),
-    )
-    following = as_text(take(rows.select("name"), stretches["next_row"].to_numpy()))["name"]
-    return stretches.hstack(as_text(rows.select(fields)[stretches["row"]])).with_columns(
-        next_kernel=pl.when(pl.col("cause") == Cause.STREAM_WAIT.value).then(following)
-    )
+    fields = "launch", "rank", "step", "name", "collective", "axis"
+    return stretches.hstack(rows.select(fields)[stretches["row"]])
+
+
+def _described(stretches: pl.DataFrame, graph: Graph) -> pl.DataFrame:
+    """With all fields, and as text, for which there is no room during the search."""
+    fields = graph.rows.select("label", "group", "phase", "module", "source")[stretches["row"]]
+    following = take(graph.rows.select("name"), stretches["next_row"].to_numpy())["name"]
+    waited = pl.when(pl.col("cause") == Cause.STREAM_WAIT.value).then(following)
+    return as_text(stretches.hstack(fields).with_columns(next_kernel=waited))
 
 
 def _outside_steps(analysis: Analysis) -> list[TraceWarning]:

@@ -1,8 +1,10 @@
 """Options and printing that several commands share."""
 
+import ctypes
 import functools
 import gc
 import os
+import platform
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
     from overlaptrace.output.render.document import Document
 
 Command = Callable[..., Any]
+# M_MMAP_THRESHOLD and M_TRIM_THRESHOLD, as in mallopt(3).
+_GLIBC_SETTINGS = {-3: 8 << 20, -1: 32 << 20}
 
 
 class _GivenPath(click.Path):
@@ -118,8 +122,12 @@ def _trim_start_up() -> None:
     # OpenBLAS would start a spinning thread on every core, and nothing here multiplies matrices.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(200_000)
-    # polars' allocator would keep what one thread frees from the others.
-    os.environ.setdefault("_RJEM_MALLOC_CONF", "narenas:1,dirty_decay_ms:500")
+    # polars and numpy have an allocator each, and neither can use what the other keeps in reserve.
+    # So both give large blocks back soon, and polars' threads share what they free.
+    os.environ.setdefault("_RJEM_MALLOC_CONF", "narenas:1,dirty_decay_ms:100,muzzy_decay_ms:0")
+    if platform.libc_ver()[0] == "glibc":
+        for setting in _GLIBC_SETTINGS.items():
+            ctypes.CDLL(None).mallopt(*setting)
 
 
 def print_result(

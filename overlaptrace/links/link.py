@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from overlaptrace.support.collectives import ONE_SHARE_STAYS, POINT_TO_POINT
 from overlaptrace.support.units import bytes_per_second
-
-POINT_TO_POINT = ("send", "recv", "send_recv")
-_ONE_SHARE_STAYS = ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter")
 
 
 class Link(Protocol):
@@ -52,7 +50,7 @@ def bus_factor(collective: str, ranks: int) -> float:
     share = (ranks - 1) / ranks
     if collective == "all_reduce":
         return 2 * share
-    return share if collective in _ONE_SHARE_STAYS else 1.0
+    return share if collective in ONE_SHARE_STAYS else 1.0
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,10 +7,11 @@ from pathlib import Path
 from statistics import median
 
 from overlaptrace.links.curve import Curve
-from overlaptrace.links.link import POINT_TO_POINT, Layout
+from overlaptrace.links.link import Layout
 from overlaptrace.links.nccl_output import read_runs
 from overlaptrace.links.nccl_runs import collective_of, layout_of
 from overlaptrace.links.presets import GPUS_PER_NODE, Preset, preset_for_gpu, tabulated_as
+from overlaptrace.support.collectives import POINT_TO_POINT
 from overlaptrace.support.errors import InputError
 
 _Key = tuple[str, Layout]

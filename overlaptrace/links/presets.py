@@ -4,9 +4,10 @@ import math
 import re
 from dataclasses import dataclass
 
-from overlaptrace.links.link import POINT_TO_POINT, Layout, bus_factor
+from overlaptrace.links.link import Layout, bus_factor
 from overlaptrace.links.network import across_nodes_ns
 from overlaptrace.links.node import inside_node_ns, node_of
+from overlaptrace.support.collectives import POINT_TO_POINT
 from overlaptrace.support.errors import InputError
 
 GPUS_PER_NODE = 8

@@ -12,6 +12,7 @@ from overlaptrace.model.frames import check_table, for_pandas
 from overlaptrace.model.results import Source
 from overlaptrace.model.warnings import TraceWarning
 from overlaptrace.support.arrays import Ints, lines_in
+from overlaptrace.support.collectives import ONE_SHARE_STAYS, POINT_TO_POINT
 from overlaptrace.support.lookup import numbers_in
 
 if TYPE_CHECKING:
@@ -148,18 +149,17 @@ TABLES: Mapping[str, Schema] = {
 
 IS_COMM = pl.col("kind") == "comm"
 IS_COMPUTE = pl.col("kind") == "compute"
-IS_POINT_TO_POINT = pl.col("collective").is_in(["send", "recv", "send_recv"]).fill_null(False)
+IS_POINT_TO_POINT = pl.col("collective").is_in(POINT_TO_POINT).fill_null(False)
 IS_DOWNLOAD = pl.col("name").cast(pl.String).str.contains("DtoH|Device-to-Host|Device to Host")
 IS_UPLOAD = pl.col("name").cast(pl.String).str.contains("HtoD|Host-to-Device|Host to Device")
 DURATION = pl.col("end_ns") - pl.col("start_ns")
 
 # What nccl-tests multiplies a message's size by, for the bytes that cross one rank's link.
 _SHARE_OF_PEERS = (pl.col("group_size") - 1) / pl.col("group_size").replace(0, None)
-_ONE_SHARE_STAYS = ["all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"]
 BUS_FACTOR = (
     pl.when(pl.col("collective") == "all_reduce")
     .then(2 * _SHARE_OF_PEERS)
-    .when(pl.col("collective").is_in(_ONE_SHARE_STAYS))
+    .when(pl.col("collective").is_in(ONE_SHARE_STAYS))
     .then(_SHARE_OF_PEERS)
     .otherwise(1.0)
 )

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int64]
 
 
-def changes(*keys: Ints) -> NDArray[np.bool_]:
+def changes(*keys: NDArray[np.integer]) -> NDArray[np.bool_]:
     """For each line, whether it is the first or differs in some key from the line before."""
     differs = np.zeros(len(keys[0]), bool)
     differs[:1] = True
@@ -26,6 +26,14 @@ def group_numbers(*keys: Ints) -> Ints:
     numbers = np.empty(len(order), np.int64)
     numbers[order] = changes(*(key[order] for key in keys)).cumsum() - 1
     return numbers
+
+
+def nth_in_group(key: Ints) -> NDArray[np.int32]:
+    """For each line, how many before it have its key. polars is slow at this for small groups."""
+    order, nth = np.argsort(key, kind="stable"), np.empty(len(key), np.int32)
+    firsts = runs(key[order])
+    nth[order] = np.arange(len(key)) - np.repeat(firsts, np.diff(firsts, append=len(key)))
+    return nth
 
 
 def lines_in(known: list[Ints], keys: list[Ints]) -> Ints:

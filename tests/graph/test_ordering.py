@@ -1,16 +1,16 @@
 """The longest-path pass, against a plain recursion."""
 
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 
 import numpy as np
-import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from overlaptrace.analysis.graph.chains import Chains
 from overlaptrace.analysis.graph.edges import NONE, Basis, Edges, Kind
-from overlaptrace.analysis.graph.ordering import CycleError, deciding_edges, shortest_cycle
+from overlaptrace.analysis.graph.ordering import deciding_edges, on_cycles, shortest_cycle
 
 NODES = 12
 
@@ -46,24 +46,33 @@ def test_each_node_is_as_early_as_its_edges_allow(graph, lengths, basis):
     def time(node):
         return max([0, *(time(a) + length for a, b, length in taken if b == node)])
 
-    every = np.array([*((*link, 7, Basis.RECORDED) for link in links), *others], int).reshape(-1, 4)
-    chains = Chains.of(edges_of(every[:, :3], every[:, 3]), np.array(nodes), len(links))
+    others = np.array(others, np.int64).reshape(-1, 4)
+    parts = edges_of([(*link, 7) for link in links]), edges_of(others[:, :3], others[:, 3])
+    chains = Chains.of(parts, np.array(nodes), given=1)
     times = chains.longest_paths(np.array(lengths, np.int64), basis)
     assert times.tolist() == [*map(time, range(NODES)), 0]
 
 
 def test_the_longer_way_round_decides():
     edges = edges_of([(NONE, 0, 1), (0, 1, 2), (0, 2, 5), (1, 3, 4), (2, 3, 2)])
-    times = Chains.of(edges, np.arange(4)).longest_paths(np.zeros(0, np.int64))
+    times = Chains.of([edges], np.arange(4)).longest_paths(np.zeros(0, np.int64))
     assert times[:4].tolist() == [1, 3, 6, 8]
-    assert deciding_edges(edges, times, np.ones(5, bool))[:4].tolist() == [0, 1, 2, 4]
-    assert deciding_edges(edges, times, np.arange(5) % 4 != 0)[:4].tolist() == [NONE, 1, 2, 3]
+    sources, _ = deciding_edges([edges[:4], edges[4:]], times, Basis.TIGHT)
+    assert sources.tolist() == [NONE, 0, 0, 2, NONE]
+    presumed = replace(edges, basis=np.array([0, 0, 0, 0, Basis.TIGHT], np.uint8))
+    assert deciding_edges([presumed], times, Basis.POOLED)[0][3] == 1
+
+
+@given(st.permutations([(Kind.WAIT, 0), (Kind.STREAM, 1), (Kind.LAUNCH, 2)]))
+def test_of_edges_that_bind_alike_the_earliest_kind_decides(into):
+    parts = [Edges.of(kind, source, np.array([3]), 5) for kind, source in into]
+    sources, kinds = deciding_edges(parts, np.array([0, 0, 0, 5, 0]), Basis.TIGHT)
+    assert (sources[3], kinds[3]) == (1, Kind.STREAM)
 
 
 @given(st.permutations(range(5)))
 def test_a_cycle_is_told_from_what_only_leads_into_it(nodes):
     edges = edges_of([(0, 1, 1), (1, 2, 1), (2, 3, 1), (3, 1, 1), (1, 3, 1), (3, 4, 1)])
-    with pytest.raises(CycleError) as caught:
-        Chains.of(edges, np.array(nodes))
-    assert caught.value.on_cycles.tolist() == [False, True, True, True, True, False]
+    assert Chains.of([edges], np.array(nodes)) is None
+    assert on_cycles(edges).tolist() == [False, True, True, True, True, False]
     assert shortest_cycle(edges, through=3) == [1, 3]

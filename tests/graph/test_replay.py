@@ -2,15 +2,18 @@
 
 from collections import Counter
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import overlaptrace
+from overlaptrace.analysis.changes.buckets import Rebucket, largest_bucket_bytes
+from overlaptrace.analysis.changes.straggler import FixStraggler
 from overlaptrace.analysis.graph.chains import Chains
 from overlaptrace.analysis.graph.edges import NONE, Basis, Kind
 from overlaptrace.analysis.graph.replay import Replay
-from tests.graph.programs import gain, graph_of, kernel, late, ms, reducing
+from tests.graph.programs import MB, gain, graph_of, kernel, late, ms, reducing
 from tests.graph.scoring import blind_to_waits
 from tests.simulator import DDP, Serving, simulate
 
@@ -147,6 +150,41 @@ class TestMissingRanks:
             gain(graph, fix_straggler=1)
 
 
+def test_an_outcome_goes_on_from_a_trial_for_as_long_as_that_is_kept(traced):
+    graph = traced(late)
+    with mock.patch.object(
+        FixStraggler, "apply", autospec=True, side_effect=FixStraggler.apply
+    ) as edit:
+        trial = graph.trial(FixStraggler((1,)))
+        assert (trial.gain_ns, graph.outcome([FixStraggler((1,))]).gain_ns) == (ms(5), ms(5))
+        assert edit.call_count == 1
+        del trial
+        assert (graph.outcome([FixStraggler((1,))]).gain_ns, edit.call_count) == (ms(5), 2)
+
+
+def test_past_the_largest_bucket_every_size_gains_alike(traced):
+    """So the search for the best size may stop there."""
+
+    def three_buckets(host, world):
+        for _ in range(3):
+            kernel(host, "gemm", 4)
+            reduced = world.collective("all_reduce", 2 * MB, async_op=True)
+        host.wait(reduced)
+
+    graph = traced(three_buckets)
+    assert largest_bucket_bytes(graph.graph) == 6 * MB
+    small, *large = (graph.trial(Rebucket(size)).gain_ns for size in (3, 6, 500))
+    assert small > large[0] == large[1] == ms(-4)
+
+
+def test_numbers_past_32_bits_stay_whole(folder_of):
+    trace, far = overlaptrace.load(folder_of(reducing)), 2**40
+    moved = trace.intervals.with_columns(grid=trace.intervals["grid"] + far)
+    rows = graph_of(replace(trace, intervals=moved)).graph.rows
+    assert sorted(rows["grid"].drop_nulls()) == sorted(moved["grid"].drop_nulls())
+    assert rows["grid"].min() > far
+
+
 def test_a_replay_is_reused_only_for_a_basis_that_gives_the_same_times(traced):
     replayed = traced(reducing).replayed
     graph, costs, outcomes = replayed.program, replayed.costs, set()
@@ -154,7 +192,11 @@ def test_a_replay_is_reused_only_for_a_basis_that_gives_the_same_times(traced):
         for known, other in ((Basis.POOLED, Basis.LOOSE), (Basis.TIGHT, Basis.TIGHT)):
             edges = graph.edges
             edges.basis[edge] = known
-            chains = Chains.of(edges, np.arange(edges.node_count), len(costs))
+            chains = Chains.of(
+                [edges[: len(costs)], edges[len(costs) :]],
+                np.arange(len(replayed.times) - 1),
+                given=1,
+            )
             first, second = (
                 Replay.of(graph, chains, costs, basis) for basis in (Basis.POOLED, other)
             )

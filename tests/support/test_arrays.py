@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from overlaptrace.support.arrays import group_numbers, lines_in, places_by_total
+from overlaptrace.support.arrays import group_numbers, lines_in, nth_in_group, places_by_total
 
 KEY = st.sampled_from([-1, 0, 1, 2**62])
 PAIRS = st.lists(st.tuples(KEY, KEY))
@@ -20,6 +20,12 @@ def columns(lines, count=2):
 def test_groups_are_numbered_in_the_order_of_their_keys(lines):
     distinct = sorted(set(lines))
     assert group_numbers(*columns(lines)).tolist() == list(map(distinct.index, lines))
+
+
+@given(st.lists(KEY))
+def test_each_line_counts_those_before_it_with_its_key(keys):
+    expected = [keys[:at].count(key) for at, key in enumerate(keys)]
+    assert nth_in_group(np.array(keys, np.int64)).tolist() == expected
 
 
 @given(PAIRS, PAIRS)

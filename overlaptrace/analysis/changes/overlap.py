@@ -134,7 +134,7 @@ def _with_anchors(draft: Draft, rows: pl.DataFrame) -> pl.DataFrame:
 
 def is_main_compute(draft: Draft) -> Mask:
     """Compute on the stream on which its device computes most."""
-    return np.logical_and(draft.where(IS_COMPUTE), draft.compute_shares() == 1)
+    return np.asarray(draft.where(IS_COMPUTE) & (draft.compute_shares() == 1))
 
 
 def issue_after(draft: Draft, at: Ints, producers: Ints) -> None:

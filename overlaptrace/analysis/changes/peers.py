@@ -1,10 +1,13 @@
 """Lines up the work of ranks that do the same job, place by place."""
 
+import numpy as np
 import polars as pl
 
 from overlaptrace.analysis.graph.draft import Draft
 from overlaptrace.analysis.graph.edges import NONE
 from overlaptrace.analysis.ranks.pipelines import find_stages
+from overlaptrace.support.arrays import lines_in, nth_in_group
+from overlaptrace.support.lookup import numbers_in
 
 PLACE = ("stage", "step_at", "what", "nth")
 TIME, USUAL = pl.col("time"), pl.col("usual")
@@ -28,40 +31,35 @@ def ranks_by_stage(draft: Draft) -> pl.DataFrame:
 def kernel_places(draft: Draft, ranks: pl.DataFrame) -> pl.DataFrame:
     """The kernels and copies, as `_placed`. A `segment` counts the matched calls that were issued
     before one in its step."""
-    matched = pl.col("collective_id").is_not_null()
+    by_order = np.argsort(draft.numbers("order"), kind="stable")
     rows = draft.with_at(
-        *("owner", "step", "order", "grid", matched),
-        is_kernel=pl.col("kind") != "comm",
+        *("owner", "step", "grid"),
         what=_NAME_CODE,
         time="cost_ns",
+        segment=pl.col("collective_id").is_not_null(),
+        counts=pl.col("kind") != "comm",
     )
-    rows = rows.sort("order").with_columns(
-        segment=pl.col("collective_id").cum_sum().over("owner", "step")
-    )
-    return _placed(
-        draft, ranks, rows.filter("is_kernel").drop("order", "collective_id", "is_kernel")
-    )
+    segment = pl.col("segment").cum_sum().over("owner", "step")
+    return _placed(draft, ranks, rows[by_order].with_columns(segment))
 
 
 def gap_places(draft: Draft, ranks: pl.DataFrame) -> pl.DataFrame:
     """The host's gaps, as `_placed`."""
-    moments = draft.moments.select(
-        *("owner", "step", "fixed"), what=_NAME_CODE * 256 + pl.col("phase"), time="gap_ns"
-    )
-    return _placed(draft, ranks, moments.with_row_index("at").filter(~pl.col("fixed")))
+    what, counts = _NAME_CODE * 256 + pl.col("phase"), ~pl.col("fixed")
+    gaps = draft.moments.select("owner", "step", what=what, time="gap_ns", counts=counts)
+    return _placed(draft, ranks, gaps.with_row_index("at"))
 
 
 def _placed(draft: Draft, ranks: pl.DataFrame, items: pl.DataFrame) -> pl.DataFrame:
-    """Those of the steps that count, each with `at`, its `time`, its `PLACE`, its `owner`, and that
-    one's columns of `ranks`."""
-    steps = draft.steps.with_row_index("line").with_columns(
-        step_at=pl.col("line") - pl.min("line").over("owner")
-    )
-    steps = steps.filter(pl.col("weight") > 0).select("owner", "step", "step_at", "line")
-    items = items.join(steps, on=["owner", "step"], maintain_order="left")
-    # Counting within each of so many small groups would take several times as long.
-    group = items["line"].cast(pl.Int64) * (1 << 32) + items["what"]
-    items = items.drop("step", "line").with_columns(nth=group.rank("ordinal") - group.rank("min"))
+    """The items that count, in steps that do. Each has `at`, its `time`, its `PLACE`, its
+    `owner`, and that one's columns of `ranks`."""
+    steps = draft.steps.with_columns(step_at=pl.col("owner").cum_count().over("owner"))
+    steps = steps.filter(pl.col("weight") > 0)
+    lines = lines_in(*(numbers_in(own, "owner", "step") for own in (steps, items)))
+    items = items.drop("step").with_columns(line=lines).filter("counts", pl.col("line") != NONE)
+    lines = items["line"].to_numpy()
+    nth = nth_in_group(lines << 32 | items["what"].to_numpy())
+    items = items.drop("counts", "line").with_columns(steps["step_at"].gather(lines), nth=nth)
     return items.hstack(ranks[items["owner"]])
 
 

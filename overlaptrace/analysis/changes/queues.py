@@ -38,7 +38,7 @@ class OwnQueue:
         known = draft.waits.height
         draft.move_to_own_stream(chosen)
         source, row = (draft.waits[key].to_numpy() for key in ("source", "row"))
-        is_upload = draft.where(IS_UPLOAD)
+        is_upload = draft.named(IS_UPLOAD)
         goes_first = is_comm[source] & (is_comm | is_upload)[row]
         goes_first |= (is_copy & ~is_upload)[source] & is_comm[row]
         is_turn = goes_first & (np.arange(len(row)) >= known)

@@ -119,8 +119,9 @@ def _level_kernels(draft: Draft, kernels: pl.DataFrame) -> pl.Series:
     if alike.is_empty():
         return alike
     same_grid = pl.col("grid").eq_missing(pl.col("grid").filter(_IS_PEER).median().over(PLACE))
-    kernels = _with_usual(kernels).with_columns(
-        levelled=pl.col("owner").is_in(alike.implode()), same_size=same_grid & pl.col("shared")
+    kernels = _with_usual(kernels, same_grid=same_grid).with_columns(
+        levelled=pl.col("owner").is_in(alike.implode()),
+        same_size=pl.col("same_grid") & pl.col("shared"),
     )
     kernels = kernels.drop("grid", "nth", "peers")
     kernels = with_slowness(kernels, _LEVELLED & pl.col("same_size"), "what").with_columns(
@@ -128,9 +129,9 @@ def _level_kernels(draft: Draft, kernels: pl.DataFrame) -> pl.Series:
         work=TIME / pl.col("slowness") * pl.col("is_common"),
         even=pl.when(_LEVELLED).then(USUAL).otherwise(TIME),
     )
-    kernels = kernels.drop("usual").join(
-        _by_kind(kernels), on=["owner", *_KIND], maintain_order="left"
-    )
+    kernels, key = kernels.drop("usual"), ["owner", *_KIND]
+    by_kind = kernels.select(key).join(_by_kind(kernels), on=key, maintain_order="left").drop(key)
+    kernels = kernels.hstack(by_kind)
     stretch = pl.col("stretch")
     kernels = kernels.with_columns(
         new=pl.coalesce(_shared_by_segment(kernels), pl.col("even") * stretch),
@@ -141,11 +142,17 @@ def _level_kernels(draft: Draft, kernels: pl.DataFrame) -> pl.Series:
     return alike
 
 
-def _with_usual(items: pl.DataFrame) -> pl.DataFrame:
-    """Adds the peers' `usual` time, which is 0 unless the place is `shared` by most of them."""
-    items = items.with_columns(shared=2 * _IS_PEER.sum().over(PLACE) >= pl.col("peers").clip(1))
-    median = TIME.filter(_IS_PEER).median().over(PLACE)
-    return items.with_columns(usual=pl.when("shared").then(median).otherwise(0))
+def _with_usual(items: pl.DataFrame, **more: pl.Expr) -> pl.DataFrame:
+    """Adds the peers' `usual` time, which is 0 unless the place is `shared` by most of them.
+
+    `more` are other columns by place, for which the items are then grouped only once.
+    """
+    items = items.with_columns(
+        shared=2 * _IS_PEER.sum().over(PLACE) >= pl.col("peers").clip(1),
+        usual=TIME.filter(_IS_PEER).median().over(PLACE),
+        **more,
+    )
+    return items.with_columns(usual=pl.when("shared").then(USUAL).otherwise(0))
 
 
 def _by_kind(kernels: pl.DataFrame) -> pl.DataFrame:

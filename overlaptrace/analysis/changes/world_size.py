@@ -26,11 +26,7 @@ from overlaptrace.support.errors import InputError
 _SIZE, _AXIS = pl.col("group_size"), pl.col("axis")
 _OFF, _ALWAYS, _PLACE = pl.col("off"), pl.col("always"), ("stage", "what", "nth")
 _SHARDS = pl.col("collective").is_in(["all_gather", "reduce_scatter"])
-# A rank's part of the optimiser, and FSDP's copy of its shard.
-_WORKS_ON_A_SHARD = IS_COMPUTE & (
-    (pl.col("phase") == "optimizer")
-    | pl.col("label").cast(pl.String).str.contains("^FSDP::all_gather( |$)")
-)
+_COPIES_A_SHARD = pl.col("label").str.contains("^FSDP::all_gather( |$)")
 _SHORTEST_KERNEL_NS = 3_000
 # Rare pauses follow no bell curve, so deviations beyond this many times the median one stay.
 _FARTHEST = 4.5
@@ -63,7 +59,9 @@ class WorldSize:
         theirs = [pl.col(key).is_in(replicas[key].implode()) for key in ("group", "at")]
         self._resize(draft, every, pl.any_horizontal(*theirs, world == _SIZE), world)
         if matter(replicas, _SHARDS):
-            at = np.flatnonzero(draft.where(_WORKS_ON_A_SHARD))
+            on_a_shard = draft.named(_COPIES_A_SHARD, "label")
+            on_a_shard = on_a_shard | draft.where(pl.col("phase") == "optimizer")
+            at = np.flatnonzero(on_a_shard & draft.where(IS_COMPUTE))
             cost = draft.numbers("cost_ns")[at]
             draft.set_cost(
                 at, cost + (cost - _SHORTEST_KERNEL_NS).clip(0) * (world / self.ranks - 1)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from overlaptrace.model.explanation import KernelCost
 from overlaptrace.model.trace import DURATION, IS_COMPUTE
+from overlaptrace.support.arrays import nth_in_group
 
 _KERNEL = ("name", "grid", "block")
 _WORK = ("owner", "lane", "kernel", "work")
@@ -69,20 +70,27 @@ def _with_work(rows: pl.DataFrame, covered: NDArray[np.floating]) -> pl.LazyFram
     one place in the step. Devices differ in speed, so each is compared with itself.
     """
     kernel, own = pl.struct(pl.col("name").to_physical(), "grid", "block").hash(), pl.col("kernel")
+    kernels = (
+        rows.lazy()
+        .with_columns(share=pl.Series(covered), time=DURATION, kernel=kernel)
+        .filter(IS_COMPUTE, pl.col("time") > 0, pl.col("step").is_not_null())
+        .select(
+            *_KERNEL, *("row", "owner", "lane", "step", "category", "sized"), "share", "time", own
+        )
+        .collect()
+    )
+    place = kernels.select(
+        pl.struct("owner", "lane", "kernel", "step").hash().reinterpret(signed=True)
+    )
     before, after = (own.shift(by).fill_null(own) for by in (1, -1))
     work = (
         pl.when("sized")
         .then(pl.lit(0, pl.UInt64))
         .when((before != own) | (after != own))
         .then(pl.struct(before=before, after=after).hash())
-        .otherwise(pl.int_range(pl.len(), dtype=pl.UInt64).over("owner", "lane", "kernel", "step"))
+        .otherwise(pl.Series(nth_in_group(place.to_series().to_numpy()), dtype=pl.UInt64))
     )
-    return (
-        rows.lazy()
-        .with_columns(share=pl.Series(covered), time=DURATION, kernel=kernel)
-        .filter(IS_COMPUTE, pl.col("time") > 0, pl.col("step").is_not_null())
-        .with_columns(work=work)
-    )
+    return kernels.with_columns(work=work).lazy()
 
 
 def times_alone(rows: pl.DataFrame, covered: NDArray[np.floating]) -> pl.Series:

@@ -101,11 +101,6 @@ def _mark(devices: Devices, side: str, rows: Ints) -> pl.DataFrame:
     return as_text(take(known, rows)).rename(lambda name: f"{side}_{name}")
 
 
-def of_rows(devices: Devices, rows: pl.Series, *columns: str | pl.Expr) -> pl.DataFrame:
-    """These columns of the graph's rows, which are null where `rows` are."""
-    return as_text(take(devices.graph.rows.select(columns), numbers_of(rows)))
-
-
 def bursts_of(calls: pl.DataFrame) -> pl.DataFrame:
     """Like the calls, but one row for calls of one kind with no compute between them, such as
     data and its scales. `row` and `line` become lists of each one's, and `first_row` is added."""

@@ -42,8 +42,8 @@ def places(rows: pl.DataFrame, *kernels: str, by: str = "stall_ns", **times: Any
     """`Pattern.places` from any frame. `kernels` name its columns, and `times` replace its own."""
     names = pl.concat_list(pl.col(kernels).cast(pl.String)) if kernels else _NO_NAMES
     order = -pl.col(by), "launch", "rank", "start_ns"
-    best = rows.lazy().with_columns(kernels=names, **times).sort(order).head(_PLACES_KEPT)
-    return best.select("launch", "rank", "device", "start_ns", "end_ns", "kernels").collect()
+    best = rows.with_columns(**times).bottom_k(_PLACES_KEPT, by=order).sort(order)
+    return best.select("launch", "rank", "device", "start_ns", "end_ns", kernels=names)
 
 
 def of_calls(found: pl.DataFrame, *kernels: str, **times: Any) -> dict[str, Any]:

@@ -99,9 +99,7 @@ def _follows_batch_norm(calls: pl.DataFrame, devices: Devices) -> pl.Series:
     Only a copy into one tensor stands between that kernel and the call.
     """
     graph, compute = devices.graph, devices.compute
-    names = graph.rows["name"].unique().cast(pl.String)
-    makes_statistics = pl.col("name").is_in(names.filter(names.str.contains(_STATISTICS)).to_list())
-    is_kernel = np.append(graph.where(makes_statistics), False)
+    is_kernel = np.append(graph.named(pl.col("name").str.contains(_STATISTICS)), False)
     last = compute.preceding(calls["start"].to_numpy())
     follows = is_kernel[last] | is_kernel[compute.preceding(devices.start[last])]
     return pl.Series(follows | enqueued_in_ranges(graph, list(SYNC_BATCH_NORM))[calls["row"]])

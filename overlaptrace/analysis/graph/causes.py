@@ -132,7 +132,7 @@ def _with_cause(devices: Devices, pieces: pl.DataFrame, latency_ns: int) -> pl.D
         pl.lit(Cause.UNKNOWN.value),
     )
     is_gap = (pl.col("cause") == Cause.UNKNOWN.value) & was_queued & (latency_ns >= DURATION)
-    return frame.with_columns(cause=cause).select(
+    return frame.with_columns(cause=cause.cast(pl.Categorical)).select(
         *(*_CALL, "start_ns", "end_ns", "row", "cause", "next_row", "holds_next"),
         is_gap=is_gap.fill_null(False),
     )

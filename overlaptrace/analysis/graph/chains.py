@@ -8,17 +8,34 @@ A chain is cut into *runs*, in each of which all crossings arrive before the fir
 that leave a run so see one lag, and only those lags have to be worked out one after another.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from overlaptrace.analysis.graph.edges import NONE, Basis, Edges, Positions
-from overlaptrace.analysis.graph.ordering import CycleError, components
+from overlaptrace.analysis.graph.edges import NONE, Basis, Edges, Mask, Positions
+from overlaptrace.analysis.graph.ordering import components
 from overlaptrace.model.spans import Ints
+from overlaptrace.support.arrays import changes
 
 _NEVER = np.iinfo(np.int64).min // 2
+
+
+class _Placed(NamedTuple):
+    """Edges from place to place."""
+
+    source: Positions
+    target: Positions
+    slot: Positions
+    basis: NDArray[np.uint8]
+
+    def then(self, *others: "_Placed") -> "_Placed":
+        return _Placed(*map(np.concatenate, zip(self, *others, strict=True)))
+
+    def only(self, chosen: Positions | Mask) -> "_Placed":
+        return _Placed._make(column[chosen] for column in self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,10 +43,7 @@ class _Crossings:
     """Sorted so that those into a run come before those out of it, and in bundles: one for each
     pair of runs."""
 
-    source: Positions
-    target: Positions
-    slot: Positions
-    basis: NDArray[np.uint8]
+    edges: _Placed
     bundles: Positions
     """Where each begins."""
     from_run: Positions
@@ -46,60 +60,58 @@ class Chains:
 
     nodes: Positions
     links: Positions
-    """For each place, the slot of the edge from the place before it, or NONE."""
+    """For each place, the slot of the edge from the place before it; or NONE, of length 0."""
     runs: Positions
     """The place at which each begins."""
     crossings: _Crossings
     constants: Ints
 
     @classmethod
-    def of(cls, edges: Edges, nodes: Positions, given: int = 0) -> Self:
-        """Raises `CycleError`. The first `given` edges may get any length, but none below 0.
+    def of(cls, parts: Iterable[Edges], nodes: Positions, given: int = 0) -> Self | None:
+        """None if there is a cycle. The first `given` parts may get any lengths, but none below 0.
 
         Any order of the `nodes` gives the same times. The more edges lead from one of them to the
         next, the sooner.
         """
-        nodes = np.append(nodes, len(nodes)).astype(np.int32)  # The origin is also node NONE.
-        places = np.empty_like(nodes)
-        places[nodes] = np.arange(len(nodes), dtype=np.int32)
-        links = _links(edges, places)
-        crosses = np.ones(len(edges) + 1, bool)
-        crosses[links] = False
-        at = np.flatnonzero(crosses[:-1])
-        runs = _runs(links, places[edges.source[at]], places[edges.target[at]])
-        crosses[links[runs]] = True
-        at = np.flatnonzero(crosses[:-1]).astype(np.int32)
-        constants, slots = _slots(edges.length, given)
-        crossings = _in_order(edges, at, places, runs, slots)
-        return cls(nodes, slots[links], runs, crossings, constants)
+        nodes = np.append(nodes, np.int32(len(nodes)))  # The origin, which is also node NONE.
+        links, constants, edges = _linked(parts, nodes, given)
+        runs = _runs(links, edges)
+        # Where a chain is cut, its link crosses from one run to the next.
+        cuts = runs[links[runs] != NONE]
+        edges = edges.then(_Placed(cuts - 1, cuts, links[cuts], np.zeros(len(cuts), np.uint8)))
+        crossings = _in_order(edges, runs, len(nodes))
+        return cls(nodes, links, runs, crossings, constants) if crossings else None
 
     def longest_paths(self, given: Ints, basis: Basis = Basis.TIGHT) -> Ints:
         """The earliest time of each node, and then of the origin, which is 0."""
-        lengths, crossings = np.append(given, self.constants), self.crossings
-        elapsed = lengths[self.links]
-        np.cumsum(elapsed, out=elapsed)
-        asked = lengths[crossings.slot] + elapsed[crossings.source] - elapsed[crossings.target]
-        asked[crossings.basis > basis] = _NEVER
-        del lengths
-        # No node comes before time 0, so its lag is at least `-elapsed`.
-        of_runs = self._lags_of_runs(-elapsed[self.runs], asked)
-        asked += np.repeat(
-            of_runs[crossings.from_run], np.diff(crossings.bundles, append=len(asked))
-        )
-        lags = -elapsed
-        np.maximum.at(lags, crossings.target, asked)
+        edges, bundles = self.crossings.edges, self.crossings.bundles
+        elapsed = self._elapsed(given)
+        asked = np.append(given, self.constants)[edges.slot]
+        asked += elapsed[edges.source]
+        asked -= elapsed[edges.target]
+        asked[edges.basis > basis] = _NEVER
+        # No node comes before time 0. The sums are made again below, to spare a third such array.
+        lags = np.negative(elapsed, out=elapsed)
+        of_runs = self._lags_of_runs(lags[self.runs], asked)
+        asked += np.repeat(of_runs[self.crossings.from_run], np.diff(bundles, append=len(asked)))
+        np.maximum.at(lags, edges.target, asked)
         del asked
         _raise_to_running_maximum(lags, self.runs, of_runs)
-        elapsed += lags
-        lags[self.nodes] = elapsed
-        return lags
+        times = self._elapsed(given)
+        lags += times
+        times[self.nodes] = lags
+        return times
 
     def slack(self, times: Ints, given: Ints, low: Basis, high: Basis) -> Ints:
         """How much longer each edge could be, of those whose basis is past `low`, up to `high`."""
-        own = self.crossings
-        at = np.flatnonzero((own.basis > low) & (own.basis <= high))
-        apart = times[self.nodes[own.target[at]]] - times[self.nodes[own.source[at]]]
-        return np.asarray(apart - np.append(given, self.constants)[own.slot[at]])
+        edges = self.crossings.edges
+        edges = edges.only((edges.basis > low) & (edges.basis <= high))
+        apart = times[self.nodes[edges.target]] - times[self.nodes[edges.source]]
+        return np.asarray(apart - np.append(given, self.constants)[edges.slot])
+
+    def _elapsed(self, given: Ints) -> Ints:
+        lengths = np.append(given, self.constants)[self.links]
+        return np.cumsum(lengths, out=lengths)
 
     def _lags_of_runs(self, least: Ints, asked: Ints) -> Ints:
         """A crossing `asked` for that much more lag at its target than its source has."""
@@ -114,52 +126,47 @@ class Chains:
         return np.array(lags, np.int64)
 
 
-def _links(edges: Edges, places: Positions) -> Positions:
-    """For each place, an edge from the one before it that every replay takes, or NONE."""
-    targets = places[edges.target]
-    is_next = targets - places[edges.source] == 1
-    at = np.flatnonzero(is_next & (edges.basis == Basis.RECORDED) & (edges.length >= 0))
-    links = np.full(len(places), NONE, np.int32)
-    links[targets[at]] = at
-    return links
+def _linked(
+    parts: Iterable[Edges], nodes: Positions, given: int
+) -> tuple[Positions, Ints, _Placed]:
+    """The links, the constants, and the edges that are no links."""
+    places, links = np.empty(len(nodes), np.int32), np.full(len(nodes), NONE, np.int32)
+    places[nodes] = np.arange(len(nodes), dtype=np.int32)
+    slots, constants, others = 0, [], []
+    for number, part in enumerate(parts):
+        # Constants that are equal and stand side by side share a slot.
+        is_new = changes(part.length) | (number < given)
+        constants += [part.length[is_new]] if number >= given else []
+        slot = slots - 1 + np.cumsum(is_new, dtype=np.int32)
+        slots += int(is_new.sum())
+        edges = _Placed(places[part.source], places[part.target], slot, part.basis)
+        may_link = (edges.target - edges.source == 1) & (links[edges.target] == NONE)
+        may_link &= (part.basis == Basis.RECORDED) & (part.length >= 0)
+        links[edges.target[may_link]] = slot[may_link]
+        others.append(edges.only(~may_link | (links[edges.target] != slot)))
+    return links, np.concatenate([*constants, [0]]), _Placed.then(*others)
 
 
-def _runs(links: Positions, sources: Positions, targets: Positions) -> Positions:
+def _runs(links: Positions, crossings: _Placed) -> Positions:
     """A run begins with its chain, and where a crossing arrives after one has left."""
     begins, (leaves, arrives) = links == NONE, np.zeros((2, len(links)), bool)
-    leaves[sources], arrives[targets] = True, True
+    leaves[crossings.source], arrives[crossings.target] = True, True
     at = np.flatnonzero(begins | leaves | arrives)
     return np.asarray(at[begins[at] | (arrives[at] & np.roll(leaves[at], 1))], np.int32)
 
 
-def _slots(lengths: Ints, given: int) -> tuple[Ints, Positions]:
-    """The constants and each edge's slot. Equal neighbours share one, and NONE has a length 0."""
-    is_new = np.ones(len(lengths) + 1, bool)
-    is_new[given + 1 : -1] = lengths[given + 1 :] != lengths[given:-1]
-    slots = np.cumsum(is_new, dtype=np.int32)
-    slots -= 1
-    return np.append(lengths[given:][is_new[given:-1]], 0), slots
-
-
-def _in_order(
-    edges: Edges, at: Positions, places: Positions, runs: Positions, slots: Positions
-) -> _Crossings:
-    """The edges at these positions."""
-    run_of = np.repeat(np.arange(len(runs), dtype=np.int32), np.diff(runs, append=len(places)))
-    source, target = places[edges.source[at]], places[edges.target[at]]
-    from_run, to_run = run_of[source], run_of[target]
+def _in_order(edges: _Placed, runs: Positions, places: int) -> _Crossings | None:
+    """None if they make a cycle."""
+    run_of = np.repeat(np.arange(len(runs), dtype=np.int32), np.diff(runs, append=places))
+    from_run, to_run = run_of[edges.source], run_of[edges.target]
     del run_of
     labels = components(from_run, to_run, len(runs))
     if (labels[from_run] == labels[to_run]).any():
-        raise CycleError(edges)
-    keys = from_run - (labels[to_run].astype(np.int64) << 32)
-    order = np.argsort(keys)
-    bundles = np.flatnonzero(np.diff(keys[order], prepend=_NEVER)).astype(np.int32)
-    at, firsts = at[order], order[bundles]
-    return _Crossings(
-        *(source[order], target[order], slots[at], edges.basis[at]),
-        *(bundles, from_run[firsts], to_run[firsts]),
-    )
+        return None
+    order = np.argsort(from_run - (labels[to_run].astype(np.int64) << 32)).astype(np.int32)
+    from_run, to_run = from_run[order], to_run[order]
+    bundles = np.flatnonzero(changes(from_run, to_run)).astype(np.int32)
+    return _Crossings(edges.only(order), bundles, from_run[bundles], to_run[bundles])
 
 
 def _raise_to_running_maximum(values: Ints, firsts: Positions, largest: Ints) -> None:

@@ -33,8 +33,8 @@ class Contention:
     def of(cls, recorded: Timing, slowdown: Slowdown) -> Self:
         """Takes from each kernel what it lost in that replay, which so stays as it is."""
         program, covered = recorded.program, recorded.covered()
-        category = pl.col("category").cast(pl.String)
-        loss = category.replace_strict(slowdown.by_category, default=slowdown.loss) * _IS_SLOWED
+        losses = pl.col("category").replace_strict(slowdown.by_category, default=slowdown.loss)
+        loss = losses * _IS_SLOWED
         rows = program.rows.with_columns(loss=loss, covered=covered)
         rows = rows.with_columns(pl.col("cost_ns") * (1 - pl.col("loss") * pl.col("covered")))
         moments = program.moments.with_columns(pl.col("gap_ns").cast(pl.Float64))

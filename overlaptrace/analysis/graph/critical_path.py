@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 
+from overlaptrace.analysis.graph.derivation import edge_parts
 from overlaptrace.analysis.graph.edges import NONE, Edges, Kind
 from overlaptrace.analysis.graph.ordering import deciding_edges
 from overlaptrace.analysis.graph.program import Program
@@ -24,19 +25,19 @@ def critical_path(replay: Replay) -> pl.DataFrame:
     time_ns                 its length within the replay's steps
     step_time_ns            what it adds to the typical step, so the column sums to about one
     """
-    edges = replay.edges
-    decided = deciding_edges(edges, replay.times, edges.basis <= replay.basis).data
-    sources = edges.source.data
+    edges = edge_parts(replay.program, replay.costs)
+    sources, kinds = deciding_edges(edges, replay.times, replay.basis)
     steps = replay.program.steps.with_columns(
         began=replay.bounds("first"), ended=replay.bounds("last")
     )
     parts = []
     for own in steps.partition_by("launch"):
         last = own.sort("ended", -pl.col("owner")).row(-1, named=True)
-        node, backwards = replay.program.first_bound + last["last"], []
-        while (edge := decided[node]) != NONE and (node := sources[edge]) != NONE:
-            backwards.append(edge)
-        path = edges[np.array(backwards[::-1], np.int64)]
+        nodes, before = [replay.program.first_bound + last["last"]], sources.data
+        while before[nodes[-1]] != NONE:
+            nodes.append(before[nodes[-1]])
+        reached = np.array(nodes[-2::-1], np.int64)
+        path = Edges.of(kinds[reached], sources[reached], reached)
         own = own.with_columns(pl.sum("weight").over("step")).filter(owner=last["owner"])
         parts.append(_stretches(replay, path, own))
     return pl.concat(parts)

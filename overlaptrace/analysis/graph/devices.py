@@ -63,12 +63,26 @@ class Devices:
         self._begins = np.cumsum(lengths) - lengths
         self.device = np.append(device, np.int32(NONE))
         self._offsets = np.append(self._begins - earliest, 0)
-        self.start, self.end = (np.append(own, 0) + self.offset for own in (starts, ends))
+
+    # These three are quickly made, and would take much of a large job's memory if they were kept.
+
+    @property
+    def start(self) -> Ints:
+        return self._on_the_axis("start_ns")
+
+    @property
+    def end(self) -> Ints:
+        return self._on_the_axis("end_ns")
 
     @property
     def offset(self) -> Ints:
         """What puts a time of the row's own rank on the axis."""
         return np.asarray(self._offsets[self.device])
+
+    def _on_the_axis(self, column: str) -> Ints:
+        times = self.offset
+        times[:-1] += self.graph.numbers(column)
+        return times
 
     def device_at(self, times: Ints) -> Ints:
         return np.searchsorted(self._begins, times, side="right") - 1

@@ -1,6 +1,8 @@
 """A copy of a job's program, and the four edits of which every change is made."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,6 +13,7 @@ from overlaptrace.analysis.graph.edges import NONE, Basis, Kind, Mask
 from overlaptrace.analysis.graph.graph import Graph
 from overlaptrace.analysis.graph.program import DELAYS, IS_QUEUED, Program
 from overlaptrace.model.spans import Ints
+from overlaptrace.support.lookup import as_text
 
 _LANE = ("owner", "lane")
 
@@ -197,15 +200,13 @@ class Draft(Program):
     def _renumber(self, ties: ArrayLike, places: ArrayLike) -> None:
         order = np.empty(self.row_count, np.int32)
         order[np.lexsort((np.asarray(ties), np.asarray(places)))] = np.arange(self.row_count)
-        self.rows, self.is_reordered = self.rows.with_columns(order=order), True
+        self.rows, self.is_reordered = _with_columns(self.rows, [pl.Series("order", order)]), True
 
     def _keep_synchronising(self, old: pl.DataFrame, places: ArrayLike) -> None:
         """A host that synchronised a stream also waits for the row that is now at that place."""
-        name, waits = pl.col("name").cast(pl.String), self.host_waits.filter(kind=Kind.SYNC.value)
-        calls = self.moments[waits["moment"]].select(
-            pl.col("is_sync") & ~name.str.contains("Event|Work.wait")
-        )
-        waits = waits.filter(calls.to_series())
+        waits = self.host_waits.filter(kind=Kind.SYNC.value)
+        calls = as_text(self.moments.select("name", "is_sync")[waits["moment"]])
+        waits = waits.filter(calls["is_sync"] & ~calls["name"].str.contains("Event|Work.wait"))
         asked = old.select(*_LANE, queued=IS_QUEUED, place=pl.col("order") + 0.3)[waits["row"]]
         found = waits.hstack(asked).filter("queued").sort("place")
         now = self.with_at(*_LANE, place=np.asarray(places)).sort("place")
@@ -227,10 +228,22 @@ def _with_times(
 
 
 def _updated(frame: pl.DataFrame, at: Ints, columns: dict[str, Any]) -> pl.DataFrame:
-    """Columns that it does not name stay shared with the old frame."""
     if not len(at):
         return frame
-    return frame.with_columns(
+    new = (
         frame[name].scatter(at, None if values is None else np.full(len(at), values))
         for name, values in columns.items()
+    )
+    return _with_columns(frame, new)
+
+
+def _with_columns(frame: pl.DataFrame, columns: Iterable[pl.Series]) -> pl.DataFrame:
+    """The other columns stay shared with the graph.
+
+    New rows lie in chunks of their own. If one column were cut otherwise, polars would copy all.
+    """
+    bounds = list(pairwise(accumulate(frame["owner"].chunk_lengths(), initial=0)))
+    return frame.with_columns(
+        pl.concat([own[first:stop] for first, stop in bounds], rechunk=False)
+        for own in map(pl.Series.rechunk, columns)
     )

@@ -6,15 +6,14 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from overlaptrace.analysis.graph.derivation import edges_of
-from overlaptrace.analysis.graph.edges import NONE, Basis, Edges, Kind
+from overlaptrace.analysis.graph.derivation import edge_parts, edges_of
+from overlaptrace.analysis.graph.edges import Basis, Edges, Kind
 from overlaptrace.analysis.graph.ordering import deciding_edges
 from overlaptrace.analysis.graph.program import Program
 from overlaptrace.analysis.ranks.matching import Matching
 from overlaptrace.model.results import Source
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.warnings import TraceWarning
-from overlaptrace.support.lookup import take
 
 
 @dataclass(eq=False, repr=False)
@@ -39,14 +38,15 @@ class Graph(Program):
     @cached_property
     def start_causes(self) -> pl.DataFrame:
         """For each row, the `kind` and `source_row` of what let it start last in the trace."""
-        edges = self.edges
-        edges = edges[(edges.target < self.row_count) & (edges.basis <= Basis.LOOSE)]
-        decided = deciding_edges(edges, self.recorded, np.ones(len(edges), bool))[: self.row_count]
+        count = self.row_count
+        into_starts = (own[own.target < count] for own in edge_parts(self))
+        sources, kinds = deciding_edges(into_starts, self.recorded, Basis.LOOSE)
         names = [each.name.lower() for each in Kind]
-        kinds = pl.DataFrame({"kind": pl.Series(names, dtype=pl.Enum(names))})
-        kind = np.append(edges.kind, Kind.ORIGIN)[decided].astype(np.int64)
-        sources = self.row_of(np.append(edges.source, NONE)[decided]).cast(pl.Int32)
-        return take(kinds, kind).with_columns(self.rows["row"], source_row=sources)
+        return self.rows.select(
+            "row",
+            kind=pl.Series(names, dtype=pl.Enum(names)).gather(kinds[:count]),
+            source_row=self.row_of(sources[:count]),
+        )
 
 
 def recorded_times(program: Program) -> Ints:

@@ -1,25 +1,20 @@
 """Orders a graph's nodes, finds its cycles, and says which edge decided a node's time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import breadth_first_order, connected_components
 
-from overlaptrace.analysis.graph.edges import NONE, Basis, Edges, Mask, Positions
+from overlaptrace.analysis.graph.edges import NONE, Basis, Edges, Kind, Mask, Positions
 from overlaptrace.model.spans import Ints
-
-_CHUNK = 1 << 16
 
 
 class CycleError(Exception):
     def __init__(self, edges: Edges) -> None:
-        labels = components(edges.source, edges.target, edges.node_count)
         self.edges = edges
-        self.on_cycles: Mask = (labels[edges.source] == labels[edges.target]) & (
-            edges.source != NONE
-        )
-        """For each edge, whether it lies on a cycle."""
+        """Those that lie on cycles."""
 
 
 def _matrix(sources: Positions, targets: Positions, nodes: int) -> csr_array:
@@ -38,28 +33,28 @@ def components(sources: Positions, targets: Positions, nodes: int) -> Positions:
     return labels
 
 
-def deciding_edges(edges: Edges, times: Ints, taken: Mask) -> Ints:
-    """For each node, which of the `taken` edges allows it last, or NONE."""
+def on_cycles(edges: Edges) -> Mask:
+    labels = components(edges.source, edges.target, edges.node_count)
+    return np.asarray((labels[edges.source] == labels[edges.target]) & (edges.source != NONE))
 
-    def chunks() -> Iterator[tuple[Ints, Edges, Ints]]:
-        for first in range(0, len(edges), _CHUNK):
-            at = first + np.flatnonzero(taken[first : first + _CHUNK])
-            own = edges[at]
-            yield at, own, times[own.source] + own.length
 
-    limits = np.iinfo(np.int64)
-    latest, best = np.full(len(times), limits.min), np.full(len(times), limits.max)
-    for _, own, allowed in chunks():
-        np.maximum.at(latest, own.target, allowed)
-    for at, own, allowed in chunks():
-        # Of edges that bind alike, the earliest kind wins, then basis, then position.
-        precedence = (own.kind.astype(np.int64) * len(Basis) + own.basis) * len(edges) + at
-        binds = allowed == latest[own.target]
-        np.minimum.at(best, own.target[binds], precedence[binds])
-    undecided = best == limits.max
-    best %= max(len(edges), 1)
-    best[undecided] = NONE
-    return best
+def deciding_edges(
+    parts: Iterable[Edges], times: Ints, basis: Basis
+) -> tuple[Positions, NDArray[np.uint8]]:
+    """For each node, the source and the kind of the edge that allows it last, or else the origin's.
+
+    Of edges that bind alike, the earliest kind wins, then basis, then position.
+    """
+    best = np.full(len(times), np.iinfo(np.int64).min)
+    sources, kinds = np.full(len(times), NONE, np.int32), np.full(len(times), Kind.ORIGIN, np.uint8)
+    for edges in parts:
+        claims = times[edges.source] + edges.length - times[edges.target]
+        claims = (claims * len(Kind) - edges.kind) * len(Basis) - edges.basis
+        at = np.flatnonzero((edges.basis <= basis) & (claims > best[edges.target]))
+        np.maximum.at(best, edges.target[at], claims[at])
+        won = edges[at[claims[at] == best[edges.target[at]]][::-1]]
+        sources[won.target], kinds[won.target] = won.source, won.kind
+    return sources, kinds
 
 
 def shortest_cycle(edges: Edges, through: int) -> list[int]:

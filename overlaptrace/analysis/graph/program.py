@@ -9,6 +9,7 @@ import polars as pl
 from overlaptrace.analysis.graph.edges import NONE, Basis, Floats, Kind, Mask, Positions
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import IS_COMPUTE
+from overlaptrace.support.arrays import changes
 from overlaptrace.support.lookup import as_text, numbers_of
 
 IS_QUEUED = ~pl.col("inline") & ~pl.col("posted")
@@ -35,7 +36,7 @@ class Program:
     recorded_ns         the same as it was in the trace, which moments have too
     done_ns             its `end_ns`, unless it was posted and the host looked only later
     order, lane         its place among all that was issued, and its stream
-    moment, pinned_ns   its launch; or when it began, if it was queued before the capture
+    moment, pinned      its launch; or whether it keeps its start, being from before the capture
     after_*_ns          its rank's usual delay after each cause of a start
     communicator        calls that share one run one at a time
     turn, needs         its place among a collective's arrivals, and the last that it waits for
@@ -66,6 +67,11 @@ class Program:
         return 2 * self.row_count + self.moments.height
 
     @property
+    def costs(self) -> Ints:
+        """The time of each row's work, and then of each of the host's gaps."""
+        return np.append(self.rows["cost_ns"], self.moments["gap_ns"]).astype(np.int64, copy=False)
+
+    @property
     def on_cpu(self) -> bool:
         return self.rows["device"].null_count() == self.row_count
 
@@ -83,7 +89,7 @@ class Program:
     def chosen(self, mask: Mask) -> pl.DataFrame:
         """These rows, each with its position as `at`."""
         at = np.flatnonzero(mask)
-        return pl.DataFrame([column.gather(at) for column in self.rows]).with_columns(at=at)
+        return self.rows[at].with_columns(at=at)
 
     def typical_ns(self, step_durations: Ints) -> int:
         return round(float(step_durations @ self.steps["weight"].to_numpy()))
@@ -95,15 +101,17 @@ class Program:
         """For each row, whether it meets a condition."""
         return self.rows.select(condition.fill_null(False)).to_series().to_numpy()
 
+    def named(self, condition: pl.Expr, column: str = "name") -> Mask:
+        """As `where`, for a condition on one column's text, which is tried once on each value."""
+        values = self.rows.select(pl.col(column).unique().cast(pl.String)).filter(condition)
+        return self.where(pl.col(column).is_in(values[column].to_list()))
+
     def mask(self, at: Positions) -> Mask:
         return np.bincount(at, minlength=self.row_count) > 0
 
     def runs(self, column: str) -> Positions:
         """For each row, a number that rises wherever its rank or its value in `column` changes."""
-        changes = pl.any_horizontal(
-            pl.col(key).ne_missing(pl.col(key).shift()) for key in ("owner", column)
-        )
-        return np.cumsum(self.where(changes), dtype=np.int32) - 1
+        return np.cumsum(changes(self.numbers("owner"), self.numbers(column)), dtype=np.int32) - 1
 
     @property
     def devices(self) -> Positions:
@@ -121,17 +129,17 @@ class Program:
             times, busiest[devices], out=np.ones(len(times)), where=busiest[devices] > 0
         )
 
-    def previous(self, column: str, among: Mask) -> Ints:
+    def previous(self, column: str, among: Mask) -> Positions:
         """For each of these rows, the one issued before it with its rank and value, or NONE."""
         at = np.flatnonzero(among)
-        key = self.numbers("owner")[at].astype(np.int64) << 32 | self.numbers(column)[at]
-        by_order = np.lexsort((self.numbers("order")[at], key))
-        at, follows = at[by_order], np.diff(key[by_order]) == 0
-        found = np.full(self.row_count, NONE)
+        owners, values, order = (self.numbers(key)[at] for key in ("owner", column, "order"))
+        by_order = np.lexsort((order, values, owners))
+        at, follows = at[by_order], ~changes(owners[by_order], values[by_order])[1:]
+        found = np.full(self.row_count, NONE, np.int32)
         found[at[1:][follows]] = at[:-1][follows]
         return found
 
-    def row_of(self, nodes: Ints) -> pl.Series:
+    def row_of(self, nodes: Positions) -> pl.Series:
         """The row that each node starts or ends, or null."""
         is_row = (nodes != NONE) & (nodes < 2 * self.row_count)
         return pl.Series(np.where(is_row, nodes % max(self.row_count, 1), NONE)).replace(NONE, None)

@@ -8,8 +8,7 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.analysis.graph.chains import Chains
-from overlaptrace.analysis.graph.derivation import edges_of
-from overlaptrace.analysis.graph.edges import NONE, Basis, Edges, Floats, Mask
+from overlaptrace.analysis.graph.edges import NONE, Basis, Floats, Mask
 from overlaptrace.analysis.graph.program import Program
 from overlaptrace.model.spans import Ints, Spans, one_after_another
 from overlaptrace.model.trace import IS_COMM, IS_COMPUTE
@@ -68,9 +67,12 @@ class Timing:
         """For each compute row, the share of its time with such communication beside it."""
         (starts, ends), is_comm = self._end_to_end(), self.program.where(IS_COMM) & among
         comm = Spans.union_of(starts[is_comm], ends[is_comm])
-        return np.where(
-            self.program.where(IS_COMPUTE), comm.covered(starts, ends) / (ends - starts).clip(1), 0
-        )
+        # Most rows meet no communication, which one search shows.
+        meets = np.append(comm.starts, ends.max(initial=0))[comm.ends.searchsorted(starts)] < ends
+        at, shares = np.flatnonzero(meets & self.program.where(IS_COMPUTE)), np.zeros(len(starts))
+        starts, ends = starts[at], ends[at]
+        shares[at] = comm.covered(starts, ends) / (ends - starts).clip(1)
+        return shares
 
     def comm_by_row(self) -> tuple[Ints, Ints]:
         """Each row's time in communication, and the exposed part. Shared time goes to the first."""
@@ -96,18 +98,12 @@ class Timing:
 class Replay(Timing):
     chains: Chains
     costs: Ints
-    """The time of each row's work, and then of each of the host's gaps."""
+    """In place of the program's."""
     basis: Basis
 
     @classmethod
     def of(cls, program: Program, chains: Chains, costs: Ints, basis: Basis = Basis.POOLED) -> Self:
         return cls(program, chains.longest_paths(costs, basis), chains, costs, basis)
-
-    @property
-    def edges(self) -> Edges:
-        edges = edges_of(self.program)
-        edges.length[: len(self.costs)] = self.costs
-        return edges
 
     def under(self, basis: Basis) -> Self:
         """The replay of another basis: this one, if the edges that differ decide nothing."""

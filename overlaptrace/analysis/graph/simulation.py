@@ -88,8 +88,7 @@ class Simulation:
     @cached_property
     def replayed(self) -> Replay:
         """The trace with every cost as recorded, the profiler's included."""
-        costs = np.append(self.graph.rows["cost_ns"], self.graph.moments["gap_ns"])
-        return Replay.of(self.graph, self._chains, costs)
+        return Replay.of(self.graph, self._chains, self.graph.costs)
 
     @cached_property
     def fit(self) -> Fit:
@@ -225,7 +224,7 @@ class Simulation:
         try:
             return Replay.of(draft, chains_of(draft, _presumed), job.costs())
         except CycleError as error:
-            raise InputError(describe_cycle(draft, error.edges[error.on_cycles])) from None
+            raise InputError(describe_cycle(draft, error.edges)) from None
 
     @cached_property
     def _base_at_extremes(self) -> list[tuple[str, Ints]]:

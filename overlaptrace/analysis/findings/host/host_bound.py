@@ -50,6 +50,5 @@ def uses_cuda_graphs(graph: Graph) -> bool:
 def _remedy(graph: Graph) -> str:
     if uses_cuda_graphs(graph):
         return "host_bound_graphed"
-    names = graph.rows["name"].unique().cast(pl.String)
-    is_compiled = names.str.contains("^triton_(poi|red|per|tem)_").any()
+    is_compiled = graph.named(pl.col("name").str.contains("^triton_(poi|red|per|tem)_")).any()
     return "host_bound_compiled" if is_compiled else "host_bound"

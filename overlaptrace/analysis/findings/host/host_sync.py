@@ -29,7 +29,7 @@ def find(context: Context) -> Iterator[Pattern]:
     idle, waits = idle.filter(call=call), waits.filter(call=call)
     name, count = most(idle, "call_range", "time_ns"), round(waits.height / context.rank_steps)
     where = f" inside {shorten(name, 50)}" if name not in (call, NO_RANGE) else ""
-    uploads = context.graph.where(IS_UPLOAD)[waits["row"]]
+    uploads = context.graph.named(IS_UPLOAD)[waits["row"]]
     yield Pattern(
         code="host_sync",
         message=f"in mid-step the host waits for the GPU, in {shorten(without_version(call), 50)}"

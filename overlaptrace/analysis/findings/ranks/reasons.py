@@ -19,6 +19,7 @@ _EXPLAINS = 0.25
 RANK_STEP = ("launch", "rank", "step")
 _PEERS = ("launch", "step", "stage")
 _OF_A_KERNEL = (*RANK_STEP, "kind", "name", "category", "grid", "start_ns", "end_ns")
+_BLOCKS = pl.col("grid").cast(pl.Int64)
 _NO_LINES = pl.Series("line", dtype=pl.Int64)
 
 
@@ -56,7 +57,7 @@ def reason_for(
         return _of_the_host(context, _its(ranks), idle, own, late, peers)
     is_ring = (pl.col("collective") == "send_recv") & ~pl.col("between_two")
     in_a_ring = bool(ranks) and (axis == "cp" or not context.calls.filter(is_ring).is_empty())
-    blocks = _compared(rows.with_columns(time_ns="grid", all=0), ["all"], late, peers)
+    blocks = _compared(rows.with_columns(time_ns=_BLOCKS, all=0), ["all"], late, peers)
     return _of_kernels(context, _its(ranks), kernels, blocks, in_a_ring)
 
 
@@ -77,7 +78,7 @@ def reason_by_call(context: Context, calls: pl.DataFrame, waiting_ns: float) -> 
     )
     if float(kernels["excess"].sum()) <= _EXPLAINS * waiting_ns:
         return Reason("The trace does not show what differs between them.", "uneven_arrivals")
-    blocks = _compared(rows.with_columns(time_ns="grid", all=0), ["all"], *sides)
+    blocks = _compared(rows.with_columns(time_ns=_BLOCKS, all=0), ["all"], *sides)
     return _of_kernels(context, _its(()), kernels, blocks, in_a_ring=False)
 
 
@@ -97,12 +98,14 @@ def _compared(
     times: pl.DataFrame, keys: list[str], late: pl.DataFrame, peers: pl.DataFrame
 ) -> pl.DataFrame:
     """For each key, its `own` mean time in a late step, the peers' `usual`, and the `excess`."""
-    sums = as_text(times.group_by(*RANK_STEP, *keys).agg(pl.sum("time_ns")))
-    sums = sums.cast(dict.fromkeys(RANK_STEP, pl.Int64))
     own, usual = (
-        sums.join(side, on=RANK_STEP, how="semi")
-        .group_by(keys)
-        .agg((pl.sum("time_ns") / side.height).alias(name))
+        as_text(
+            times.lazy()
+            .join(side.lazy(), on=RANK_STEP, how="semi")
+            .group_by(keys)
+            .agg((pl.sum("time_ns") / side.height).alias(name))
+            .collect()
+        )
         for name, side in (("own", late), ("usual", peers))
     )
     both = own.join(usual, on=keys, how="full", coalesce=True, nulls_equal=True)

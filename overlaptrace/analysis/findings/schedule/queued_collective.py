@@ -6,12 +6,12 @@ import polars as pl
 
 from overlaptrace.analysis.changes.durations import Drop
 from overlaptrace.analysis.changes.queues import OwnQueue
-from overlaptrace.analysis.findings.calls import of_rows
 from overlaptrace.analysis.findings.context import Context
 from overlaptrace.analysis.findings.pattern import Pattern, largest, of_calls
 from overlaptrace.analysis.findings.payloads import Payload, carries
 from overlaptrace.analysis.findings.selectors import kernel_selector, selector_for_calls
 from overlaptrace.model.trace import DURATION, IS_DOWNLOAD, IS_UPLOAD
+from overlaptrace.support.lookup import as_text, numbers_of, take
 from overlaptrace.support.text import duration
 
 
@@ -21,12 +21,11 @@ def find(context: Context) -> Iterator[Pattern]:
         pl.col("device").is_not_null(),
         ~pl.Series(context.devices.on_compute_stream[context.calls["row"]]),
     )
-    ahead = of_rows(
-        context.devices,
-        queued["held_row"],
-        *("kind", "name", "start_ns", DURATION.alias("ns"), IS_UPLOAD.alias("uploads")),
-        IS_DOWNLOAD.alias("downloads"),
+    ahead = take(
+        context.graph.rows.select("kind", "name", "start_ns", "end_ns"),
+        numbers_of(queued["held_row"]),
     )
+    ahead = as_text(ahead).with_columns(ns=DURATION, uploads=IS_UPLOAD, downloads=IS_DOWNLOAD)
     queued = queued.hstack(ahead.rename(lambda name: f"ahead_{name}"))
     yield from _behind_a_copy(context, queued)
     yield from _behind_its_communicator(context, queued)

@@ -133,13 +133,12 @@ def _rows(tables: Tables, found: pl.DataFrame) -> pl.DataFrame:
             _AS_CATEGORIES,
             pl.col("lane", "block").cast(pl.Int32),
             *map(_or_null, ("moment", "communicator", "bound")),
-            pinned_ns=pl.when("pinned").then("start_ns"),
             fixed=pl.col("bound") == 0,
             stride=strides["stride"].cast(pl.Int32),
             sized=sized & ~tables.on_cpu(rows),
             accumulates=lie_in(hooks, rows, found["issued"].to_numpy(), "owner"),
         )
-        .drop("pinned", "issued")
+        .drop("issued")
     )
 
 

@@ -11,7 +11,7 @@ import polars as pl
 from overlaptrace.analysis.graph.building.batch_graph import batch_graph
 from overlaptrace.analysis.graph.building.parts import Parts
 from overlaptrace.analysis.graph.chains import Chains
-from overlaptrace.analysis.graph.derivation import chains_of, edges_of
+from overlaptrace.analysis.graph.derivation import chains_of, edge_parts, node_count
 from overlaptrace.analysis.graph.edges import GPU, NONE, Basis, Edges, Kind, Mask
 from overlaptrace.analysis.graph.graph import Graph, recorded_times
 from overlaptrace.analysis.graph.program import Program
@@ -67,13 +67,15 @@ def _suspects(program: Program, edges: Edges) -> Iterator[Mask]:
 
 def _meetings(program: Program) -> Ints:
     """Replays the nodes that have no recorded time, from those that have one."""
-    edges, first = edges_of(program), program.first_bound
-    nodes, edges = np.arange(edges.node_count - first), edges[edges.target >= first]
+    first = program.first_bound
+    edges = Edges.concat([own[own.target >= first] for own in edge_parts(program)])
     is_known = edges.source < first
     since = np.append(recorded_times(program), 0)[np.where(is_known, edges.source, NONE)]
     sources = np.where(is_known, NONE, edges.source - first)
     own = Edges.of(edges.kind, sources, edges.target - first, since + edges.length)
-    return Chains.of(own, nodes).longest_paths(np.zeros(0, np.int64))
+    chains = Chains.of([own], np.arange(node_count(program) - first))
+    assert chains is not None
+    return chains.longest_paths(np.zeros(0, np.int64))
 
 
 def _in_steps(matching: Matching, program: Program) -> Matching:
@@ -107,7 +109,7 @@ def _stacked(parts: Parts, ranks: pl.DataFrame) -> Program:
     steps = placed(parts.take_table("steps"), first="bounds", last="bounds", lender="bounds")
     return Program(
         ranks=placed(ranks.with_row_index("owner"), first_row="rows").drop("owner"),
-        rows=rows.with_columns(pl.col("pinned_ns") + ranks["shift_ns"].gather(rows["owner"])),
+        rows=rows,
         waits=placed(parts.take_table("waits"), source="rows", row="rows").drop("owner"),
         moments=placed(parts.take_table("moments"), before="moments", bound="bounds"),
         host_waits=placed(parts.take_table("host_waits"), row="rows", moment="moments").drop(

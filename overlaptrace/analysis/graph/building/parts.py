@@ -11,6 +11,7 @@ from overlaptrace.model.results import RankFigures
 from overlaptrace.support.lookup import compacted
 
 _TABLES = ("rows", "moments", "steps", "ranges", "waits", "host_waits")
+_SMALL_NUMBERS = ("device", "stream", "step", "correlation", "grid")
 
 
 class Parts:
@@ -31,12 +32,22 @@ class Parts:
         for name in _TABLES:
             frame = getattr(part, name)
             self.counts[name] += np.bincount(frame["owner"], minlength=part.ranks.height).tolist()
-            self._tables[name].append(pl.DataFrame(list(map(compacted, frame.drop("owner")))))
+            self._tables[name].append(pl.DataFrame(list(map(_small, frame.drop("owner")))))
 
     def take_table(self, name: str) -> pl.DataFrame:
         """The ranks' frames as one, with `owner`."""
         owners = np.arange(len(self.counts[name]), dtype=np.int32).repeat(self.counts[name])
-        columns = pl.concat(self._tables.pop(name), rechunk=False).get_columns()
+        frames = self._tables.pop(name)
+        columns = pl.concat(frames, how="vertical_relaxed", rechunk=False).get_columns()
+        del frames
         for at, column in enumerate(columns):  # One at a time, to free each as it is copied.
             columns[at] = compacted(column)
         return pl.DataFrame(columns).with_columns(owner=owners)
+
+
+def _small(column: pl.Series) -> pl.Series:
+    """Narrows what nearly always fits in 32 bits, where it does."""
+    if column.name in _SMALL_NUMBERS:
+        narrow = column.cast(pl.Int32, strict=False)
+        column = narrow if narrow.null_count() == column.null_count() else column
+    return compacted(column)
