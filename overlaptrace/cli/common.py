@@ -124,7 +124,7 @@ def _trim_start_up() -> None:
     gc.set_threshold(200_000)
     # polars and numpy have an allocator each, and neither can use what the other keeps in reserve.
     # So both give large blocks back soon, and polars' threads share what they free.
-    os.environ.setdefault("_RJEM_MALLOC_CONF", "narenas:1,dirty_decay_ms:100,muzzy_decay_ms:0")
+    os.environ.setdefault("_RJEM_MALLOC_CONF", "narenas:1,dirty_decay_ms:30,muzzy_decay_ms:0")
     if platform.libc_ver()[0] == "glibc":
         for setting in _GLIBC_SETTINGS.items():
             ctypes.CDLL(None).mallopt(*setting)

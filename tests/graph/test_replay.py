@@ -150,16 +150,13 @@ class TestMissingRanks:
             gain(graph, fix_straggler=1)
 
 
-def test_an_outcome_goes_on_from_a_trial_for_as_long_as_that_is_kept(traced):
-    graph = traced(late)
-    with mock.patch.object(
-        FixStraggler, "apply", autospec=True, side_effect=FixStraggler.apply
-    ) as edit:
-        trial = graph.trial(FixStraggler((1,)))
-        assert (trial.gain_ns, graph.outcome([FixStraggler((1,))]).gain_ns) == (ms(5), ms(5))
-        assert edit.call_count == 1
-        del trial
-        assert (graph.outcome([FixStraggler((1,))]).gain_ns, edit.call_count) == (ms(5), 2)
+def test_an_outcome_goes_on_from_the_last_rough_gain_only_for_the_same_change(traced):
+    graph, apply = traced(late), FixStraggler.apply
+    with mock.patch.object(FixStraggler, "apply", autospec=True, side_effect=apply) as edit:
+        assert graph.rough_gain_ns(FixStraggler((1,))) == ms(5)
+        assert (graph.outcome([FixStraggler((1,))]).gain_ns, edit.call_count) == (ms(5), 1)
+        assert graph.rough_gain_ns(FixStraggler((0,))) == ms(0)
+        assert (graph.outcome([FixStraggler((1,))]).gain_ns, edit.call_count) == (ms(5), 3)
 
 
 def test_past_the_largest_bucket_every_size_gains_alike(traced):
@@ -173,7 +170,7 @@ def test_past_the_largest_bucket_every_size_gains_alike(traced):
 
     graph = traced(three_buckets)
     assert largest_bucket_bytes(graph.graph) == 6 * MB
-    small, *large = (graph.trial(Rebucket(size)).gain_ns for size in (3, 6, 500))
+    small, *large = (graph.rough_gain_ns(Rebucket(size)) for size in (3, 6, 500))
     assert small > large[0] == large[1] == ms(-4)
 
 

@@ -10,7 +10,6 @@ from overlaptrace.analysis.changes.selection import select_communication
 from overlaptrace.analysis.graph.devices import IS_GEMM
 from overlaptrace.analysis.graph.draft import Draft
 from overlaptrace.analysis.graph.edges import Basis, Mask
-from overlaptrace.analysis.graph.program import DELAYS
 from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import IS_COMM, IS_COMPUTE
 from overlaptrace.support.errors import InputError
@@ -101,7 +100,7 @@ class IssueEarly:
         at, cost = reductions["at"].to_numpy(), reductions["cost_ns"].to_numpy()
         early, last = draft.split(at, np.full(len(at), 2)).reshape(-1, 2).T
         draft.set_cost(np.append(early, last), np.append(cost - cost / _PIECES, cost / _PIECES))
-        draft.update(early, **dict.fromkeys(DELAYS, 0))
+        draft.update(early, prompt=True)
         anchors = np.append(gathers["anchor"], reductions["anchor"])
         issue_with(draft, np.append(gathers["at"], early), anchors, after=False)
         if not gathers.is_empty():
@@ -151,5 +150,5 @@ def _in_order(draft: Draft, selector: str) -> pl.DataFrame:
 def _chunks(draft: Draft, at: Ints, counts: Ints) -> Ints:
     """Splits the rows into pieces that take no longer together than each did whole."""
     pieces = draft.split(at, counts)
-    draft.update(np.delete(pieces, np.cumsum(counts) - counts), **dict.fromkeys(DELAYS, 0))
+    draft.update(np.delete(pieces, np.cumsum(counts) - counts), prompt=True)
     return pieces

@@ -183,14 +183,11 @@ def _shown(name: str) -> str:
     return short_name(name) if len(name) > 60 else name
 
 
-def _column(field: str) -> pl.Expr:
-    return pl.col("rank").cast(pl.String) if field == "rank" else pl.col(_COLUMNS.get(field, field))
-
-
 def _names(program: Program, field: str) -> list[str]:
     if field == "range":
         return range_names(program)
-    return program.rows.select(_column(field).drop_nulls().unique()).to_series().to_list()
+    table = program.ranks if field == "rank" else program.rows
+    return table[_COLUMNS.get(field, field)].unique().drop_nulls().cast(pl.String).to_list()
 
 
 def _in_field(program: Program, field: str, pattern: str) -> Mask:
@@ -198,6 +195,9 @@ def _in_field(program: Program, field: str, pattern: str) -> Mask:
     found = matching_names(pattern, names)
     if field == "range":
         return enqueued_in_ranges(program, found)
+    if field == "rank":
+        return program.where(pl.col("rank").is_in(list(map(int, found))))
     if field == "kernel":
         found += [name for name in names if pattern in (short_name(name), function_name(name))]
-    return program.where(_column(field).is_in(pl.Series(found, dtype=pl.String).implode()))
+    values = pl.Series(found, dtype=pl.String).implode()
+    return program.where(pl.col(_COLUMNS.get(field, field)).is_in(values))

@@ -96,9 +96,11 @@ def _level_peers(draft: Draft, ranks: pl.DataFrame, every_rank: bool) -> bool:
     if (alike := _level_kernels(draft, kernel_places(draft, sides))).is_empty():
         return False
     levelled = pl.col("owner").is_in(alike.implode())
-    gaps = _with_usual(gap_places(draft, sides)).select("at", "owner", "step_at", TIME, USUAL)
     is_late = (TIME.sum() > USUAL.sum()).over("owner", "step_at")
-    draft.set_gaps(*gaps.filter(levelled, is_late).select("at", USUAL))
+    gaps = _with_usual(gap_places(draft, sides)).select(
+        pl.col("at", "usual").filter(levelled & is_late)
+    )
+    draft.set_gaps(*gaps)
     # A rank that was behind when the capture began had lost that time in earlier steps.
     began = draft.steps.group_by("owner").agg(pl.min("start_ns")).join(ranks, on="owner")
     time = pl.col("start_ns") + pl.col("shift_ns")
@@ -129,16 +131,16 @@ def _level_kernels(draft: Draft, kernels: pl.DataFrame) -> pl.Series:
         work=TIME / pl.col("slowness") * pl.col("is_common"),
         even=pl.when(_LEVELLED).then(USUAL).otherwise(TIME),
     )
-    kernels, key = kernels.drop("usual"), ["owner", *_KIND]
-    by_kind = kernels.select(key).join(_by_kind(kernels), on=key, maintain_order="left").drop(key)
-    kernels = kernels.hstack(by_kind)
+    kernels = kernels.drop("usual")
+    kernels = kernels.hstack(_by_kind(kernels))
     stretch = pl.col("stretch")
-    kernels = kernels.with_columns(
+    kernels = kernels.select(
+        *("at", "owner", "step_at", "time", "work", "slowness"),
         new=pl.coalesce(_shared_by_segment(kernels), pl.col("even") * stretch),
         # A kernel of the same grid may also be slow for a reason of its own, with no surplus.
         below=(1 - 1 / stretch).clip(0) * pl.col("same_size").all().over(_KIND),
     )
-    set_levelled(draft, kernels.drop("even", "stretch"))
+    set_levelled(draft, kernels)
     return alike
 
 
@@ -156,14 +158,14 @@ def _with_usual(items: pl.DataFrame, **more: pl.Expr) -> pl.DataFrame:
 
 
 def _by_kind(kernels: pl.DataFrame) -> pl.DataFrame:
-    """For each rank's kernels of one name in a step:
+    """For each kernel, what holds for its rank's of that name in the step:
 
     stretch     of the `even` ones, which keeps the total `work`. A surplus goes to the ranks that
                 have less than the mean.
     by_segment  whether all ranks have some and a late one has more, as in a causal ring
     """
-    even, work, count = pl.col("even"), pl.col("work"), pl.col("len")
-    totals = kernels.group_by("owner", *_KIND).agg(
+    even, work, count, key = pl.col("even"), pl.col("work"), pl.col("len"), ["owner", *_KIND]
+    totals = kernels.group_by(key).agg(
         even.sum(), work.sum(), pl.len(), _LEVELLED.first(), _IS_PEER.first()
     )
     totals = totals.with_columns(
@@ -174,11 +176,12 @@ def _by_kind(kernels: pl.DataFrame) -> pl.DataFrame:
     takes = pl.when(surplus > 0).then("lacks").otherwise(even)
     has_more = (count.filter(_LEVELLED).max() > count.filter(_IS_PEER).max()).over(_KIND)
     is_everywhere = pl.len().over(_KIND) == pl.col("owner").n_unique().over("stage")
-    return totals.select(
-        *("owner", *_KIND),
+    found = totals.select(
+        *key,
         stretch=(1 + surplus * takes / takes.sum().over(_KIND) / even).fill_nan(1),
         by_segment=has_more & is_everywhere,
     )
+    return kernels.select(key).join(found, on=key, maintain_order="left").drop(key)
 
 
 def _shared_by_segment(kernels: pl.DataFrame) -> pl.Series:

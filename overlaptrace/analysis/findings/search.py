@@ -47,14 +47,15 @@ def search(
 ) -> list[tuple[Finding, Change | None]]:
     """The findings, the largest gain first, each with the change that was replayed for it."""
     book, found = _Book(context), list[tuple[Pattern, _Price, int]]()
-    worth_trying = [each for each in patterns if book.holds_the_step(each)]
-    in_vain = []
+    specific, general, in_vain = list[tuple[Pattern, _Price]](), list[Pattern](), []
+    for pattern in filter(book.holds_the_step, patterns):
+        if pattern.is_general:
+            general.append(pattern)
+        else:  # At once, to go on from a replay that found the pattern.
+            specific.append((pattern, _price(pattern, book)))
     for is_general in (False, True):
-        tried = [
-            (each, _price(each, book))
-            for each in worth_trying
-            if each.is_general == is_general and book.is_free(each)
-        ]
+        still_free = ((each, _price(each, book)) for each in general if book.is_free(each))
+        tried = list(still_free) if is_general else specific
         # What the trace proves has the first claim, since a guess can always promise more.
         for pattern, price in sorted(tried, key=lambda own: (not own[0].proven, -own[1].gain_ns)):
             if price.gain_ns <= context.least_gain_ns:

@@ -32,14 +32,15 @@ def edge_parts(program: Program, costs: Ints | None = None) -> Iterator[Edges]:
     yield host
     del costs, work, gaps, begins, host
 
+    def delays(column: str, rows: Positions) -> Ints:
+        return np.where(program.numbers("prompt")[rows], 0, program.numbers(column)[rows])
+
     def behind(kind: Kind, first: int, sources: Ints, delay: str) -> Edges:
         own = at[sources != NONE]
-        return Edges.of(kind, first + sources[own], own, program.numbers(delay)[own])
+        return Edges.of(kind, first + sources[own], own, delays(delay, own))
 
     source, row, kind, basis = (each.to_numpy() for each in program.waits)
-    delay = np.where(
-        kind == Kind.SMS, *(program.numbers(key)[row] for key in (after_sms, after_wait))
-    )
+    delay = np.where(kind == Kind.SMS, delays(after_sms, row), delays(after_wait, row))
     yield from (Edges.of(kind, count + source, row, delay, basis), host_waits, entries, arrivals)
     ahead = program.previous("lane", program.where(IS_QUEUED))
     yield from (behind(Kind.STREAM, count, ahead, after_stream), _steps(program, ahead))

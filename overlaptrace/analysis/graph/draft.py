@@ -9,9 +9,9 @@ import numpy as np
 import polars as pl
 from numpy.typing import ArrayLike
 
-from overlaptrace.analysis.graph.edges import NONE, Basis, Kind, Mask
+from overlaptrace.analysis.graph.edges import NONE, Basis, Floats, Kind, Mask
 from overlaptrace.analysis.graph.graph import Graph
-from overlaptrace.analysis.graph.program import DELAYS, IS_QUEUED, Program
+from overlaptrace.analysis.graph.program import IS_QUEUED, Program
 from overlaptrace.model.spans import Ints
 from overlaptrace.support.lookup import as_text
 
@@ -153,12 +153,14 @@ class Draft(Program):
         firsts = np.arange(self.row_count)
         firsts[at] = pieces[stops - counts]
         # The same piece on every rank is one collective.
-        nth = pl.Series(to_come[is_new])
-        new = self.rows[whole[is_new]].with_columns(
-            (pl.col(key).cast(pl.Int64) + nth * (self.numbers(key).max() + 1))
+        nth, new = pl.Series("nth", to_come[is_new]), self.rows[whole[is_new]]
+        new = new.with_columns(
+            pl.when(pl.col(key).is_not_null())
+            .then(pl.struct(key, nth).rank("dense") + int(self.numbers(key).max(initial=0)))
+            .cast(new[key].dtype)
             for key in ("collective_id", "call")
         )
-        self.rows = pl.concat([self.rows, new], how="vertical_relaxed", rechunk=False)
+        self.rows = pl.concat([self.rows, new], rechunk=False)
         if (known := self.transfers) is not None:
             heirs = pl.DataFrame({"at": whole[is_new], "piece": pieces[is_new]})
             copied = known.join(heirs, on="at").with_columns(at="piece")[known.columns]
@@ -176,7 +178,7 @@ class Draft(Program):
         """The rows stay as empty places on their streams, so that what is around them holds."""
         nothing = dict.fromkeys(("kind", "collective_id", "communicator"))
         at = np.flatnonzero(chosen & ~self.where(pl.col("fixed")))
-        self.update(at, **nothing, **dict.fromkeys(("cost_ns", *DELAYS), 0))
+        self.update(at, **nothing, cost_ns=0, prompt=True)
         self.is_reordered = True
 
     def drop_waits(self, chosen: Mask | pl.Series) -> None:
@@ -219,19 +221,23 @@ def _with_times(
     frame: pl.DataFrame, at: Ints, column: str, times: Any, below: Any, above: Any
 ) -> pl.DataFrame:
     is_free = ~frame["fixed"].to_numpy()[at]
-    at, times, *doubts = (np.full(len(at), own)[is_free] for own in (at, times, below, above))
-    columns = {column: np.maximum(times, 0)}
-    for key, more in zip(("below", "above"), doubts, strict=True):
-        if more.any():
-            columns[key] = frame[key].to_numpy()[at] + more
-    return _updated(frame, at, columns)
+
+    def of_free(values: Any) -> Floats:
+        return np.asarray(np.broadcast_to(values, len(is_free))[is_free])
+
+    at = at[is_free]
+    frame = _updated(frame, at, {column: np.maximum(of_free(times), 0)})
+    for key, more in (("below", below), ("above", above)):
+        if np.any(np.asarray(more)):
+            frame = _updated(frame, at, {key: frame[key].to_numpy()[at] + of_free(more)})
+    return frame
 
 
 def _updated(frame: pl.DataFrame, at: Ints, columns: dict[str, Any]) -> pl.DataFrame:
     if not len(at):
         return frame
     new = (
-        frame[name].scatter(at, None if values is None else np.full(len(at), values))
+        frame[name].scatter(at, None if values is None else np.broadcast_to(values, len(at)))
         for name, values in columns.items()
     )
     return _with_columns(frame, new)

@@ -45,7 +45,7 @@ class Graph(Program):
         return self.rows.select(
             "row",
             kind=pl.Series(names, dtype=pl.Enum(names)).gather(kinds[:count]),
-            source_row=self.row_of(sources[:count]),
+            source_row=self.row_of(sources[:count]).cast(pl.Int32),
         )
 
 

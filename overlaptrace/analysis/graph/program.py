@@ -37,7 +37,7 @@ class Program:
     done_ns             its `end_ns`, unless it was posted and the host looked only later
     order, lane         its place among all that was issued, and its stream
     moment, pinned      its launch; or whether it keeps its start, being from before the capture
-    after_*_ns          its rank's usual delay after each cause of a start
+    after_*_ns          its rank's usual delay after each cause of a start, unless it is `prompt`
     communicator        calls that share one run one at a time
     turn, needs         its place among a collective's arrivals, and the last that it waits for
     bound, fixed        the bound of a step that waits for it; whether that begins the first step

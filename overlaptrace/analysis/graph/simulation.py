@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from weakref import WeakSet
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -46,15 +46,8 @@ class Outcome:
     spares_the_profiler: bool = False
 
 
-@dataclass(frozen=True, eq=False)
-class Trial:
-    """A change that was replayed for its gain alone, which is enough to choose among values.
-
-    For as long as it is kept, the change's `outcome` goes on from it.
-    """
-
-    change: Change
-    gain_ns: float
+class _Tried(NamedTuple):
+    changes: list[Change]
     draft: Draft
     job: Contention
 
@@ -74,7 +67,8 @@ class Simulation:
 
     def __init__(self, graph: Graph, unprofiled_step_ns: int | None = None) -> None:
         self.graph, self._given_ns = graph, unprofiled_step_ns
-        self._trials = WeakSet[Trial]()
+        self._last_tried: _Tried | None = None
+        """A large job has no room for more than one."""
         self.other_kinds: Sequence[Simulation] = ()
         """For a server, the same for each further kind of step."""
 
@@ -158,13 +152,15 @@ class Simulation:
         doubts = {name: abs(move) for name, move in sorted(moves, key=lambda each: abs(each[1]))}
         return Outcome(replay, *ranged, draft.assumptions, doubts, draft.spares_the_profiler)
 
-    def trial(self, change: Change) -> Trial:
-        """Raises InputError if the change cannot be made."""
+    def rough_gain_ns(self, change: Change) -> float:
+        """The gain without its range, which is enough to choose among values.
+
+        If the same change of costs is asked for next, that goes on from here.
+        """
         draft, job, replay = self._changed([change])
+        self._last_tried = None if draft.is_reordered else _Tried([change], draft, job)
         before, after = self._base.step_durations, replay.step_durations
-        weights, _ = steady_weights(draft.steps, before, after)
-        self._trials.add(trial := Trial(change, self._gain(before, after, weights), draft, job))
-        return trial
+        return self._gain(before, after, steady_weights(draft.steps, before, after)[0])
 
     def timing_after(self, changes: Sequence[Change]) -> Timing:
         """The times of the `outcome`'s replay, without its range and its edges."""
@@ -207,9 +203,10 @@ class Simulation:
     def _changed(self, changes: Sequence[Change]) -> tuple[Draft, Contention, Replay]:
         base = self._base.job
         self._forget("replayed", "base")
-        for known in self._trials:
-            if [known.change] == list(changes):
-                return known.draft, known.job, self._replay(known.draft, known.job)
+        tried, self._last_tried = self._last_tried, None
+        if tried and tried.changes == list(changes):
+            return tried.draft, tried.job, self._replay(tried.draft, tried.job)
+        del tried
         draft = Draft(**vars(base.program), graph=self.graph)
         for change in changes:
             change.apply(draft)

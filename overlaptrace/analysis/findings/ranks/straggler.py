@@ -1,6 +1,8 @@
 """Ranks that keep the others waiting: the fewest whose levelling gains what levelling all does."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
+from functools import cache
 
 import polars as pl
 
@@ -15,7 +17,6 @@ from overlaptrace.analysis.findings.ranks.reasons import (
     reason_for,
     unexplained,
 )
-from overlaptrace.analysis.graph.simulation import Trial
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import duration, number_ranges
 
@@ -33,7 +34,7 @@ def find(context: Context) -> Iterator[Pattern]:
         return
     steps = _lateness(context, calls)
     usually_late = _usually_late(context, steps)
-    ranks, trial = _fewest(context, usually_late)
+    ranks = _fewest(context, usually_late)
     if usually_late.height and not ranks:
         return
     is_latest = _LATE.eq(_LATE.max().over("launch", "step", "stage")) & _LATE.gt(
@@ -59,7 +60,7 @@ def find(context: Context) -> Iterator[Pattern]:
         places=places(
             waiting, "name", by="waiting_ns", end_ns=pl.col("start_ns") + pl.col("peer_wait_ns")
         ),
-        change=lambda: trial.change if trial else FixStraggler(tuple(ranks)),
+        change=lambda: FixStraggler(tuple(ranks)),
         bound_ns=bound_ns,
         proven=proven,
         axis=axis,
@@ -116,32 +117,28 @@ def _usually_late(context: Context, steps: pl.DataFrame) -> pl.DataFrame:
     return ranks if ranks.height and ranks["late_ns"][0] >= _ENOUGH * worst else ranks.clear()
 
 
-def _fewest(context: Context, late: pl.DataFrame) -> tuple[list[int], Trial | None]:
+def _fewest(context: Context, late: pl.DataFrame) -> list[int]:
     """The first few of these, as a late rank hides the next one. None if they gain nothing."""
-    ranks, simulation = late["rank"].to_list(), context.simulation
+
+    ranks = late["rank"].to_list()
     by_lateness = sorted(late.filter(_LATE.ge(_LATE.max() / 2))["rank"])
-    if not ranks or simulation.refusal is not None:
-        return by_lateness, None
 
-    def first(count: int) -> Trial:
-        return simulation.trial(FixStraggler(tuple(sorted(ranks[:count]))))
+    @cache
+    def gain(count: int) -> float:
+        return context.simulation.rough_gain_ns(FixStraggler(tuple(sorted(ranks[:count]))))
 
+    if not ranks or context.simulation.refusal is not None:
+        return by_lateness
     try:
-        too_few, enough, best = 0, len(ranks), first(len(ranks))
-        if best.gain_ns <= context.least_gain_ns:
-            return [], None
-        wanted = _ENOUGH * best.gain_ns
-        while enough - too_few > 1:
-            # Mostly one rank is to blame, so that is tried first.
-            count = (too_few + enough + 1) // 2 if too_few else 1
-            if (trial := first(count)).gain_ns >= wanted:
-                enough, best = count, trial
-            else:
-                too_few = count
-            del trial  # The next needs the room.
+        wanted = _ENOUGH * gain(len(ranks))
+        if gain(len(ranks)) <= context.least_gain_ns:
+            return []
+        if gain(1) >= wanted:
+            return ranks[:1]
+        count = bisect_left(range(len(ranks)), True, lo=2, key=lambda own: gain(own) >= wanted)
     except InputError:  # They cannot be levelled, which the finding will say.
-        return by_lateness, None
-    return sorted(ranks[:enough]), best
+        return by_lateness
+    return sorted(ranks[:count])
 
 
 def _bound_ns(context: Context, waiting: pl.DataFrame) -> int:

@@ -109,7 +109,7 @@ def _best_size(context: Context, gradients: pl.DataFrame) -> int | None:
         gains, best = dict[int, float](), 0.0
         for size_mb in ladder:
             try:
-                gains[size_mb] = context.simulation.trial(Rebucket(size_mb)).gain_ns
+                gains[size_mb] = context.simulation.rough_gain_ns(Rebucket(size_mb))
             except InputError:  # The job has no buckets.
                 return None
             best = max(best, gains[size_mb])

@@ -42,7 +42,7 @@ def join_ranks(parts: Parts, source: Source, warnings: Sequence[TraceWarning] = 
     program.rows = _with_collectives(program.rows, program.ranks, matching)
     if source.step_kind is not None:
         matching = _in_steps(matching, program)
-    program.rows = program.rows.with_columns(done_ns="end_ns")
+    program.rows = program.rows.with_columns(done_ns="end_ns", prompt=False)
     _take_out_waiting_for_ranks(program)
     _take_out_blocking(program)
     program.rows = program.rows.with_columns(recorded_ns="cost_ns")
