@@ -146,6 +146,7 @@ def explain_job(
     devices, calls = Devices(graph), graph.matching.calls
     if unprofiled_step_ns is not None and simulation.refusal is None:
         simulation.outcome([])  # It refuses a time that is not this job's.
+    overlap_cost = kernel_costs(simulation.like_kernels)  # The search drops those for room.
     stretches = _stretches(devices, batches)
     in_steps = stretches.drop_nulls("step")
     pipeline = find_pipeline(calls, graph.rows, in_steps, owners)
@@ -189,7 +190,7 @@ def explain_job(
         ],
         stages=pipeline.table if pipeline else [],
         collectives=collective_stats(calls, owners),
-        overlap_cost=kernel_costs(simulation.like_kernels),
+        overlap_cost=overlap_cost,
         warnings=[*warnings, *graph.matching.warnings],
     )
     return Explained(analysis, explanation, simulation, [change for _, change in findings])

@@ -49,13 +49,14 @@ def test_each_node_is_as_early_as_its_edges_allow(graph, lengths, basis):
     others = np.array(others, np.int64).reshape(-1, 4)
     parts = edges_of([(*link, 7) for link in links]), edges_of(others[:, :3], others[:, 3])
     chains = Chains.of(parts, np.array(nodes), given=1)
-    times = chains.longest_paths(np.array(lengths, np.int64), basis)
+    times = chains.longest_paths(chains.lengths(np.array(lengths, np.int64)), basis)
     assert times.tolist() == [*map(time, range(NODES)), 0]
 
 
 def test_the_longer_way_round_decides():
     edges = edges_of([(NONE, 0, 1), (0, 1, 2), (0, 2, 5), (1, 3, 4), (2, 3, 2)])
-    times = Chains.of([edges], np.arange(4)).longest_paths(np.zeros(0, np.int64))
+    chains = Chains.of([edges], np.arange(4))
+    times = chains.longest_paths(chains.constants)
     assert times[:4].tolist() == [1, 3, 6, 8]
     sources, _ = deciding_edges([edges[:4], edges[4:]], times, Basis.TIGHT)
     assert sources.tolist() == [NONE, 0, 0, 2, NONE]

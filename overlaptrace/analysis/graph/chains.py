@@ -82,11 +82,15 @@ class Chains:
         crossings = _in_order(edges, runs, len(nodes))
         return cls(nodes, links, runs, crossings, constants) if crossings else None
 
-    def longest_paths(self, given: Ints, basis: Basis = Basis.TIGHT) -> Ints:
+    def lengths(self, given: Ints) -> Ints:
+        """One for each slot."""
+        return np.append(given, self.constants)
+
+    def longest_paths(self, lengths: Ints, basis: Basis = Basis.TIGHT) -> Ints:
         """The earliest time of each node, and then of the origin, which is 0."""
         edges, bundles = self.crossings.edges, self.crossings.bundles
-        elapsed = self._elapsed(given)
-        asked = np.append(given, self.constants)[edges.slot]
+        elapsed = self._elapsed(lengths)
+        asked = lengths[edges.slot]
         asked += elapsed[edges.source]
         asked -= elapsed[edges.target]
         asked[edges.basis > basis] = _NEVER
@@ -97,21 +101,21 @@ class Chains:
         np.maximum.at(lags, edges.target, asked)
         del asked
         _raise_to_running_maximum(lags, self.runs, of_runs)
-        times = self._elapsed(given)
+        times = self._elapsed(lengths)
         lags += times
         times[self.nodes] = lags
         return times
 
-    def slack(self, times: Ints, given: Ints, low: Basis, high: Basis) -> Ints:
+    def slack(self, times: Ints, lengths: Ints, low: Basis, high: Basis) -> Ints:
         """How much longer each edge could be, of those whose basis is past `low`, up to `high`."""
         edges = self.crossings.edges
         edges = edges.only((edges.basis > low) & (edges.basis <= high))
         apart = times[self.nodes[edges.target]] - times[self.nodes[edges.source]]
-        return np.asarray(apart - np.append(given, self.constants)[edges.slot])
+        return np.asarray(apart - lengths[edges.slot])
 
-    def _elapsed(self, given: Ints) -> Ints:
-        lengths = np.append(given, self.constants)[self.links]
-        return np.cumsum(lengths, out=lengths)
+    def _elapsed(self, lengths: Ints) -> Ints:
+        along = lengths[self.links]
+        return np.cumsum(along, out=along)
 
     def _lags_of_runs(self, least: Ints, asked: Ints) -> Ints:
         """A crossing `asked` for that much more lag at its target than its source has."""

@@ -95,7 +95,7 @@ class Devices:
     def sequence(self, condition: pl.Expr) -> Sequence:
         return Sequence(self, self.graph.where(condition))
 
-    @cached_property
+    @property
     def compute(self) -> Sequence:
         return self.sequence(IS_COMPUTE)
 

@@ -97,22 +97,28 @@ class Timing:
 @dataclass(frozen=True, eq=False)
 class Replay(Timing):
     chains: Chains
-    costs: Ints
-    """In place of the program's."""
+    lengths: Ints
     basis: Basis
 
     @classmethod
     def of(cls, program: Program, chains: Chains, costs: Ints, basis: Basis = Basis.POOLED) -> Self:
+        """With these `costs` in place of the program's."""
+        costs = chains.lengths(costs)  # Under one name, a large job's are not held twice.
         return cls(program, chains.longest_paths(costs, basis), chains, costs, basis)
+
+    @property
+    def costs(self) -> Ints:
+        return self.lengths[: -len(self.chains.constants)]
 
     def under(self, basis: Basis) -> Self:
         """The replay of another basis: this one, if the edges that differ decide nothing."""
-        slack = self.chains.slack(self.times, self.costs, *sorted((self.basis, basis)))
+        slack = self.chains.slack(self.times, self.lengths, *sorted((self.basis, basis)))
         if (slack >= 0 if basis > self.basis else slack > 0).all():
             return replace(self, basis=basis)
-        return self.of(self.program, self.chains, self.costs, basis)
+        return replace(self, times=self.chains.longest_paths(self.lengths, basis), basis=basis)
 
     def costing(self, costs: Ints) -> Self:
         if np.array_equal(costs, self.costs):
             return self
-        return self.of(self.program, self.chains, costs, self.basis)
+        costs = self.chains.lengths(costs)
+        return replace(self, times=self.chains.longest_paths(costs, self.basis), lengths=costs)

@@ -202,7 +202,7 @@ class Simulation:
 
     def _changed(self, changes: Sequence[Change]) -> tuple[Draft, Contention, Replay]:
         base = self._base.job
-        self._forget("replayed", "base")
+        self._forget("replayed", "base", "like_kernels")
         tried, self._last_tried = self._last_tried, None
         if tried and tried.changes == list(changes):
             return tried.draft, tried.job, self._replay(tried.draft, tried.job)

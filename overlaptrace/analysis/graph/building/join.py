@@ -75,7 +75,7 @@ def _meetings(program: Program) -> Ints:
     own = Edges.of(edges.kind, sources, edges.target - first, since + edges.length)
     chains = Chains.of([own], np.arange(node_count(program) - first))
     assert chains is not None
-    return chains.longest_paths(np.zeros(0, np.int64))
+    return chains.longest_paths(chains.constants)
 
 
 def _in_steps(matching: Matching, program: Program) -> Matching:
