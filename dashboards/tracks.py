@@ -14,8 +14,9 @@ from dashboards.runs import Owner
 from overlaptrace.analysis.overlap.steps import step_time_ns
 from overlaptrace.analysis.overlap.timeline import Timeline
 from overlaptrace.analysis.ranks.calls import call_numbers
-from overlaptrace.model.spans import Ints, Spans, one_after_another
+from overlaptrace.model.spans import Spans, one_after_another
 from overlaptrace.model.trace import DURATION, IS_COMM
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.text import duration, percent, shorten, size
 from overlaptrace.tables.rows.kernel_names import short_name
 

@@ -6,14 +6,11 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from overlaptrace.support.arrays import runs
+from overlaptrace.support.arrays import Ints, run_bounds
 
 if TYPE_CHECKING:
     import polars as pl
-
-Ints = NDArray[np.int64]
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,11 +159,6 @@ def innermost(starts: Ints, ends: Ints, times: Ints, by: Sequence[tuple[Ints, In
             passed = passed[found[passed] >= first_of_group[passed]]
             passed = passed[ends[found[passed]] <= times[passed]]
     return np.where(found >= np.maximum(first_of_group, 0), order[found], -1)
-
-
-def run_bounds(*keys: Ints) -> list[int]:
-    """Where each run of rows with equal keys begins, and where the last one ends."""
-    return [*runs(*keys).tolist(), len(keys[0])]
 
 
 def _previous_greater(values: Ints) -> Ints:

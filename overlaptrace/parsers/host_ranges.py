@@ -6,8 +6,9 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
-from overlaptrace.model.spans import Ints, innermost, run_bounds
+from overlaptrace.model.spans import innermost
 from overlaptrace.parsers.collectives import collective_of
+from overlaptrace.support.arrays import Ints, run_bounds
 from overlaptrace.support.lookup import known_values
 
 NAME = pl.col("name")

@@ -20,6 +20,11 @@ def runs(*keys: Ints) -> Ints:
     return changes(*keys).nonzero()[0]
 
 
+def run_bounds(*keys: Ints) -> list[int]:
+    """The `runs`, and where the last one ends."""
+    return [*runs(*keys).tolist(), len(keys[0])]
+
+
 def group_numbers(*keys: Ints) -> Ints:
     """For each line, the number of its group. Groups count from 0, in the order of their keys."""
     order = np.lexsort(keys[::-1])

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
+from overlaptrace.support.arrays import Ints
 
 
 def take(frame: pl.DataFrame, rows: Ints) -> pl.DataFrame:

@@ -12,12 +12,13 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from overlaptrace.model.spans import Ints, innermost
+from overlaptrace.model.spans import innermost
 from overlaptrace.model.trace import Schema
 from overlaptrace.model.warnings import TraceWarning
 from overlaptrace.parsers.host_ranges import surrounding
 from overlaptrace.parsers.identity import Identity
 from overlaptrace.parsers.raw import RawProcess
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.lookup import positions, take
 
 PROCESS = pl.col("process")

@@ -13,8 +13,8 @@ from overlaptrace.analysis.costs.transfers import GROUP, USUAL, at_other_sizes
 from overlaptrace.analysis.graph.devices import IS_GEMM
 from overlaptrace.analysis.graph.draft import Draft
 from overlaptrace.analysis.graph.program import Program
-from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import IS_COMPUTE
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.errors import InputError
 
 MIB = 1 << 20

@@ -9,7 +9,7 @@ from overlaptrace.analysis.changes.selection import time_in_ranges
 from overlaptrace.analysis.graph.draft import Draft
 from overlaptrace.analysis.graph.edges import GPU, NONE
 from overlaptrace.analysis.graph.graph import Graph
-from overlaptrace.model.spans import Ints
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.errors import InputError
 
 # What a graph's launch costs the host for each of its kernels, at the most.

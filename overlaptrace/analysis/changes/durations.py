@@ -17,8 +17,8 @@ from overlaptrace.analysis.changes.selection import (
 from overlaptrace.analysis.graph.draft import Draft
 from overlaptrace.analysis.graph.edges import NONE, Basis, Kind
 from overlaptrace.analysis.graph.program import IS_QUEUED
-from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import IS_COMPUTE
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.errors import InputError
 
 Factors = tuple[tuple[str, float], ...]

@@ -10,8 +10,8 @@ from overlaptrace.analysis.graph.devices import IS_GEMM
 from overlaptrace.analysis.graph.draft import Draft
 from overlaptrace.analysis.graph.edges import NONE, Mask
 from overlaptrace.analysis.graph.program import IS_QUEUED
-from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import IS_COMPUTE
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.errors import InputError
 
 _STEP = ("owner", "step")

@@ -10,8 +10,8 @@ from overlaptrace.analysis.changes.selection import select_communication
 from overlaptrace.analysis.graph.devices import IS_GEMM
 from overlaptrace.analysis.graph.draft import Draft
 from overlaptrace.analysis.graph.edges import Basis, Mask
-from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import IS_COMM, IS_COMPUTE
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.errors import InputError
 
 _CHUNKS_OF_AN_UNKNOWN_GROUP, _MOST_CHUNKS = 4, 16

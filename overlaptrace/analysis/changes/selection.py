@@ -17,7 +17,8 @@ import polars as pl
 
 from overlaptrace.analysis.graph.edges import Mask
 from overlaptrace.analysis.graph.program import Program
-from overlaptrace.model.spans import Ints, Spans
+from overlaptrace.model.spans import Spans
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import shorten
 from overlaptrace.tables.rows.kernel_names import function_name, short_name

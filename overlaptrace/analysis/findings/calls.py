@@ -5,8 +5,8 @@ import polars as pl
 
 from overlaptrace.analysis.graph.devices import IS_UPDATE, Devices
 from overlaptrace.model.explanation import Cause
-from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import DURATION, IS_COMM, IS_COMPUTE
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.lookup import as_text, numbers_of, take
 
 STEP = ("launch", "rank", "device", "step")

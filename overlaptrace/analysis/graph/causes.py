@@ -6,8 +6,8 @@ import polars as pl
 from overlaptrace.analysis.graph.devices import Devices
 from overlaptrace.analysis.graph.edges import NONE
 from overlaptrace.model.explanation import Cause
-from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import DURATION, IS_COMM
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.lookup import numbers_of, take
 
 # Between a collective and the compute that needs it may stand copies and casts.

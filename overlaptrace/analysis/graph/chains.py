@@ -17,8 +17,7 @@ from numpy.typing import NDArray
 
 from overlaptrace.analysis.graph.edges import NONE, Basis, Edges, Mask, Positions
 from overlaptrace.analysis.graph.ordering import components
-from overlaptrace.model.spans import Ints
-from overlaptrace.support.arrays import changes
+from overlaptrace.support.arrays import Ints, changes
 
 _NEVER = np.iinfo(np.int64).min // 2
 

@@ -11,8 +11,8 @@ from overlaptrace.analysis.costs.slowdown import LARGEST_LOSS, Slowdown
 from overlaptrace.analysis.graph.edges import Floats
 from overlaptrace.analysis.graph.program import Program
 from overlaptrace.analysis.graph.replay import Replay, Timing
-from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import IS_COMPUTE
+from overlaptrace.support.arrays import Ints
 
 _MOST_ROUNDS = 24
 # Covered shares have settled once they move compute by less than this share of it.

@@ -8,7 +8,8 @@ from overlaptrace.analysis.graph.edges import NONE, Edges, Kind
 from overlaptrace.analysis.graph.ordering import deciding_edges
 from overlaptrace.analysis.graph.program import Program
 from overlaptrace.analysis.graph.replay import Replay
-from overlaptrace.model.spans import Ints, Spans, innermost
+from overlaptrace.model.spans import Spans, innermost
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.lookup import as_text, numbers_of, take
 
 _ROW_COLUMNS = ("device", "stream", "name", "label", "collective", "category")

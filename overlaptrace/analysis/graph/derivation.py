@@ -9,7 +9,7 @@ from overlaptrace.analysis.graph.chains import Chains
 from overlaptrace.analysis.graph.edges import NONE, Basis, Edges, Kind, Mask, Positions
 from overlaptrace.analysis.graph.ordering import CycleError, on_cycles
 from overlaptrace.analysis.graph.program import DELAYS, IS_QUEUED, Program
-from overlaptrace.model.spans import Ints
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.lookup import numbers_of
 
 _OPERATION = "collective_id"

@@ -10,8 +10,9 @@ import polars as pl
 
 from overlaptrace.analysis.graph.edges import CPU, GPU, NONE, Mask
 from overlaptrace.analysis.graph.graph import Graph
-from overlaptrace.model.spans import Ints, Spans
+from overlaptrace.model.spans import Spans
 from overlaptrace.model.trace import IS_COMM, IS_COMPUTE
+from overlaptrace.support.arrays import Ints
 
 IS_GEMM = pl.col("category").is_in(["gemm", "convolution"])
 IS_UPDATE = ((pl.col("category") == "optimizer") | (pl.col("phase") == "optimizer")).fill_null(

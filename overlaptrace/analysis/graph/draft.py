@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from overlaptrace.analysis.graph.edges import NONE, Basis, Floats, Kind, Mask
 from overlaptrace.analysis.graph.graph import Graph
 from overlaptrace.analysis.graph.program import IS_QUEUED, Program
-from overlaptrace.model.spans import Ints
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.lookup import as_text
 
 _LANE = ("owner", "lane")

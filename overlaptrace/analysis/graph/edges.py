@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from overlaptrace.analysis import cpu_noise
-from overlaptrace.model.spans import Ints
+from overlaptrace.support.arrays import Ints
 
 Mask = NDArray[np.bool_]
 Floats = NDArray[np.floating]

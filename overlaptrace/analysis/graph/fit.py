@@ -10,8 +10,8 @@ from overlaptrace.analysis.graph.ordering import shortest_cycle
 from overlaptrace.analysis.graph.program import Program
 from overlaptrace.analysis.graph.replay import Timing
 from overlaptrace.model.prediction import Fit
-from overlaptrace.model.spans import Ints
 from overlaptrace.model.warnings import Code
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.lookup import numbers_of
 from overlaptrace.support.text import duration, percent, shorten
 from overlaptrace.tables.rows.kernel_names import short_name

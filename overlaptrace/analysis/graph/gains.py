@@ -7,7 +7,7 @@ import polars as pl
 
 from overlaptrace.analysis.graph.draft import Draft
 from overlaptrace.analysis.graph.edges import Floats
-from overlaptrace.model.spans import Ints
+from overlaptrace.support.arrays import Ints
 
 # What is left when every cost is known: the share of a gain by which simulated reruns differ.
 _MODEL_DOUBT = 0.08

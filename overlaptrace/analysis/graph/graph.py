@@ -12,8 +12,8 @@ from overlaptrace.analysis.graph.ordering import deciding_edges
 from overlaptrace.analysis.graph.program import Program
 from overlaptrace.analysis.ranks.matching import Matching
 from overlaptrace.model.results import Source
-from overlaptrace.model.spans import Ints
 from overlaptrace.model.warnings import TraceWarning
+from overlaptrace.support.arrays import Ints
 
 
 @dataclass(eq=False, repr=False)

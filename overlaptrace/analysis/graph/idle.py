@@ -11,7 +11,8 @@ from overlaptrace.analysis.overlap.breakdown import idle_times, is_working
 from overlaptrace.analysis.overlap.host_ranges import HostStretches
 from overlaptrace.analysis.overlap.timeline import DEVICE, Timelines
 from overlaptrace.model.explanation import Activity, IdleActivity
-from overlaptrace.model.spans import Ints, Spans
+from overlaptrace.model.spans import Spans
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.lookup import as_text, numbers_in
 
 # Where stalls lie in each other, as a collection in a data loader, the earlier of these has it.

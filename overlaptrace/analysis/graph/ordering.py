@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import breadth_first_order, connected_components
 
 from overlaptrace.analysis.graph.edges import NONE, Basis, Edges, Kind, Mask, Positions
-from overlaptrace.model.spans import Ints
+from overlaptrace.support.arrays import Ints
 
 
 class CycleError(Exception):

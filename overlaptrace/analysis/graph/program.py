@@ -7,9 +7,8 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.analysis.graph.edges import NONE, Basis, Floats, Kind, Mask, Positions
-from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import IS_COMPUTE
-from overlaptrace.support.arrays import changes
+from overlaptrace.support.arrays import Ints, changes
 from overlaptrace.support.lookup import as_text, numbers_of
 
 IS_QUEUED = ~pl.col("inline") & ~pl.col("posted")

@@ -10,8 +10,9 @@ import polars as pl
 from overlaptrace.analysis.graph.chains import Chains
 from overlaptrace.analysis.graph.edges import NONE, Basis, Floats, Mask
 from overlaptrace.analysis.graph.program import Program
-from overlaptrace.model.spans import Ints, Spans, one_after_another
+from overlaptrace.model.spans import Spans, one_after_another
 from overlaptrace.model.trace import IS_COMM, IS_COMPUTE
+from overlaptrace.support.arrays import Ints
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,8 +26,8 @@ from overlaptrace.analysis.graph.graph import Graph
 from overlaptrace.analysis.graph.ordering import CycleError
 from overlaptrace.analysis.graph.replay import Replay, Timing
 from overlaptrace.model.prediction import Fit
-from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import IS_COMPUTE
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.errors import InputError
 
 _SOLVED = 0.003

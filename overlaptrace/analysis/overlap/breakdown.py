@@ -18,8 +18,14 @@ from overlaptrace.model.results import (
     KernelTime,
     RankFigures,
 )
-from overlaptrace.model.spans import Ints
-from overlaptrace.support.arrays import group_numbers, lines_in, places_by_total, runs, sums_by
+from overlaptrace.support.arrays import (
+    Ints,
+    group_numbers,
+    lines_in,
+    places_by_total,
+    runs,
+    sums_by,
+)
 from overlaptrace.support.lookup import encode, numbers_in, numbers_of
 
 # A table has a value for each name and step, so it keeps fewer names the more steps there are.

@@ -6,9 +6,9 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from overlaptrace.model.spans import Ints, running_max
+from overlaptrace.model.spans import running_max
 from overlaptrace.model.trace import DURATION
-from overlaptrace.support.arrays import changes, runs
+from overlaptrace.support.arrays import Ints, changes, runs
 from overlaptrace.support.lookup import known_values, numbers_in
 
 ENQUEUED = pl.coalesce("launch_ns", "start_ns")

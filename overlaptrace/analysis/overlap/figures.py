@@ -13,8 +13,8 @@ from overlaptrace.analysis.overlap.operations import (
 )
 from overlaptrace.analysis.overlap.timeline import DEVICE, Timelines
 from overlaptrace.model.results import RankFigures, StepFigures, figure_fields
-from overlaptrace.model.spans import Ints, disjoint_within
-from overlaptrace.support.arrays import runs, sums_by
+from overlaptrace.model.spans import disjoint_within
+from overlaptrace.support.arrays import Ints, runs, sums_by
 
 
 def timeline_figures(timelines: Timelines) -> list[RankFigures]:

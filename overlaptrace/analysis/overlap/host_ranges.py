@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from overlaptrace.analysis.overlap.timeline import NAME_WIDTH, Timelines
 from overlaptrace.model.results import BETWEEN_STEPS, NO_RANGE, OTHER_RANGES
-from overlaptrace.model.spans import Ints, innermost
+from overlaptrace.model.spans import innermost
 from overlaptrace.model.trace import owners_of, ranks_of
 from overlaptrace.parsers.host_ranges import user_labels
-from overlaptrace.support.arrays import lines_in, runs
+from overlaptrace.support.arrays import Ints, lines_in, runs
 from overlaptrace.support.lookup import encode_as, numbers_in, numbers_of
 from overlaptrace.support.text import shorten
 

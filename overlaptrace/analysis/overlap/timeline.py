@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 
 from overlaptrace.analysis.overlap.device_steps import device_steps
 from overlaptrace.model.job import R, Reducer
-from overlaptrace.model.spans import Ints, Spans, one_after_another
+from overlaptrace.model.spans import Spans, one_after_another
 from overlaptrace.model.trace import BUS_FACTOR, Trace, owners_of, ranks_of, split_ranks
-from overlaptrace.support.arrays import lines_in, runs
+from overlaptrace.support.arrays import Ints, lines_in, runs
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.lookup import encode_as, numbers_in, numbers_of, take
 from overlaptrace.support.text import shorten

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from overlaptrace.model.spans import Ints
+from overlaptrace.support.arrays import Ints
 
 Pairs = tuple[Ints, Ints]
 """Positions in the table of calls: each of the first array meets the same one of the second."""

@@ -11,7 +11,7 @@ from overlaptrace.analysis import cpu_noise
 from overlaptrace.analysis.ranks.checks import GPU_ENDS_NS
 from overlaptrace.analysis.ranks.clock import offset_between
 from overlaptrace.analysis.ranks.pairing import Pairs, Times
-from overlaptrace.model.spans import Ints
+from overlaptrace.support.arrays import Ints
 
 # Latency and a kernel's start make one member's stay longer by up to this much.
 _LEAST_WAIT_NS = 200_000

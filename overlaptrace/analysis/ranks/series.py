@@ -12,8 +12,8 @@ import polars as pl
 
 from overlaptrace.analysis.ranks.calls import HAS_ROOT, SYNCHRONISES
 from overlaptrace.analysis.ranks.pairing import Pairs, Times, pair_by_rhythm, pair_in_order
-from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import IS_POINT_TO_POINT
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.lookup import numbers_of
 
 _IS_SIGNAL = (pl.col("role") == "wait") & (pl.col("collective") != "barrier")

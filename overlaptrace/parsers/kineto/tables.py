@@ -8,7 +8,6 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import conform
 from overlaptrace.parsers.identity import Identity
 from overlaptrace.parsers.kineto.columns import Columns, Rows
@@ -25,6 +24,7 @@ from overlaptrace.parsers.raw import (
     WORK,
     RawProcess,
 )
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.lookup import positions, take
 
 ACTIVITIES = ("kernel", "memcpy", "memset")

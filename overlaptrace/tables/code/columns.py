@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import STACKS, conform
 from overlaptrace.parsers.host_ranges import NAME, surrounding
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.lookup import take
 from overlaptrace.tables.batch import (
     RawBatch,

@@ -14,9 +14,9 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.model.settings import Rule
-from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import DURATION, IS_COMPUTE
 from overlaptrace.parsers.collectives import collective_of
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.lookup import take
 from overlaptrace.tables.rows.kernel_names import function_name, short_name
 

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from overlaptrace.model.spans import Ints, Spans
+from overlaptrace.model.spans import Spans
 from overlaptrace.model.trace import CALLS, INTERVALS, IS_COMPUTE, conform
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.parsers.collectives import collective_of
@@ -19,6 +19,7 @@ from overlaptrace.parsers.host_ranges import (
     text_field,
 )
 from overlaptrace.parsers.raw import RawProcess
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.lookup import take
 from overlaptrace.support.text import count_of
 from overlaptrace.tables.rows.classifier import categories_of

@@ -8,7 +8,6 @@ from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from overlaptrace.model.settings import Rule
-from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import DEVICES, DURATION, IS_COMM, IS_COMPUTE, conform
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.parsers.host_ranges import (
@@ -18,6 +17,7 @@ from overlaptrace.parsers.host_ranges import (
 )
 from overlaptrace.parsers.identity import Device
 from overlaptrace.parsers.raw import MESSAGE
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.lookup import (
     is_all_null,
     known_values,

@@ -7,8 +7,9 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from overlaptrace.model.spans import Ints, one_after_another, run_bounds
+from overlaptrace.model.spans import one_after_another
 from overlaptrace.model.warnings import Code, TraceWarning
+from overlaptrace.support.arrays import Ints, run_bounds
 from overlaptrace.support.text import count_of, duration, number_ranges, shorten
 from overlaptrace.tables.batch import process_bounds
 from overlaptrace.tables.rows.kernel_names import short_name

@@ -9,11 +9,12 @@ import numpy as np
 import polars as pl
 
 from overlaptrace.model.settings import PROFILER_STEP
-from overlaptrace.model.spans import Ints, innermost
+from overlaptrace.model.spans import innermost
 from overlaptrace.model.trace import DURATION, conform
 from overlaptrace.model.warnings import Code, TraceWarning
 from overlaptrace.parsers.host_ranges import CAPTURE_RANGE, ENGINE_STEP, NAME, user_labels
 from overlaptrace.parsers.raw import RANGES, RawProcess
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.lookup import take
 from overlaptrace.support.text import count_of
 from overlaptrace.tables.batch import (

@@ -9,9 +9,10 @@ import re
 import numpy as np
 import polars as pl
 
-from overlaptrace.model.spans import Ints, Spans
+from overlaptrace.model.spans import Spans
 from overlaptrace.model.trace import DURATION
 from overlaptrace.parsers.host_ranges import NAME, outermost, user_labels
+from overlaptrace.support.arrays import Ints
 
 OPTIMIZER_STEP = r"^Optimizer\.step#"
 GRAPH_LAUNCH = "GraphLaunch"

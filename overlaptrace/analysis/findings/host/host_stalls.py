@@ -20,8 +20,8 @@ from overlaptrace.analysis.overlap.exposure import label_family
 from overlaptrace.analysis.overlap.host_ranges import shown_name
 from overlaptrace.model.explanation import Activity
 from overlaptrace.model.results import BETWEEN_STEPS, NO_RANGE
-from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import DURATION
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.text import duration, shorten
 from overlaptrace.tables.rows.kernel_names import without_version
 

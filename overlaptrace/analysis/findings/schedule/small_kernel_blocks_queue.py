@@ -12,8 +12,8 @@ from overlaptrace.analysis.findings.payloads import Payload, carries
 from overlaptrace.analysis.findings.selectors import selector_for_kernels
 from overlaptrace.analysis.graph.edges import NONE, Basis, Kind, Mask
 from overlaptrace.model.explanation import Cause
-from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import DURATION
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.lookup import take
 from overlaptrace.support.text import duration, shorten
 from overlaptrace.tables.rows.kernel_names import short_name

@@ -9,7 +9,7 @@ from overlaptrace.analysis import cpu_noise
 from overlaptrace.analysis.graph.building.host import Host, Phase
 from overlaptrace.analysis.graph.building.rows import HAS_ID, Found, Rows
 from overlaptrace.analysis.graph.edges import NONE, Basis
-from overlaptrace.model.spans import Ints
+from overlaptrace.support.arrays import Ints
 
 _NAMES_NO_TASK = pl.col("on_correlation").is_null()
 

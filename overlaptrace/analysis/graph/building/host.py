@@ -15,8 +15,9 @@ from overlaptrace.analysis.graph.building.lines import Columns, Lines, own_lines
 from overlaptrace.analysis.graph.building.rows import BEFORE_THE_CAPTURE, IS_ENQUEUE, Rows
 from overlaptrace.analysis.graph.building.tables import Tables
 from overlaptrace.analysis.graph.edges import CPU, GPU, NONE, Mask
-from overlaptrace.model.spans import Ints, Spans
+from overlaptrace.model.spans import Spans
 from overlaptrace.model.trace import Schema, conform
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.lookup import numbers_in, take
 
 SYNC_KINDS = ("event_sync", "stream_sync", "device_sync")

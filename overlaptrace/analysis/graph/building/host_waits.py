@@ -12,9 +12,9 @@ from overlaptrace.analysis.graph.building.ranges import IS_ALLOCATION
 from overlaptrace.analysis.graph.building.recorded_waits import RecordedWaits
 from overlaptrace.analysis.graph.building.rows import Found, Rows, joined
 from overlaptrace.analysis.graph.edges import NONE, Basis, Kind, Mask
-from overlaptrace.model.spans import Ints, Spans
+from overlaptrace.model.spans import Spans
 from overlaptrace.model.trace import IS_DOWNLOAD
-from overlaptrace.support.arrays import changes, group_numbers
+from overlaptrace.support.arrays import Ints, changes, group_numbers
 
 _SHORTEST_POLL_NS = 200_000
 _AFTER_A_POLL_NS = 250_000

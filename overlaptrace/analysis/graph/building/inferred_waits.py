@@ -17,8 +17,7 @@ import polars as pl
 from overlaptrace.analysis.graph.building.recorded_waits import RecordedWaits
 from overlaptrace.analysis.graph.building.rows import BEFORE_THE_CAPTURE, IS_NO_COPY, Found, Rows
 from overlaptrace.analysis.graph.edges import NONE, Basis, Mask
-from overlaptrace.model.spans import Ints
-from overlaptrace.support.arrays import changes, group_numbers
+from overlaptrace.support.arrays import Ints, changes, group_numbers
 
 _ROUNDING_NS = 1_000
 _SMS_WINDOW_NS = 150_000

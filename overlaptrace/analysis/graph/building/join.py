@@ -22,9 +22,9 @@ from overlaptrace.analysis.ranks.calls import SYNCHRONISES
 from overlaptrace.analysis.ranks.matching import Matching, match_ranks
 from overlaptrace.model.job import Job
 from overlaptrace.model.results import RankFigures, Source
-from overlaptrace.model.spans import Ints
 from overlaptrace.model.trace import DURATION
 from overlaptrace.model.warnings import TraceWarning
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.lookup import as_text, take
 
 

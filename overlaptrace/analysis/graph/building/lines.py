@@ -14,7 +14,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from overlaptrace.analysis.graph.edges import Mask
-from overlaptrace.model.spans import Ints
+from overlaptrace.support.arrays import Ints
 from overlaptrace.support.lookup import numbers_of
 
 Columns = Mapping[str, NDArray[Any]]

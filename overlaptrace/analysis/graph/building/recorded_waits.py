@@ -13,7 +13,7 @@ import numpy as np
 from overlaptrace.analysis.graph.building.lines import Lines
 from overlaptrace.analysis.graph.building.rows import BEFORE_THE_CAPTURE, Rows
 from overlaptrace.analysis.graph.edges import NONE
-from overlaptrace.model.spans import Ints
+from overlaptrace.support.arrays import Ints
 
 Stream = tuple[int, int]
 """Device, or NONE, and stream."""

@@ -13,9 +13,8 @@ from overlaptrace.analysis.graph.building.lines import Lines, by_rank
 from overlaptrace.analysis.graph.building.tables import Tables
 from overlaptrace.analysis.graph.edges import CPU, GPU, NONE, Basis, Mask, Tolerances
 from overlaptrace.analysis.graph.program import IS_QUEUED
-from overlaptrace.model.spans import Ints, run_bounds
 from overlaptrace.model.trace import IS_COMM, IS_POINT_TO_POINT
-from overlaptrace.support.arrays import changes
+from overlaptrace.support.arrays import Ints, changes, run_bounds
 from overlaptrace.support.grouping import grouped
 
 Found = tuple[Ints, Ints, Basis]

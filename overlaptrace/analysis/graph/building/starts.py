@@ -11,7 +11,8 @@ from overlaptrace.analysis.graph.building.recorded_waits import RecordedWaits
 from overlaptrace.analysis.graph.building.rows import BEFORE_THE_CAPTURE, Rows, joined
 from overlaptrace.analysis.graph.edges import NONE, Basis, Kind, Mask
 from overlaptrace.analysis.graph.program import DELAYS
-from overlaptrace.model.spans import Ints, Spans
+from overlaptrace.model.spans import Spans
+from overlaptrace.support.arrays import Ints
 
 _USUAL_STREAM_GAP_NS = 1_000
 _SMS = DELAYS.index("after_sms_ns")

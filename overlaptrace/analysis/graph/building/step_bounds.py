@@ -10,7 +10,8 @@ from overlaptrace.analysis.graph.building.lines import Columns, Lines
 from overlaptrace.analysis.graph.building.rows import BEFORE_THE_CAPTURE, IS_NO_COPY, Rows
 from overlaptrace.analysis.graph.edges import NONE
 from overlaptrace.analysis.overlap.device_steps import ENQUEUED, held_first_row
-from overlaptrace.model.spans import Ints, Spans
+from overlaptrace.model.spans import Spans
+from overlaptrace.support.arrays import Ints
 
 _SERVES = pl.col("kind").is_not_null()
 _FOLLOWS = ((pl.col("step").diff() == 1) & (pl.col("capture").fill_null(0).diff() == 0)).over(

@@ -9,9 +9,9 @@ from overlaptrace.analysis.graph.building.threads import with_cpu_rows
 from overlaptrace.analysis.graph.edges import NONE, Mask
 from overlaptrace.analysis.overlap.timeline import Timelines
 from overlaptrace.analysis.ranks.calls import call_numbers
-from overlaptrace.model.spans import Ints, innermost, running_max
+from overlaptrace.model.spans import innermost, running_max
 from overlaptrace.model.trace import IS_COMM, Trace, owners_of
-from overlaptrace.support.arrays import changes
+from overlaptrace.support.arrays import Ints, changes
 from overlaptrace.support.lookup import numbers_in, take
 
 _DROPPED = ("launch", "rank", "seq", "peer", "part_of")
