@@ -73,6 +73,15 @@ class StepBudget(Struct, frozen=True, kw_only=True):
     idle_ns: int
 
 
+PART_NAMES = {
+    "compute": "compute",
+    "exposed": "exposed communication",
+    "copy": "copies",
+    "idle": "idle time",
+}
+"""What each part of a `StepBudget` is called."""
+
+
 class StepFigures(Figures, frozen=True, kw_only=True):
     step: int
     duration_ns: int

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from overlaptrace.model.results import Analysis, IdleTime, KernelTime, StepBudget
+from overlaptrace.model.results import PART_NAMES, Analysis, IdleTime, KernelTime, StepBudget
 from overlaptrace.output.render.document import Block, Heading, Table, Text
-from overlaptrace.regression.checks.wording import PART_NAMES
 from overlaptrace.support.grouping import grouped
 from overlaptrace.support.text import duration, percent, shorten
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from overlaptrace.model.comparison import GateResult, Metric, Move, PartChange, RankShift, Shift
+from overlaptrace.model.results import PART_NAMES
 from overlaptrace.output.render.document import Block, Bullets, Heading, Table, Text
 from overlaptrace.regression.checks.metrics import excess
-from overlaptrace.regression.checks.wording import PART_NAMES, pair_text
+from overlaptrace.regression.checks.wording import pair_text
 from overlaptrace.regression.differences.moves import collectives_text, move_name, overlap_text
 from overlaptrace.regression.differences.traffic import differ
 from overlaptrace.support.text import duration, shorten

@@ -6,19 +6,13 @@ from collections.abc import Iterator, Sequence
 from overlaptrace.analysis.overlap.sampling import stall_text
 from overlaptrace.model.comparison import Check, Metric, PartChange, Verdict, metric_text
 from overlaptrace.model.gate_settings import GateSettings
-from overlaptrace.model.results import BETWEEN_STEPS, NO_RANGE
+from overlaptrace.model.results import BETWEEN_STEPS, NO_RANGE, PART_NAMES
 from overlaptrace.regression.checks.metrics import check_level, excess, is_excused
 from overlaptrace.regression.differences.order import order_text
 from overlaptrace.regression.differences.traffic import bytes_change, differ, share_removed
 from overlaptrace.regression.statistics.samples import SampledRun
 from overlaptrace.support.text import duration, percent, shorten
 
-PART_NAMES = {
-    "compute": "compute",
-    "exposed": "exposed communication",
-    "copy": "copies",
-    "idle": "idle time",
-}
 _PLACES = {BETWEEN_STEPS: "between the steps' ranges", NO_RANGE: "outside any named range"}
 _NOTABLE_SHARE = 0.1
 _NAME_WIDTH = 64
