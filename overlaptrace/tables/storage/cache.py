@@ -26,6 +26,7 @@ _SAMPLE_BYTES = 64 << 10
 INDEX_NAME = "index.json"
 _ENTRY_NAME = re.compile(r"[0-9a-f]{40}")
 _TABLE_NAME = re.compile(r"\d+-[a-z]+\.parquet")
+# The entries of earlier releases begin without the key, and must be trimmed too.
 _INDEX_START = re.compile(rb'\[\d+,(\{"processes":)?\[\{"identity":')
 _ABANDONED_SECONDS = 6 * 3600
 
