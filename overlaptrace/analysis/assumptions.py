@@ -72,6 +72,11 @@ def _of_the_profiler(simulation: Simulation) -> list[str]:
         ]
     rest = simulation.base.step_ns - cost.unprofiled_step_ns
     text = f"The profiler is taken to cost the host {duration(cost.event_ns)} an event."
+    if saved := 1 - simulation.own_work_factor:
+        text += (
+            f" Compute and the host are also cut by {percent(100 * saved, decimals=0)}, as "
+            "emulated transfers keep their time."
+        )
     if rest > 10 * _OF_THE_STEP * cost.unprofiled_step_ns:
         text += (
             f" That leaves the step {duration(rest)} too long, which comes off all its parts alike."

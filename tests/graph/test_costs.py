@@ -9,7 +9,7 @@ import overlaptrace
 from overlaptrace import InputError
 from overlaptrace.analysis.graph.simulation import Simulation
 from overlaptrace.api import load_simulation
-from overlaptrace.model.results import Overhead
+from overlaptrace.model.results import Emulation, Overhead
 from tests.graph.programs import IN_PROCESS, MB, gain, graph_of, ms, reducing, run_steps
 from tests.simulator import DDP, FSDP, simulate
 from tests.traces import ALL_REDUCE, Builder
@@ -159,6 +159,21 @@ class TestProfiler:
         result = overlaptrace.predict(traced(reducing), scale="*=0", unprofiled_step="18ms")
         assert (result.gain_ns, result.gain_range_ns[1]) == (ms(18), 18 * MB)
         assert sum(item.time_ns for item in result.critical_path) == ms(18)
+
+    @pytest.mark.parametrize(("step_ms", "transfer_ms"), [(20, 8), (17, 8), (14, 8), (12.6, 7.2)])
+    def test_but_an_emulated_transfer_keeps_the_links_time(self, traced, step_ms, transfer_ms):
+        """8 ms of transfer and 12 of compute. Only once that is halved does the transfer give."""
+        graph = traced(reducing).graph
+        emulation = Emulation(world_size=2, rank=0, links=["file log"], link_digest="0")
+        source = msgspec.structs.replace(graph.source, emulation=emulation)
+        result = overlaptrace.predict(
+            Simulation(replace(graph, source=source)),
+            scale="all_reduce=2",
+            unprofiled_step=f"{step_ms}ms",
+        )
+        assert result.gain_ns == ms(-transfer_ms)
+        assert sum(item.time_ns for item in result.critical_path) == ms(step_ms)
+        assert ("emulated transfers keep" in " ".join(result.assumptions)) == (step_ms < 20)
 
     @pytest.mark.parametrize("time", ["12us", "12s", "5ms"])
     def test_a_time_that_cannot_be_this_step_is_refused(self, graph, time):

@@ -86,6 +86,17 @@ def profiler_cost(
     return ProfilerCost(cost, (least, max(most, cost)), unprofiled_ns)
 
 
+def own_work_factor(step_at: Callable[[float], int], unprofiled_ns: int) -> float:
+    """Solves for the factor on compute and the host at which `step_at` gives that step.
+
+    On a CPU the profiler's cost lies mostly inside the ops, where `event_ns` does not reach.
+    """
+    if step_at(1.0) <= (1 + _NOISE) * unprofiled_ns:
+        return 1.0
+    factors = np.linspace(1 - _USUAL_MOST_SHARE, 1, _ROUNDS).tolist()
+    return float(np.interp(unprofiled_ns, list(map(step_at, factors)), factors))
+
+
 def check_unprofiled_step(given_ns: int, replayed_ns: int, profiled_ns: int) -> None:
     """Raises InputError for a time that the replay, with the cost solved for it, is not near."""
     if given_ns > (1 + _ANOTHER_STEP) * profiled_ns:

@@ -11,7 +11,7 @@ from overlaptrace.analysis.costs.slowdown import LARGEST_LOSS, Slowdown
 from overlaptrace.analysis.graph.edges import Floats
 from overlaptrace.analysis.graph.program import Program
 from overlaptrace.analysis.graph.replay import Replay, Timing
-from overlaptrace.model.trace import IS_COMPUTE
+from overlaptrace.model.trace import IS_COMM, IS_COMPUTE
 from overlaptrace.support.arrays import Ints
 
 _MOST_ROUNDS = 24
@@ -28,6 +28,8 @@ class Contention:
     program: Program
     covered: Floats
     event_ns: float = 0.0
+    own_work_factor: float = 1.0
+    """On all but transfers, for a cost of the profiler that its events do not explain."""
 
     @classmethod
     def of(cls, recorded: Timing, slowdown: Slowdown) -> Self:
@@ -58,10 +60,16 @@ class Contention:
             alone = alone * (1 + side * program.numbers(doubt)).clip(0)
             gaps = gaps * (1 + side * program.moments[doubt].to_numpy()).clip(0)
         costs = np.append(alone / (1 - other * self.covered), gaps)
+        if self.own_work_factor != 1:
+            kept = np.append(program.where(IS_COMM | pl.col("fixed")), program.moments["fixed"])
+            costs[~kept] *= self.own_work_factor
         return np.rint(costs, out=costs).astype(np.int64)
 
     def step_ns(self, replay: Replay, event_ns: float) -> int:
         return replay.costing(self.costs(event_ns=event_ns)).step_ns
+
+    def step_with_own_work_ns(self, replay: Replay, factor: float) -> int:
+        return replay.costing(replace(self, own_work_factor=factor).costs()).step_ns
 
     def settled(self, replay: Replay) -> tuple[Self, Replay]:
         """Goes on from the replay of its `costs`."""

@@ -11,6 +11,7 @@ import polars as pl
 from overlaptrace.analysis.costs.profiler import (
     ProfilerCost,
     check_unprofiled_step,
+    own_work_factor,
     profiler_cost,
     recorded_unprofiled_step,
 )
@@ -108,6 +109,10 @@ class Simulation:
     def profiler(self) -> ProfilerCost:
         return self._base.profiler
 
+    @property
+    def own_work_factor(self) -> float:
+        return self._base.job.own_work_factor
+
     @cached_property
     def base(self) -> Replay:
         """The unchanged job, without the profiler if its cost is known."""
@@ -191,6 +196,10 @@ class Simulation:
             job, replay = job.settled(solved)
             if abs(replay.step_ns / max(solved.step_ns, 1) - 1) <= _SOLVED:
                 break
+        if known and self.graph.source.emulation:  # Its transfers take the link's time regardless.
+            factor = own_work_factor(partial(job.step_with_own_work_ns, replay), known)
+            job = replace(job, own_work_factor=factor)
+            job, replay = job.settled(replay.costing(job.costs()))
         if self._given_ns is not None:
             check_unprofiled_step(self._given_ns, replay.step_ns, replayed.step_ns)
         return _Base(cost, job, replay.step_durations, replayed.step_ns)
