@@ -12,7 +12,7 @@ from overlaptrace.support.arrays import Ints, run_bounds
 from overlaptrace.support.lookup import known_values
 
 NAME = pl.col("name")
-IS_COMM_RANGE = NAME.str.starts_with("comm:")
+IS_COMM_RANGE = NAME.str.contains("^(comm|emulated):")
 IS_COMPUTE_RANGE = NAME.str.starts_with("compute:")
 CAPTURE_RANGE = "overlaptrace:capture"
 # The range around a forward pass of SGLang, and of vLLM in its three forms.

@@ -153,5 +153,29 @@ def test_on_a_cpu_a_wait_is_for_its_own_call_alone(tmp_path, blocking, change, g
     assert gain_ns == pytest.approx(gain_ms * 1e6, rel=0.02)
 
 
+@pytest.mark.parametrize("backend", ["nccl", "gloo"])
+@pytest.mark.parametrize(("group", "gain_ms"), [(0, 0), (1, 2)])
+def test_calls_of_one_group_still_take_turns_after_a_change(tmp_path, backend, group, gain_ms):
+    """Two blocking calls of 2 ms and a GEMM of 3. The second is on the first's group, or not."""
+    builder = Builder(3, 8, backend=backend)
+    for step in range(4):
+        at = step * 7_050
+        builder.step(step, at, at + 7_050)
+        for start, kind, own in ((at + 10, "all_gather", 0), (at + 2_020, "all_reduce", group)):
+            name = f"emulated:{kind} bytes={SIZE} group={own} group_size=8"
+            if backend == "gloo":
+                builder.range(name, start, start + 2_000)
+            else:
+                host = at + 1 + 3 * (kind == "all_reduce")
+                builder.range(name, host, host + 2)
+                builder.kernel(f"emulated_collective_{kind}", start, start + 2_000, launch=host + 1)
+        if backend == "gloo":
+            builder.op("aten::mm", at + 4_030, at + 7_030)
+        else:
+            builder.kernel(GEMM, at + 4_030, at + 7_030, launch=at + 8)
+    prediction = overlaptrace.predict(saved(builder, tmp_path, ["17.5GB/s"]), hide="all_gather")
+    assert prediction.gain_ns == pytest.approx(gain_ms * 1e6, abs=50_000)
+
+
 def test_there_is_no_straggler_to_fix(tmp_path):
     assert "no rank is ever late" in cli("predict", on_a_gpu(tmp_path), "--fix-straggler").stderr

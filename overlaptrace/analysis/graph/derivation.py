@@ -42,11 +42,12 @@ def edge_parts(program: Program, costs: Ints | None = None) -> Iterator[Edges]:
     source, row, kind, basis = (each.to_numpy() for each in program.waits)
     delay = np.where(kind == Kind.SMS, delays(after_sms, row), delays(after_wait, row))
     yield from (Edges.of(kind, count + source, row, delay, basis), host_waits, entries, arrivals)
-    ahead = program.previous("lane", program.where(IS_QUEUED))
+    queued = program.where(IS_QUEUED)
+    ahead = program.previous("lane", queued)
     yield from (behind(Kind.STREAM, count, ahead, after_stream), _steps(program, ahead))
     lane = program.numbers("lane")
     ahead = program.previous("communicator", program.numbers("communicator") != NONE)
-    ahead[lane[ahead] == lane] = NONE
+    ahead[queued & (lane[ahead] == lane)] = NONE
     yield behind(Kind.COMMUNICATOR, count, ahead, after_wait)
     yield behind(Kind.LAUNCH, 2 * count, program.numbers("moment"), after_enqueue)
     own = at[program.numbers("pinned")]

@@ -38,7 +38,7 @@ _LIBRARY_DOMAINS = r"(?i)^(nccl|cublas|cudnn|cccl|mpi|nvshmem|ucx|opengl|tensorr
 _IS_TIMED = DURATION.is_between(0, 10**16, closed="left").fill_null(False)
 _IS_RANGE = ~pl.col("type").is_in([THREAD_NAME_TYPE, DOMAIN_TYPE])
 _IS_WINDOW = NAME.str.starts_with(CAPTURE_RANGE)
-_IS_TASK = IS_COMM_RANGE | IS_COMPUTE_RANGE | NAME.str.starts_with("emulated:")
+_IS_TASK = IS_COMM_RANGE | IS_COMPUTE_RANGE
 
 
 def read_sqlite(path: Path, options: ReadOptions) -> list[RawProcess]:

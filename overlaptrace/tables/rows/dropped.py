@@ -19,7 +19,7 @@ def dropped_warnings(
     communication = sum(
         names[name]
         for name, found in zip(names, classify_names(list(names), rules), strict=True)
-        if not name or name.startswith(("comm:", "gloo:")) or found.kind == "comm"
+        if not name or name.startswith(("comm:", "emulated:", "gloo:")) or found.kind == "comm"
     )
     if communication:
         message = (

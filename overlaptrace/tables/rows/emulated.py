@@ -1,16 +1,18 @@
-"""Reads the ranges of an emulated process group as the `comm:*` and `stream:*` ranges they are."""
+"""Reads an emulated process group's marks as the `stream:*` ranges that they are.
+
+Its calls are read as `comm:*` ranges are. They keep their names, which tell the graph that they
+run one at a time, as NCCL's do.
+"""
 
 import polars as pl
 
 from overlaptrace.parsers.host_ranges import IS_COMM_RANGE, NAME, number_field, surrounding
 
 _MARKS = {
-    "^emulated:": "comm:",
     "^overlaptrace:post ": "stream:launch ",
     "^overlaptrace:wait ": "stream:sync Work.wait ",
-    "^overlaptrace:future ": "overlaptrace:future ",
 }
-_IS_EMULATED = NAME.str.contains("|".join(_MARKS))
+_IS_EMULATED = NAME.str.contains("|".join(["^emulated:", "^overlaptrace:future ", *_MARKS]))
 _ID = pl.coalesce(number_field("id"), number_field("on"))
 # Keeps the group's ids apart from those of a script's own streams.
 _FIRST_ID = 10**12

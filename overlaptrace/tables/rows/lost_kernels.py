@@ -16,7 +16,7 @@ from overlaptrace.tables.batch import RawBatch, correlated, of_process, processe
 _LOST_SHARE_WORTH_A_WARNING = 0.01
 _LOST_SHARE_THAT_SPOILS_FIGURES = 0.05
 _KERNEL_LAUNCH = re.compile(r"Launch(Cooperative)?Kernel|GraphLaunch")
-_COLLECTIVE_RANGE = r"^(nccl:|comm:|nccl[A-Z])"
+_COLLECTIVE_RANGE = r"^(nccl:|comm:|emulated:|nccl[A-Z])"
 
 
 def warn_of_lost_kernels(batch: RawBatch, rows: pl.DataFrame) -> None:

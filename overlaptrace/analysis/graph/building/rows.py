@@ -27,7 +27,7 @@ IS_NO_COPY = pl.col("kind") != "copy"
 _ENQUEUED = pl.col("launch_ns").fill_null(BEFORE_THE_CAPTURE)
 _HAS_COMMUNICATOR = (
     IS_COMM
-    & pl.col("name").str.starts_with("nccl")
+    & pl.col("name").str.contains("^(nccl|emulated)")
     & ~IS_POINT_TO_POINT
     & pl.col("group").is_not_null()
 )
@@ -125,8 +125,9 @@ class Rows:
     def communicators(self) -> tuple[Ints, Ints]:
         """For each row its NCCL communicator, and the call before it there; or NONE.
 
-        NCCL runs a communicator's collectives one at a time, by waits that no profiler records.
-        Sends have a communicator for each pair, and a group whose calls do overlap has several.
+        NCCL runs a communicator's collectives one at a time, by waits that no profiler records,
+        and so does its stand-in under `--emulate`. Sends have a communicator for each pair, and a
+        group whose calls do overlap has several.
         """
         numbers, ahead = np.full((2, len(self)), NONE)
         (at,) = self.where(_HAS_COMMUNICATOR).nonzero()
