@@ -2,9 +2,11 @@
 
     python benchmarks/emulated_reruns.py --work FOLDER
 
-A *blind* prediction uses the first run alone. The machine's drift is controlled in two ways. *By
-operator*, each compute operator takes its time in the rerun, as in `predict_reruns.py`. *By one
-factor*, all compute and host time is scaled by how fast the rerun multiplied matrices.
+*As printed* is what `predict` says from the first run alone, against the rerun's step without the
+profiler. The other columns control the machine's drift, which is measured under the profiler, so
+they are of steps with it. *By operator*, each compute operator takes its time in the rerun, as in
+`predict_reruns.py`. *By one factor*, all compute and host time is scaled by how fast the rerun
+multiplied matrices.
 Launches are kept in `--work` for reuse.
 """
 
@@ -19,12 +21,13 @@ import polars as pl
 from predict_reruns import ComputeOf
 
 from overlaptrace.analysis.changes.options import Options, question_from
-from overlaptrace.analysis.graph.draft import Draft
+from overlaptrace.analysis.graph.draft import Change, Draft
 from overlaptrace.analysis.graph.simulation import Simulation
 from overlaptrace.api import load_simulation
 from overlaptrace.model.trace import IS_COMPUTE
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
+ERRORS = ("As printed", "By operator", "By one factor", "If nothing changed")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Job:
     script: str
     ranks: int
     link: str
+    flag: str = ""
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,14 @@ RERUNS = [
     *_reruns("fsdp", 4, 200, 64),
     *_reruns("pipeline", 4, 100, None),
     Rerun(Job("mesh", 8, "h100+ib1"), Options(world_size=128), Job("mesh", 128, "h100+ib1")),
+    *(
+        Rerun(
+            Job("fsdp", 8, link, "--no-prefetch"),
+            Options(prefetch="all_gather"),
+            Job("fsdp", 8, link),
+        )
+        for link in ("1GB/s", "200MB/s")
+    ),
 ]
 
 
@@ -75,10 +87,10 @@ class Drift:
 
 
 def recorded(work: Path, job: Job, repeat: int) -> Path:
-    folder = work / f"{job.script}-{job.ranks}-{job.link.removesuffix('/s')}-{repeat}"
+    folder = work / f"{job.script}{job.flag}-{job.ranks}-{job.link.removesuffix('/s')}-{repeat}"
     if not folder.exists():
         options = ["--emulate", str(job.ranks), "--link", job.link, "--out", str(folder)]
-        script = [sys.executable, str(EXAMPLES / f"{job.script}_train.py")]
+        script = [sys.executable, str(EXAMPLES / f"{job.script}_train.py"), *job.flag.split()]
         command = [sys.executable, "-m", "overlaptrace", "record", *options, "--", *script]
         subprocess.run(command, check=True, capture_output=True)
     return folder
@@ -90,23 +102,24 @@ def _gemm_ns(simulation: Simulation) -> float:
 
 
 def figures(work: Path, rerun: Rerun, repeat: int) -> dict[str, float]:
-    """Steps in nanoseconds, all with the profiler, since the drift is measured under it."""
+    """The steps in nanoseconds, and each error in per cent of the rerun's."""
     base, again = (
         load_simulation(recorded(work, job, repeat)) for job in (rerun.before, rerun.after)
     )
     changes, drift = question_from(rerun.change).changes, Drift(_gemm_ns(again) / _gemm_ns(base))
-    overhead = base.replayed.step_ns - base.base.step_ns
-    operators = ComputeOf(again.base.program)
-    cases = {
-        "by operator": [*changes, operators],
-        "by one factor": [drift, *changes],
-        "blind": changes,
-        "unchanged": [operators],
-    }
+    profiled, operators = base.with_unprofiled_step(base.replayed_step_ns), ComputeOf(again.graph)
+
+    def error(own: list[Change]) -> float:
+        return 100 * abs(profiled.timing_after(own).step_ns / again.measured.step_ns - 1)
+
+    printed_ns = base.base_step_ns - base.outcome(changes).gain_ns
     return {
-        "before": base.measured.step_ns,
-        "after": again.measured.step_ns,
-        **{name: base.timing_after(own).step_ns + overhead for name, own in cases.items()},
+        "before": base.base_step_ns,
+        "after": again.base_step_ns,
+        "As printed": 100 * abs(printed_ns / again.base_step_ns - 1),
+        "By operator": error([*changes, operators]),
+        "By one factor": error([drift, *changes]),
+        "If nothing changed": error([operators]),
     }
 
 
@@ -116,14 +129,11 @@ def figures(work: Path, rerun: Rerun, repeat: int) -> dict[str, float]:
 def main(work: Path, repeats: int) -> None:
     # A whole round at a time, so that a pair's launches are close in time.
     rounds = [[figures(work, rerun, repeat) for rerun in RERUNS] for repeat in range(repeats)]
-    print("| Job | Change | Step, ms | By operator | By one factor | Blind | If nothing changed |")
+    print(f"| Job | Change | Step, ms | {' | '.join(ERRORS)} |")
     print("|---|---|--:|--:|--:|--:|--:|")
     for rerun, own in zip(RERUNS, zip(*rounds, strict=True), strict=True):
         before, after = (median(each[key] for each in own) / 1e6 for key in ("before", "after"))
-        errors = [
-            [100 * abs(each[key] / each["after"] - 1) for each in own]
-            for key in ("by operator", "by one factor", "blind", "unchanged")
-        ]
+        errors = [[each[key] for each in own] for key in ERRORS]
         job, flags = rerun.before, " ".join(question_from(rerun.change).changes[0].arguments)
         cells = [
             f"{job.script}, {job.ranks} ranks on {job.link}",
