@@ -82,6 +82,36 @@ def test_a_communicator_keeps_its_order_and_holds_up_neither_the_host_nor_anothe
     assert run_emulated(_order, PLAN) == ([False, False], [True, True], [3, 1, 2, 4])
 
 
+def _handover(device):
+    """Whether the link has taken each call on return: when idle, when busy, and in a callback."""
+    in_flight, in_callback, released = (threading.Event() for _ in range(3))
+    communicator = cpu.CpuCommunicator()
+    call = mock.Mock(fills=[], result=[], range_name="call", time_ns=0)
+
+    def callback(_):
+        in_callback.set()
+        released.wait()
+
+    with mock.patch.object(cpu.time, "sleep", lambda _: in_flight.wait()):
+        with mock.patch.object(cpu, "_LONGEST_HANDOVER_S", None):
+            works = [communicator.issue(call, blocking=False)]
+            taken = [works[0].taken.is_set()]
+            works.append(communicator.issue(call, blocking=False))
+            taken.append(works[1].taken.is_set())
+        works[1].get_future().add_done_callback(callback)
+        in_flight.set()
+        in_callback.wait()
+        last = communicator.issue(call, blocking=False)
+        taken.append(last.taken.is_set())
+        released.set()
+        last.wait()
+    return taken
+
+
+def test_an_idle_link_takes_a_call_before_the_host_goes_on():
+    assert run_emulated(_handover, PLAN) == [True, False, False]
+
+
 def _identity(device):
     halves = dist.split_group(split_ranks=[[0, 2], [1, 3]], group_desc="half")
     return (

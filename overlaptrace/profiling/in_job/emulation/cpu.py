@@ -17,6 +17,8 @@ from .work import Work
 
 # To wake from a sleep takes about this long, so a caller with less to wait keeps its core.
 _SHORTEST_SLEEP_NS = 100_000
+# A future's callback may keep the link's thread, so a caller waits for that only so long.
+_LONGEST_HANDOVER_S = 0.001
 # The label of these copies. Under the job's, `predict` would take them for a copy of its shard.
 _OWN_WORK = "emulated outputs"
 _ids = count(1)
@@ -38,7 +40,7 @@ class _End(threading.Event):
 class CpuWork(Work):
     def __init__(self, call: Call) -> None:
         super().__init__(call.result)
-        self.end = _End()
+        self.taken, self.end = threading.Event(), _End()
         self._future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
 
     def finish(self) -> None:
@@ -78,10 +80,12 @@ class CpuCommunicator:
             is_short = call.time_ns < _SHORTEST_SLEEP_NS
             self._transfer(call.range_name, call.time_ns, _spin if is_short else time.sleep)
             return Work(call.result)
-        work = CpuWork(call)
+        work, is_idle = CpuWork(call), self._last is None or self._last.is_set()
         with marked(f"overlaptrace:post id={work.end.id}"):
             self._last = work.end
         self._queue.put((f"{call.range_name} id={work.end.id}", call.time_ns, work))
+        if is_idle:  # Woken on this core, the thread would begin only after the next op.
+            work.taken.wait(_LONGEST_HANDOVER_S)
         return work
 
     def _drain(self) -> None:
@@ -97,6 +101,7 @@ class CpuCommunicator:
     def _serve(self) -> None:
         while True:
             name, time_ns, work = self._queue.get()
+            work.taken.set()
             self._transfer(name, time_ns, time.sleep)
             work.finish()
             del work  # An idle thread must not keep a call's tensors alive.
