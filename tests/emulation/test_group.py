@@ -88,11 +88,14 @@ def _handover(device):
     communicator = cpu.CpuCommunicator()
     call = mock.Mock(fills=[], result=[], range_name="call", time_ns=0)
 
+    def sleep(_):
+        in_flight.wait()
+
     def callback(_):
         in_callback.set()
         released.wait()
 
-    with mock.patch.object(cpu.time, "sleep", lambda _: in_flight.wait()):
+    with mock.patch.object(cpu.time, "sleep", sleep):
         with mock.patch.object(cpu, "_LONGEST_HANDOVER_S", None):
             works = [communicator.issue(call, blocking=False)]
             taken = [works[0].taken.is_set()]
