@@ -99,9 +99,8 @@ class Fix:
     def _miss(self) -> pl.Expr:
         return (pl.col("gain") - self.gain_ns).abs()
 
-    @cached_property
-    def _shrinkage(self) -> float:
-        return self.ranks.simulation.shrinkage(self.ranks.simulation.base)
+    def _shrunk(self, times: pl.Expr) -> pl.Expr:
+        return (times * self.ranks.simulation.shrinkage).round().cast(pl.Int64)
 
     @cached_property
     def _evidence(self) -> Scene:
@@ -119,10 +118,7 @@ class Fix:
     def _steps(self) -> pl.DataFrame:
         """The predicted steps of every rank, with their `length`, `gain` and `weight`."""
         base, after = self.ranks.simulation.base, self._replay
-        old, new = (
-            each.steps.select((DURATION * self._shrinkage).round().cast(pl.Int64)).to_series()
-            for each in (base, after)
-        )
+        old, new = (each.steps.select(self._shrunk(DURATION)).to_series() for each in (base, after))
         weights = steady_weights(base.program.steps, base.step_durations, after.step_durations)[0]
         return after.steps.with_columns(length=new, gain=old - new, weight=weights)
 
@@ -168,7 +164,7 @@ class Fix:
             f"{duration(length + gain)} → {duration(length)}. It {_change_text(gain)}.",
         }
         edges = self._placed(owner, pl.col("start_ns", "end_ns"))
-        lengths = (pl.col("peer_wait_ns", "comm_ns") * self._shrinkage).round().cast(pl.Int64)
+        lengths = self._shrunk(pl.col("peer_wait_ns", "comm_ns"))
         return Drawing(
             replace(measured.timeline, rows=rows.with_columns(edges)),
             measured.stream_names,
@@ -191,7 +187,7 @@ class Fix:
             ]
             for steps in (self.ranks.simulation.measured.steps, self._gains)
         )
-        placed: pl.Expr = ((times - predicted) * self._shrinkage).round().cast(pl.Int64) + recorded
+        placed: pl.Expr = self._shrunk(times - predicted) + recorded
         return placed
 
     def _calls(self, owner: Owner, rows: pl.DataFrame) -> pl.DataFrame:

@@ -92,7 +92,7 @@ class Ranks:
         simulation = self.simulation
         if self.path is None:
             return []
-        return path_items(simulation.base, simulation.shrinkage(simulation.base))
+        return path_items(simulation.base, simulation.shrinkage)
 
     @cached_property
     def waits(self) -> list[CollectiveStats]:

@@ -28,7 +28,7 @@ def prediction_of(simulation: Simulation, question: Question) -> Prediction:
         text = f"{graph.source.name} cannot be replayed: {simulation.refusal}"
         raise InputError(remedy=remedy, code="not_replayed").reworded(text)
     outcome = simulation.outcome(changes)
-    shrinkage = simulation.shrinkage(simulation.base)
+    shrinkage = simulation.shrinkage
     path = path_items(simulation.base, shrinkage)
     notes = assumptions.of_change(simulation, outcome)
     scaling = _scaling(simulation, question, outcome, notes)

@@ -153,6 +153,7 @@ IS_POINT_TO_POINT = pl.col("collective").is_in(POINT_TO_POINT).fill_null(False)
 IS_DOWNLOAD = pl.col("name").cast(pl.String).str.contains("DtoH|Device-to-Host|Device to Host")
 IS_UPLOAD = pl.col("name").cast(pl.String).str.contains("HtoD|Host-to-Device|Host to Device")
 DURATION = pl.col("end_ns") - pl.col("start_ns")
+ENQUEUED = pl.coalesce("launch_ns", "start_ns")
 
 # What nccl-tests multiplies a message's size by, for the bytes that cross one rank's link.
 _SHARE_OF_PEERS = (pl.col("group_size") - 1) / pl.col("group_size").replace(0, None)

@@ -3,6 +3,7 @@
 import pytest
 
 import overlaptrace
+from overlaptrace.analysis.graph.derivation import edges_of
 from overlaptrace.analysis.graph.edges import Kind
 from tests.graph.programs import gain, graph_of, kernel, ms
 from tests.traces import Builder
@@ -121,7 +122,7 @@ def test_a_host_waits_for_gloo(tmp_path, wait_call):
     assert (graph.replayed.step_ns, graph.fit.unexplained_pct) == (ms(126), 0)
     assert gain(graph, fix_straggler=1) == ms(100)
     assert gain(graph, scale="all_reduce=0.2") == ms(4)
-    assert (graph.graph.edges.kind == Kind.ARRIVAL).any()
+    assert (edges_of(graph.graph).kind == Kind.ARRIVAL).any()
 
 
 @pytest.mark.parametrize("wait_call", [False, True])

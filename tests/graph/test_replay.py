@@ -11,6 +11,7 @@ import overlaptrace
 from overlaptrace.analysis.changes.buckets import Rebucket, largest_bucket_bytes
 from overlaptrace.analysis.changes.straggler import FixStraggler
 from overlaptrace.analysis.graph.chains import Chains
+from overlaptrace.analysis.graph.derivation import edges_of
 from overlaptrace.analysis.graph.edges import NONE, Basis, Kind
 from overlaptrace.analysis.graph.replay import Replay
 from tests.graph.programs import MB, gain, graph_of, kernel, late, ms, reducing
@@ -92,13 +93,13 @@ def jittery(tmp_path_factory):
 
 
 def test_no_recorded_time_enters_but_each_ranks_first(jittery):
-    edges = jittery.graph.edges
+    edges = edges_of(jittery.graph)
     assert np.count_nonzero(edges.length[edges.source == NONE]) == 2
 
 
 def test_no_row_has_slack_of_its_own(jittery):
     """Two constants a rank: for communication, and for the rest."""
-    edges = jittery.graph.edges
+    edges = edges_of(jittery.graph)
     for kind in (Kind.STREAM, Kind.LAUNCH, Kind.WAIT):
         assert 0 < len(set(edges.length[edges.kind == kind])) <= 4
 
@@ -145,7 +146,7 @@ class TestMissingRanks:
 
     def test_part_of_a_group_is_never_paired(self, traced):
         graph = traced(late, ranks=4, recorded=(0, 1))
-        assert not (graph.graph.edges.kind == Kind.ARRIVAL).any()
+        assert not (edges_of(graph.graph).kind == Kind.ARRIVAL).any()
         with pytest.raises(overlaptrace.InputError, match="Record every rank"):
             gain(graph, fix_straggler=1)
 
@@ -185,9 +186,9 @@ def test_numbers_past_32_bits_stay_whole(folder_of):
 def test_a_replay_is_reused_only_for_a_basis_that_gives_the_same_times(traced):
     replayed = traced(reducing).replayed
     graph, costs, outcomes = replayed.program, replayed.costs, set()
-    for edge in np.flatnonzero(np.isin(graph.edges.kind, (Kind.WAIT, Kind.LAUNCH))):
+    for edge in np.flatnonzero(np.isin(edges_of(graph).kind, (Kind.WAIT, Kind.LAUNCH))):
         for known, other in ((Basis.POOLED, Basis.LOOSE), (Basis.TIGHT, Basis.TIGHT)):
-            edges = graph.edges
+            edges = edges_of(graph)
             edges.basis[edge] = known
             chains = Chains.of(
                 [edges[: len(costs)], edges[len(costs) :]],

@@ -6,6 +6,7 @@ from itertools import cycle
 import pytest
 
 import overlaptrace
+from overlaptrace.analysis.graph.derivation import edges_of
 from overlaptrace.analysis.graph.edges import Kind
 from overlaptrace.api import load_simulation
 from tests.graph import scoring
@@ -85,7 +86,7 @@ def test_the_graph_grows_linearly_with_the_ranks(tmp_path):
     sizes = []
     for ranks in (4, 16):
         folder = simulate(DDP(ranks=ranks, layers=1, steps=2)).write(tmp_path / str(ranks))
-        edges = load_simulation(folder, settings=IN_PROCESS).graph.edges
+        edges = edges_of(load_simulation(folder, settings=IN_PROCESS).graph)
         sizes.append((len(edges), (edges.kind == Kind.ARRIVAL).sum()))
     assert [large / small for small, large in zip(*sizes, strict=True)] == pytest.approx(
         [4, 4], abs=0.5

@@ -18,6 +18,7 @@ import polars as pl
 from overlaptrace.analysis.graph.edges import Mask
 from overlaptrace.analysis.graph.program import Program
 from overlaptrace.model.spans import Spans
+from overlaptrace.model.trace import ENQUEUED
 from overlaptrace.support.arrays import Ints
 from overlaptrace.support.errors import InputError
 from overlaptrace.support.text import shorten
@@ -151,7 +152,7 @@ def _nth(program: Program, chosen: Mask, term: str) -> Mask:
 def with_places(rows: pl.DataFrame) -> pl.DataFrame:
     """Adds each row's `place` among these in its step, from 1. A call's rows share one."""
     is_new = pl.col("call").is_null() | pl.col("call").is_first_distinct()
-    return rows.sort(pl.coalesce("launch_ns", "start_ns"), "start_ns", "row").with_columns(
+    return rows.sort(ENQUEUED, "start_ns", "row").with_columns(
         place=is_new.cast(pl.Int64).cum_sum().over("owner", "device", "step")
     )
 

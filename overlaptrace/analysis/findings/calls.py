@@ -5,7 +5,7 @@ import polars as pl
 
 from overlaptrace.analysis.graph.devices import IS_UPDATE, Devices
 from overlaptrace.model.explanation import Cause
-from overlaptrace.model.trace import DURATION, IS_COMM, IS_COMPUTE
+from overlaptrace.model.trace import DURATION, IS_COMPUTE
 from overlaptrace.support.arrays import Ints
 from overlaptrace.support.lookup import as_text, numbers_of, take
 
@@ -38,12 +38,7 @@ def calls_of(devices: Devices, stretches: pl.DataFrame) -> pl.DataFrame:
     was_queued          whether that row is a transfer or copy that began while compute still ran
     """
     graph = devices.graph
-    firsts = (
-        graph.rows.select(*_CALL, "row")
-        .filter(graph.where(IS_COMM))
-        .group_by(_CALL)
-        .agg(pl.col("row").min())
-    )
+    firsts = graph.first_rows(_CALL)
     # On a CPU the host computes, and so is late when it waits for a call.
     waiting = [Cause.SAME_STREAM.value, *[Cause.HOST_LATE.value] * graph.on_cpu]
     is_awaited = (pl.col("holds_next") & (pl.col("cause") != Cause.TAIL.value)) | pl.col(

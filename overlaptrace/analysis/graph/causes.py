@@ -25,12 +25,7 @@ def with_causes(devices: Devices, stretches: pl.DataFrame) -> pl.DataFrame:
     is_gap          whether it is only the usual pause between two queued kernels
     """
     graph, latency = devices.graph, devices.latency_ns
-    firsts = (
-        graph.rows.select(*_CALL, "row")
-        .filter(graph.where(IS_COMM))
-        .group_by(_CALL)
-        .agg(pl.col("row").min())
-    )
+    firsts = graph.first_rows(_CALL)
     stretches = stretches.join(firsts, on=_CALL, nulls_equal=True, maintain_order="left")
     rows = stretches["row"].to_numpy()
     start, end = (

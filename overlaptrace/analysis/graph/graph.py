@@ -1,17 +1,19 @@
 """A job's program as it was recorded."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import polars as pl
 
-from overlaptrace.analysis.graph.derivation import edge_parts, edges_of
-from overlaptrace.analysis.graph.edges import Basis, Edges, Kind
+from overlaptrace.analysis.graph.derivation import edge_parts
+from overlaptrace.analysis.graph.edges import Basis, Kind
 from overlaptrace.analysis.graph.ordering import deciding_edges
 from overlaptrace.analysis.graph.program import Program
 from overlaptrace.analysis.ranks.matching import Matching
 from overlaptrace.model.results import Source
+from overlaptrace.model.trace import IS_COMM
 from overlaptrace.model.warnings import TraceWarning
 from overlaptrace.support.arrays import Ints
 
@@ -25,10 +27,6 @@ class Graph(Program):
     matching: Matching
     meetings: Ints
     """When each node from `first_bound` on happened, which no row and no moment says."""
-
-    @property
-    def edges(self) -> Edges:
-        return edges_of(self)
 
     @property
     def recorded(self) -> Ints:
@@ -47,6 +45,11 @@ class Graph(Program):
             kind=pl.Series(names, dtype=pl.Enum(names)).gather(kinds[:count]),
             source_row=self.row_of(sources[:count]).cast(pl.Int32),
         )
+
+    def first_rows(self, call: Sequence[str]) -> pl.DataFrame:
+        """The first `row` of each call, with the columns that tell calls apart."""
+        rows = self.rows.select(*call, "row").filter(self.where(IS_COMM))
+        return rows.group_by(call).agg(pl.col("row").min())
 
 
 def recorded_times(program: Program) -> Ints:

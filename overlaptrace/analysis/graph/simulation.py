@@ -127,9 +127,10 @@ class Simulation:
     def base_step_ns(self) -> int:
         return self.profiler.unprofiled_step_ns or self.replayed_step_ns
 
-    def shrinkage(self, unchanged: Timing) -> float:
+    @property
+    def shrinkage(self) -> float:
         """The factor on all parts alike for what the profiler's events do not explain."""
-        return self._shrinkage(unchanged.step_durations)
+        return self._shrinkage(self._base.step_durations)
 
     def outcome(self, changes: Sequence[Change]) -> Outcome:
         """Makes the changes together. Raises InputError for one that cannot be made."""

@@ -7,11 +7,10 @@ import polars as pl
 from numpy.typing import NDArray
 
 from overlaptrace.model.spans import running_max
-from overlaptrace.model.trace import DURATION
+from overlaptrace.model.trace import DURATION, ENQUEUED
 from overlaptrace.support.arrays import Ints, changes, runs
 from overlaptrace.support.lookup import known_values, numbers_in
 
-ENQUEUED = pl.coalesce("launch_ns", "start_ns")
 # On an idle device even a large CUDA graph starts sooner than this after it is enqueued.
 _QUEUED_NS = 1_000_000
 _NO_ID = np.iinfo(np.int64).max

@@ -6,11 +6,10 @@ from itertools import groupby, pairwise
 import numpy as np
 import polars as pl
 
-from overlaptrace.analysis.overlap.device_steps import ENQUEUED
 from overlaptrace.analysis.overlap.timeline import DEVICE, NAME_WIDTH, Timelines
 from overlaptrace.model.results import Operation
 from overlaptrace.model.spans import Spans
-from overlaptrace.model.trace import DURATION
+from overlaptrace.model.trace import DURATION, ENQUEUED
 from overlaptrace.support.arrays import Ints, group_numbers, places_by_total, sums_by
 from overlaptrace.support.lookup import encode, take
 from overlaptrace.support.text import shorten

@@ -5,7 +5,7 @@ from collections import defaultdict
 import polars as pl
 
 from overlaptrace.analysis.ranks.calls import RankCalls
-from overlaptrace.model.trace import IS_POINT_TO_POINT
+from overlaptrace.model.trace import ENQUEUED, IS_POINT_TO_POINT
 
 _ARGUMENTS = ("group", "group_size", "seq", "bytes")
 
@@ -33,7 +33,7 @@ def with_groups(launch: RankCalls, world_size: int) -> pl.DataFrame:
     return (
         calls.join(listed, on=["rank", "group"], how="left")
         .join(only_world, on="rank", how="left")
-        .sort("rank", "device", pl.coalesce("launch_ns", "start_ns"), "call")
+        .sort("rank", "device", ENQUEUED, "call")
         .with_columns(
             member=pl.struct("rank", "device").rle_id().cast(pl.Int64),
             size=pl.coalesce("group_size", "listed_size", pl.when(is_world).then(world_size)),
@@ -87,4 +87,4 @@ def _borrow(calls: pl.DataFrame, theirs: pl.DataFrame, group: str) -> pl.DataFra
 
 
 def _in_enqueue_order(calls: pl.DataFrame) -> pl.DataFrame:
-    return calls.sort("device", pl.coalesce("launch_ns", "start_ns"), "call")
+    return calls.sort("device", ENQUEUED, "call")

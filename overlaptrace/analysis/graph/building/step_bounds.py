@@ -9,8 +9,9 @@ from overlaptrace.analysis.graph.building.host import Host, Phase
 from overlaptrace.analysis.graph.building.lines import Columns, Lines
 from overlaptrace.analysis.graph.building.rows import BEFORE_THE_CAPTURE, IS_NO_COPY, Rows
 from overlaptrace.analysis.graph.edges import NONE
-from overlaptrace.analysis.overlap.device_steps import ENQUEUED, held_first_row
+from overlaptrace.analysis.overlap.device_steps import held_first_row
 from overlaptrace.model.spans import Spans
+from overlaptrace.model.trace import ENQUEUED
 from overlaptrace.support.arrays import Ints
 
 _SERVES = pl.col("kind").is_not_null()

@@ -5,7 +5,7 @@ import polars as pl
 from overlaptrace.analysis.graph.edges import NONE
 from overlaptrace.analysis.ranks.calls import IS_PIECE
 from overlaptrace.model.spans import innermost
-from overlaptrace.model.trace import DURATION, IS_COMPUTE
+from overlaptrace.model.trace import DURATION, ENQUEUED, IS_COMPUTE
 from overlaptrace.support.lookup import known_values, numbers_in, take
 
 _TASK = ["owner", "correlation"]
@@ -26,7 +26,7 @@ def with_cpu_rows(
         own.filter(IS_PIECE)
         .group_by("owner", "call", maintain_order=True)
         .agg(pl.exclude("end_ns", "bytes").first(), pl.col("end_ns", "bytes").max())
-        .with_columns(start_ns=pl.coalesce("launch_ns", "start_ns"), posted=True)
+        .with_columns(start_ns=ENQUEUED, posted=True)
     )
     parts = [
         _tasks(own.filter(in_task), tasks.filter(on_cpu), calls, steps).with_columns(posted=False),
